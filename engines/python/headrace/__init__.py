@@ -1,0 +1,18 @@
+"""Headrace, a server for language models. The names in `__all__` are its whole Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
+
+__all__ = ["LLM", "Completion", "ConfigError", "GenerationError", "HeadraceError", "InvalidRequestError"]
+
+if TYPE_CHECKING:
+    from headrace.llm import LLM, Completion
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports the engine only when it is asked for, so that the command and the worker start quickly."""
+        if name not in __all__:
+            raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+        return getattr(import_module("headrace.llm"), name)

@@ -1,0 +1,22 @@
+"""Loads the backend that a plan names. Each one turns a batch of tokens into logits, and keeps the keys and values."""
+
+import os
+from importlib import import_module
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+
+# Before any Hugging Face library is imported: no usage reports, and no kernels fetched behind the user's back.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+
+
+def load_runner(plan: LoadPlan, settings: Settings) -> Runner:
+    module = import_module(f"{__name__}.{plan.backend}.loader")
+    try:
+        runner: Runner = module.load(plan, settings)
+    except (OSError, ValueError, ImportError) as error:  # How the libraries report files that they cannot use.
+        raise ConfigError(f"{plan.weights_dir}: {' '.join(str(error).split())}") from error
+    return runner

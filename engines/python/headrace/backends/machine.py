@@ -1,0 +1,47 @@
+"""Finds the CPUs and memory that this process is allowed, control groups included."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_NO_LIMIT = ("max", "-1")
+
+
+def allowed_cpus(root: Path = Path("/")) -> int:
+    process = psutil.Process()
+    visible = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    counts = [visible]
+    for group in _control_groups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if words and words[0] not in _NO_LIMIT:
+            counts.append(math.floor(int(words[0]) / int(words[1])))  # A thread too many would be throttled.
+    return max(1, min(counts))
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    amounts = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        words = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if words and words[0] not in _NO_LIMIT:
+            stat = _words(group / "memory.stat")
+            usage = dict(zip(stat[::2], stat[1::2], strict=True))
+            # Cached files count towards the limit too, but give way.
+            amounts.append(int(words[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    return max(0, min(amounts))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The process's group and its ancestors, in either version of the hierarchy. Some may not be mounted."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if controller in controllers.split(",") or not controllers:
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / each for each in (own, *own.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return file.read_text().split() if file.exists() else []

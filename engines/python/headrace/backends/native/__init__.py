@@ -1,0 +1,1 @@
+"""Our own decoder, on kernels generated for the host."""

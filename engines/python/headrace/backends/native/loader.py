@@ -1,0 +1,55 @@
+"""Loads a model into the native backend."""
+
+import logging
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from headrace.backends import sizing
+from headrace.backends.native.architecture import describe
+from headrace.backends.native.checkpoint import Checkpoint
+from headrace.backends.native.cpu_model import CpuModel
+from headrace.backends.native.cpu_runner import CpuRunner
+from headrace.backends.native.rope import rotary_frequencies
+from headrace.backends.native.weights import Weights
+from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+from headrace.kernels.cpu import formats
+from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
+from headrace.kernels.cpu.program import Threads
+
+log = logging.getLogger(__name__)
+
+
+def load(plan: LoadPlan, settings: Settings) -> Runner:
+    trusted = settings["option.trust_remote_code"]
+    config = AutoConfig.from_pretrained(plan.weights_dir, trust_remote_code=trusted)
+    max_model_len = sizing.context_length(config, settings)
+    tokenizer = PretrainedTokenizer(plan.weights_dir, config, trusted)
+    architecture = describe(config)
+    weights = Weights(Checkpoint(Path(plan.weights_dir)), architecture)
+    form = _weight_format(weights.layer(0).query.weight.dtype.name, settings)
+    log.info("Packing the weights as %s for the %s kernels, which compile at first use", form.name, ISA.name)
+    model = CpuModel(architecture, weights, form)
+    cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
+    token_bytes = 2 * len(model.layers) * model.heads.num_kv * model.heads.padded_size * cache_format.weight_bytes
+    spare_bytes = plan.memory_bytes - model.num_bytes
+    capabilities = sizing.paged_capabilities(settings, max_model_len, BLOCK_SIZE, token_bytes, spare_bytes)
+    rotation = rotary_frequencies(config, architecture.head_size, capabilities.max_model_len)
+    return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.num_threads))
+
+
+def _weight_format(stored: str, settings: Settings) -> formats.Format:
+    """Only `option.quantize` changes the weights. Widening them would take memory and change no result."""
+    dtype = settings["option.dtype"]
+    if settings["option.quantize"] == "int8":
+        return formats.INT8
+    form = {"float32": formats.FP32, "float16": formats.FP16, "bfloat16": formats.BF16}[stored]
+    if dtype not in ("auto", "fp32", form.name):
+        log.info(
+            "option.dtype=%s: the weights stay in %s, as stored, and the KV cache is half precision", dtype, stored
+        )
+    return formats.BF16_DOT if form is formats.BF16 and ISA.has_bfloat16_dot and dtype != "fp32" else form

@@ -1,0 +1,77 @@
+"""Finds an architecture's tensors in a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.native.architecture import Architecture
+from headrace.backends.native.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    weight: NDArray[Any]  # [outputs, inputs], as stored.
+    bias: NDArray[np.float32]  # Zeros if the model has none.
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention_gain: NDArray[Any]
+    query: Projection
+    key: Projection
+    value: Projection
+    head_gains: NDArray[np.float32] | None  # [2, head_size]: for queries, then for keys.
+    output: Projection
+    feed_forward_gain: NDArray[Any]
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+class Weights:
+    """Reads on demand and keeps nothing, so that a loader holds one layer at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
+        self._checkpoint = checkpoint
+        self._shape = architecture
+
+    def embedding(self) -> NDArray[Any]:
+        return self._checkpoint.read("model.embed_tokens.weight", self._shape.vocab_size, self._shape.hidden_size)
+
+    def head(self) -> NDArray[Any] | None:
+        """None if the embedding serves as the head."""
+        if self._shape.ties_embeddings:
+            return None
+        return self._checkpoint.read("lm_head.weight", self._shape.vocab_size, self._shape.hidden_size)
+
+    def final_gain(self) -> NDArray[Any]:
+        return self._checkpoint.read("model.norm.weight", self._shape.hidden_size)
+
+    def layer(self, number: int) -> Layer:
+        shape, prefix = self._shape, f"model.layers.{number}."
+        hidden, inner = shape.hidden_size, shape.intermediate_size
+        queries, keys = shape.num_query_heads * shape.head_size, shape.num_kv_heads * shape.head_size
+
+        def gain(name: str, size: int) -> NDArray[np.float32]:
+            return self._checkpoint.read(f"{prefix}{name}.weight", size).astype(np.float32)
+
+        def projection(name: str, outputs: int, inputs: int) -> Projection:
+            bias_name = f"{prefix}{name}.bias"
+            bias = self._checkpoint.read(bias_name, outputs) if bias_name in self._checkpoint else np.zeros(outputs)
+            return Projection(self._checkpoint.read(f"{prefix}{name}.weight", outputs, inputs), bias.astype(np.float32))
+
+        head_names = ("self_attn.q_norm", "self_attn.k_norm")
+        return Layer(
+            attention_gain=gain("input_layernorm", hidden),
+            query=projection("self_attn.q_proj", queries, hidden),
+            key=projection("self_attn.k_proj", keys, hidden),
+            value=projection("self_attn.v_proj", keys, hidden),
+            head_gains=np.stack([gain(name, shape.head_size) for name in head_names]) if shape.norms_heads else None,
+            output=projection("self_attn.o_proj", hidden, queries),
+            feed_forward_gain=gain("post_attention_layernorm", hidden),
+            gate=projection("mlp.gate_proj", inner, hidden),
+            up=projection("mlp.up_proj", inner, hidden),
+            down=projection("mlp.down_proj", hidden, inner),
+        )

@@ -1,0 +1,61 @@
+"""The Tokenizer of a model in Hugging Face's layout."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+
+from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.contracts.tokenizer import Message
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class PretrainedTokenizer:
+    def __init__(self, directory: str, config: Any, trust_remote_code: bool) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(directory, trust_remote_code=trust_remote_code)
+        # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
+        if not self.encode("a", add_special_tokens=False):
+            raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
+        has_file = (Path(directory) / "generation_config.json").exists()
+        listed = getattr(GenerationConfig.from_pretrained(directory) if has_file else config, "eos_token_id", None)
+        ends = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.end_token_ids = frozenset(each for each in ends if each is not None)
+        added = (number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special)
+        self.special_token_ids = frozenset([*self._tokenizer.all_special_ids, *added])
+        self.max_token_chars = max(map(len, self._tokenizer.get_vocab()))
+        self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
+        piece = self._tokenizer.convert_ids_to_tokens(token_id) or ""  # A model may have more rows than tokens.
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        alone = self._decode(token_id)
+        if "\ufffd" in alone and set(piece) <= _BYTE_OF_LETTER.keys():
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if previous_id is None:
+            return alone.encode()
+        # Decoders drop or add a space at the start of a text, so the token has to be seen after another.
+        return self._decode(previous_id, token_id)[len(self._decode(previous_id)) :].encode()
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if not self._tokenizer.chat_template:
+            raise InvalidRequestError("This model has no chat template: send a prompt, not `messages`.", "messages")
+        try:
+            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **variables))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidRequestError(f"The chat template refused `messages`: {error}", "messages") from error
+
+    def _decode_uncached(self, *token_ids: int) -> str:
+        return str(self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))

@@ -1,0 +1,60 @@
+"""Fits the KV cache and the context length to the settings and the memory."""
+
+import logging
+from typing import Any
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.runner import Capabilities
+from headrace.contracts.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CACHE_SHARE = 0.5  # Of the spare memory. The rest is for activations, and for other processes.
+_CONTEXT_IF_UNSTATED = 2048
+_LENGTH = "option.max_model_len"
+
+
+def context_length(config: Any, settings: Settings) -> int:
+    """The length that the user set, or else the one that the model's configuration states."""
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    stretched = stated and rope.get("rope_type") in ("linear", "dynamic", "yarn")
+    limit = int(stated * (rope.get("factor") or 1)) if stretched else stated
+    if limit and (settings[_LENGTH] or 0) > limit:
+        raise settings.error(_LENGTH, f"the model has only {limit} positions")
+    return int(settings[_LENGTH] or stated or _CONTEXT_IF_UNSTATED)
+
+
+def paged_capabilities(
+    settings: Settings, max_model_len: int, block_size: int, token_bytes: int, spare_bytes: int
+) -> Capabilities:
+    """`token_bytes` is one token's keys and values, and `spare_bytes` the memory that the weights leave."""
+    max_sequences = settings["option.max_rolling_batch_size"]
+    if wanted := settings["option.max_batch_total_tokens"]:
+        if wanted * token_bytes > spare_bytes:
+            problem = (
+                f"that takes {wanted * token_bytes >> 20} MB, and the weights leave {max(0, spare_bytes) >> 20} MB"
+            )
+            raise settings.error("option.max_batch_total_tokens", problem)
+        num_blocks = -(-wanted // block_size)
+    else:
+        affordable = int(spare_bytes * _CACHE_SHARE) // (token_bytes * block_size)
+        num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
+    if num_blocks < 1:
+        raise ConfigError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
+    num_tokens = num_blocks * block_size
+    if num_tokens < max_model_len:
+        if settings[_LENGTH]:
+            raise settings.error(_LENGTH, f"the KV cache holds only {num_tokens} tokens")
+        log.warning("The context is %d tokens, not %d: the KV cache holds no more", num_tokens, max_model_len)
+    log.info(
+        "The KV cache holds %d tokens, and grows to %d MB as it is used", num_tokens, num_tokens * token_bytes >> 20
+    )
+    return Capabilities(
+        max_model_len=min(max_model_len, num_tokens),
+        max_sequences=max_sequences,
+        max_step_tokens=max(settings["option.max_rolling_batch_prefill_tokens"], max_sequences),
+        num_blocks=num_blocks,
+        block_size=block_size,
+        shares_blocks=settings["option.enable_prefix_caching"],
+    )

@@ -1,0 +1,1 @@
+"""Any causal model that `transformers` knows, run by its own code."""

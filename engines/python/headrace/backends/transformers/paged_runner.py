@@ -1,0 +1,62 @@
+"""Runs a `transformers` model on one flat batch, with our paged attention in place of its own."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
+from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
+from headrace.contracts.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class PagedRunner:
+    def __init__(self, model: Any, tokenizer: Tokenizer, capabilities: Capabilities, cache_dtype: torch.dtype) -> None:
+        self.tokenizer = tokenizer
+        self.capabilities = capabilities
+        self.vocab_size: int = model.config.get_text_config().vocab_size
+        self._model = model
+        self._cache = PagedCache(capabilities.num_blocks, cache_dtype)
+
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+        # The head may scale or cap its logits, so it stays inside the model, and the batch is cut instead.
+        for part in bounded_batches(batch):
+            yield _forward(self._model, part, self._cache).float().numpy()
+
+
+def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
+    """Switches the model to paged attention, and returns one token's size in the cache. None if it cannot be paged."""
+    config, own_attention = model.config.get_text_config(), model.config._attn_implementation
+    plain_layers = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    # These scalings depend on the longest position in the batch, which would let one request change another.
+    rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    if not model.is_backend_compatible() or not plain_layers or rescales:
+        return None
+    model.set_attn_implementation(NAME)
+    cache = PagedCache(2, cache_dtype)
+    try:
+        # Whatever state the model keeps beside our cache shows as a difference between these two.
+        whole = _forward(model, [Chunk([1, 2, 3, 4], 0, [0], 1)], cache).float()
+        _forward(model, [Chunk([1, 2, 3], 0, [1], 0)], cache)
+        resumed = _forward(model, [Chunk([5, 6], 0, [0], 0), Chunk([4], 3, [1], 1)], cache).float()
+        if not cache.layers or (whole - resumed).std() > 0.1 * whole.std():
+            raise NotImplementedError("it has state outside its attention layers")
+    except (NotImplementedError, TypeError) as obstacle:
+        log.info("Paged attention does not fit this model: %s", obstacle)
+        model.set_attn_implementation(own_attention)
+        return None
+    return sum(store[0].nbytes for layer in cache.layers for store in layer)
+
+
+@torch.inference_mode()
+def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
+    return model(
+        input_ids=torch.tensor([[token_id for chunk in batch for token_id in chunk.token_ids]]),
+        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None],
+        logits_to_keep=torch.tensor(next(logit_rows(batch), []), dtype=torch.long),
+        use_cache=False,
+        paged_step=PagedStep(batch, cache),
+    ).logits[0]

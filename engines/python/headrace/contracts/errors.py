@@ -1,0 +1,25 @@
+"""Errors, typed by what happens next."""
+
+
+class HeadraceError(Exception):
+    """The base of every error that Headrace raises on purpose."""
+
+
+class ConfigError(HeadraceError):
+    """The model cannot load. The message is complete: it needs no traceback."""
+
+
+class InvalidRequestError(HeadraceError):
+    """The request is refused before it runs."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt with its answer, is longer than the model's context."""
+
+
+class GenerationError(HeadraceError):
+    """A running request failed. The others go on."""

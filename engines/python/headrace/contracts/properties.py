@@ -1,0 +1,18 @@
+"""Reads serving.properties, for when Python runs without the frontend."""
+
+from pathlib import Path
+
+import javaproperties
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.settings import Setting
+
+
+def read_properties(file: Path) -> list[Setting]:
+    try:
+        pairs = javaproperties.loads(file.read_text(encoding="utf-8-sig"), object_pairs_hook=list)
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file}: the file is not UTF-8 text; save it as UTF-8") from error
+    except javaproperties.InvalidUEscapeError as error:
+        raise ConfigError(f"{file}: \\u must be followed by four hex digits; write a backslash as \\\\") from error
+    return [Setting(key, value, str(file)) for key, value in pairs]

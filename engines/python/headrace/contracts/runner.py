@@ -1,0 +1,87 @@
+"""What a backend gives the engine: something that turns a batch of tokens into logits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.contracts.tokenizer import Tokenizer
+
+Logits = NDArray[np.float32]
+
+MAX_LOGIT_ROWS = 64
+"""The most rows in one slice of logits. A whole prompt's would take gigabytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence. The keys and values before `start` are in its blocks already."""
+
+    token_ids: Sequence[int]
+    start: int
+    block_ids: Sequence[int]
+    num_logits: int  # Logits are wanted for this many of the last tokens.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What the scheduler may ask of a Runner.
+
+    A Runner with fixed slots has one block for each slot, of `max_model_len` tokens, and shares none.
+    A Runner that shares blocks must store all of a step's keys in a layer before it attends in that layer,
+    because a chunk may read blocks that an earlier chunk of the same batch fills.
+    """
+
+    max_model_len: int
+    max_sequences: int
+    max_step_tokens: int  # A prompt that cannot be split may pass this, as the only prompt of its step.
+    num_blocks: int
+    block_size: int
+    shares_blocks: bool
+    splits_prompts: bool = True
+    mixes_prompts_with_decoding: bool = True
+
+
+class Runner(Protocol):
+    tokenizer: Tokenizer
+    capabilities: Capabilities
+    vocab_size: int
+
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+        """Stores the batch's keys and values, and yields the wanted logits in order, as [rows, vocab_size] slices.
+
+        The caller drains the iterator, and is done with each slice before it asks for the next.
+        """
+        ...
+
+
+def logit_rows(batch: Sequence[Chunk]) -> Iterator[list[int]]:
+    """The rows whose logits are wanted, when the batch's tokens are laid end to end, a slice at a time."""
+    rows: list[int] = []
+    end = 0
+    for chunk in batch:
+        end += len(chunk.token_ids)
+        rows += range(end - chunk.num_logits, end)
+    return (rows[first : first + MAX_LOGIT_ROWS] for first in range(0, len(rows), MAX_LOGIT_ROWS))
+
+
+def bounded_batches(batch: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    """Cuts a batch into batches that each want one slice of logits, to be run in order."""
+    part: list[Chunk] = []
+    room = MAX_LOGIT_ROWS
+    for chunk in batch:
+        while (surplus := chunk.num_logits - room) > 0:
+            if length := len(chunk.token_ids) - surplus:
+                part.append(Chunk(chunk.token_ids[:length], chunk.start, chunk.block_ids, room))
+            yield part
+            part, room = [], MAX_LOGIT_ROWS
+            chunk = Chunk(chunk.token_ids[length:], chunk.start + length, chunk.block_ids, surplus)
+        part.append(chunk)
+        room -= chunk.num_logits
+    yield part

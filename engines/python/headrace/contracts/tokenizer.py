@@ -1,0 +1,22 @@
+"""What a backend's tokenizer must do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer(Protocol):
+    end_token_ids: frozenset[int]
+    special_token_ids: frozenset[int]
+    max_token_chars: int
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
+        """What the token adds to a text that ends in `previous_id`. It may be part of a character."""
+        ...
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Applies the chat template. Raises InvalidRequestError if there is none, or if it objects."""
+        ...

@@ -1,0 +1,51 @@
+"""Reads a JSON body into typed fields, with errors that name the field."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.contracts.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+_QUOTED_CHARACTERS = 80
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    try:
+        # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
+        value = json.loads(body)
+        msgspec.json.encode(value)  # Fails on half a surrogate pair, which is no text.
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise InvalidRequestError("The body must be a JSON object.")
+    return value
+
+
+def read_fields(fields: Mapping[str, Any], kind: type[T]) -> T:
+    """Null means absent. Fields that `kind` does not have are ignored."""
+    try:
+        return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at ")
+        place = re.search(r"\$\.((\w+)[^`]*)", path)
+        if not place:
+            missing = re.search(r"`(\w+)`", problem)
+            raise InvalidRequestError(f"{problem}.", missing[1] if missing else None) from error
+        raise InvalidRequestError(f"`{place[1]}`: {problem}. It was {quote(fields[place[2]])}.", place[2]) from error
+
+
+def refuse_unsupported(fields: Mapping[str, Any], neutral_values: Mapping[str, tuple[Any, ...]]) -> None:
+    """A known parameter is honoured or refused, never dropped."""
+    for name, neutral in neutral_values.items():
+        if (value := fields.get(name)) is not None and value not in neutral:
+            raise InvalidRequestError(f"`{name}` is not supported. It was {quote(value)}.", name)
+
+
+def quote(value: Any) -> str:
+    text = json.dumps(value, default=repr)
+    return text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "..."

@@ -1,0 +1,40 @@
+"""Picks the dialect that a call speaks."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.contracts.errors import HeadraceError, InvalidRequestError
+from headrace.contracts.settings import Settings
+from headrace.dialects import lmi, openai
+from headrace.dialects.call import Answer, Call
+from headrace.dialects.openai_chat import ChatAnswer
+from headrace.dialects.openai_text import TextAnswer
+from headrace.dialects.parsing import read_object
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    answer: Callable[[Call, dict[str, Any], Settings], Answer]
+    describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
+
+    def parse(self, call: Call, settings: Settings) -> Answer:
+        return self.answer(call, read_object(call.body), settings)
+
+
+_LMI = Dialect(lmi.LmiAnswer, lmi.describe_error)
+_TEXT = Dialect(TextAnswer, openai.describe_error)
+_CHAT = Dialect(ChatAnswer, openai.describe_error)
+_BY_ROUTE = {"/v1/completions": _TEXT, "/v1/chat/completions": _CHAT}
+_BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
+
+
+def dialect_of(call: Call) -> Dialect:
+    """SageMaker has only /invocations, so outside /v1 the body decides."""
+    if call.route in _BY_ROUTE:
+        return _BY_ROUTE[call.route]
+    with suppress(InvalidRequestError):
+        body = read_object(call.body)
+        return next((dialect for key, dialect in _BY_KEY.items() if body.get(key) is not None), _LMI)
+    return _LMI

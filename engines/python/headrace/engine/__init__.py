@@ -1,0 +1,1 @@
+"""Turns requests in token ids into events, a step at a time."""

@@ -1,0 +1,81 @@
+"""Plans each step within one token budget."""
+
+from collections import deque
+
+from headrace.contracts.runner import Capabilities, Chunk
+from headrace.engine.kv_ledger import KvLedger
+from headrace.engine.sequence import Sequence
+
+Plan = list[tuple[Sequence, Chunk]]
+
+
+class Scheduler:
+    """First come, first served. When blocks run out the newest sequence gives way, to be computed again later."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.ledger = KvLedger(capabilities)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.num_preemptions = 0
+        self._capabilities = capabilities
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.block_ids else self.waiting).remove(sequence)
+        self.ledger.release(sequence)
+
+    def plan(self) -> Plan:
+        """The chunks to run next. They count as computed from now on, so the caller must run them."""
+        self._make_room()
+        decoding = [sequence for sequence in self.running if sequence.is_decoding]
+        if self._capabilities.mixes_prompts_with_decoding:
+            prompts = self._plan_prompts(self._capabilities.max_step_tokens - len(decoding))
+        elif prompts := self._plan_prompts(self._capabilities.max_step_tokens):
+            return prompts
+        return prompts + [self._advance(sequence, 1) for sequence in decoding]
+
+    def _make_room(self) -> None:
+        for sequence in self.running:  # Only the end of the list is removed, so the iteration stays sound.
+            while not self.ledger.grow(sequence):
+                newest = self.running.pop()
+                self.ledger.release(newest)
+                self.waiting.appendleft(newest)
+                self.num_preemptions += 1
+                if newest is sequence:
+                    return
+
+    def _plan_prompts(self, budget: int) -> Plan:
+        plan: Plan = []
+        reading = deque(sequence for sequence in self.running if not sequence.is_decoding)
+        while budget > 0 and (reading or self._admit(reading)):
+            sequence = reading.popleft()
+            length = sequence.num_pending_tokens
+            if self._capabilities.splits_prompts:
+                length = min(length, budget)
+            elif plan and length > budget:
+                break
+            plan.append(self._advance(sequence, length))
+            budget -= length
+        return plan
+
+    def _admit(self, reading: deque[Sequence]) -> bool:
+        if not self.waiting or len(self.running) == self._capabilities.max_sequences:
+            return False
+        # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
+        grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
+        if not self.ledger.admit(self.waiting[0], num_spare_blocks=1 if grows else 0):
+            return False
+        sequence = self.waiting.popleft()
+        sequence.num_cached_tokens = sequence.num_computed_tokens
+        self.running.append(sequence)
+        reading.append(sequence)
+        return True
+
+    def _advance(self, sequence: Sequence, length: int) -> tuple[Sequence, Chunk]:
+        start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
+        num_logits = max(0, end - max(start, sequence.first_logit_position))
+        sequence.num_computed_tokens = end
+        self.ledger.publish(sequence)  # Now, so that the other samples of a prompt share it within this very step.
+        return sequence, Chunk(sequence.token_ids[start:end], start, sequence.block_ids, num_logits)

@@ -1,0 +1,53 @@
+"""The state of one choice of a request, inside the engine."""
+
+from collections import Counter
+
+from headrace.contracts.events import Finish, ScoredToken
+from headrace.contracts.request import Request
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # So that the samples under one seed are unlike those under the next.
+
+
+class Sequence:
+    """A count of tokens known and a count computed. Each step closes some of the gap."""
+
+    def __init__(self, request: Request, choice: int) -> None:
+        prompt_number, sample_number = divmod(choice, request.num_samples)
+        self.request = request
+        self.choice = choice
+        self.seed = (request.seed + sample_number * _SEED_STRIDE) % 2**64
+        self.prompt = request.prompts[prompt_number]
+        self.max_tokens = request.max_tokens[prompt_number]
+        self.token_ids = list(self.prompt)
+        self.output_counts: Counter[int] = Counter()
+        self.prompt_scores: list[ScoredToken] = []
+        self.num_computed_tokens = 0
+        self.num_cached_tokens = 0
+        self.block_ids: list[int] = []
+        self.block_keys: list[bytes] = []  # Of the full blocks that the prefix cache knows.
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.prompt)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending_tokens == 1 and self.num_computed_tokens > 0
+
+    @property
+    def first_logit_position(self) -> int:
+        """The first token whose logits are still needed. Logits are not cached, so it has to run."""
+        if self.request.scores_prompt and not self.num_output_tokens:
+            return len(self.prompt_scores)
+        return len(self.token_ids) - 1
+
+    def append(self, token_id: int) -> Finish | None:
+        self.token_ids.append(token_id)
+        self.output_counts[token_id] += 1
+        if token_id in self.request.end_token_ids:
+            return Finish.END_TOKEN
+        return Finish.LENGTH if self.num_output_tokens == self.max_tokens else None

@@ -1,0 +1,1 @@
+"""Kernels that Numba compiles for the host CPU at first use."""

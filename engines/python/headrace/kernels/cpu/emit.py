@@ -1,0 +1,84 @@
+"""Shorthand for writing LLVM vector code."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+Builder = Any
+Value = Any
+
+LANES = 16
+"""Every vector has this many lanes. LLVM splits it over narrower registers."""
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32 = ir.FloatType()
+FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
+
+
+def vector(element: Any, count: int = LANES) -> Any:
+    return ir.VectorType(element, count)
+
+
+def constant(kind: Any, value: float) -> Value:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def call(b: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def offset(b: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
+    """address + index * stride. Addresses are 64-bit integers."""
+    index, stride = (I64(each) if isinstance(each, int) else each for each in (index, stride))
+    return b.add(address, b.mul(index, stride))
+
+
+def load(b: Builder, kind: Any, address: Value, displacement: int = 0) -> Value:
+    return b.load(_pointer(b, kind, address, displacement), align=1)
+
+
+def store(b: Builder, value: Value, address: Value, displacement: int = 0) -> None:
+    b.store(value, _pointer(b, value.type, address, displacement), align=1)
+
+
+def prefetch(b: Builder, address: Value, displacement: int = 0) -> None:
+    read, every_level, data = I32(0), I32(3), I32(1)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), _pointer(b, I8, address, displacement), read, every_level, data)
+
+
+def pick(b: Builder, value: Value, lanes: Iterable[int], more: Value | None = None) -> Value:
+    """The given lanes of `value`, which `more` continues."""
+    lanes = list(lanes)
+    return b.shuffle_vector(value, value if more is None else more, ir.Constant(vector(I32, len(lanes)), lanes))
+
+
+def splat(b: Builder, scalar: Value) -> Value:
+    empty = ir.Constant(vector(scalar.type), ir.Undefined)
+    return pick(b, b.insert_element(empty, scalar, I32(0)), [0] * LANES)
+
+
+def fold(b: Builder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combines all lanes by halving, which fixes the order."""
+    while (half := value.type.count // 2) > 0:
+        value = combine(pick(b, value, range(half)), pick(b, value, range(half, 2 * half)))
+    return b.extract_element(value, I32(0))
+
+
+def larger(b: Builder, x: Value, y: Value) -> Value:
+    """The maximum, or `y` if either is NaN."""
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def smaller(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.fcmp_ordered("<", x, y), x, y)
+
+
+def widen_bfloat16(b: Builder, shorts: Value) -> Value:
+    return b.bitcast(b.shl(b.zext(shorts, INTS), constant(INTS, 16)), FLOATS)
+
+
+def _pointer(b: Builder, kind: Any, address: Value, displacement: int) -> Value:
+    return b.bitcast(b.gep(b.inttoptr(address, I8.as_pointer()), [I64(displacement)]), kind.as_pointer())

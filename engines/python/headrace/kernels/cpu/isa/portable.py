@@ -1,0 +1,51 @@
+"""Plain vector code, for any CPU that LLVM knows. The other instruction sets override parts of it."""
+
+from headrace.kernels.cpu import emit
+from headrace.kernels.cpu.emit import FLOATS, I8, I16, I32, INTS, LANES, SHORTS, Builder, Value, constant, vector
+
+_REBIAS = 2.0**112  # Between the exponents of float16 and of float32.
+
+
+class Portable:
+    name = "portable"
+    needs: frozenset[str] = frozenset()
+    accumulators = 4  # Vectors that a tile can keep in registers.
+    float_rows = 4  # Rows in a tile.
+    int8_rows = 2
+    int8_bias = 0  # Added to every int8 weight when it is packed.
+    has_bfloat16_dot = False
+
+    def __init__(self, features: frozenset[str]) -> None:
+        """`features` are LLVM's names for what the CPU has."""
+
+    def multiply_add(self, b: Builder, x: Value, y: Value, total: Value) -> Value:
+        return emit.call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, total)
+
+    def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
+        """Adds to each 32-bit lane of `total` the products of that lane's four bytes."""
+        wide = [b.sext(b.bitcast(each, vector(I8, 4 * LANES)), vector(I16, 4 * LANES)) for each in (weights, inputs)]
+        products = b.sext(b.mul(*wide), vector(I32, 4 * LANES))
+        for byte in range(4):
+            total = b.add(total, emit.pick(b, products, range(byte, 4 * LANES, 4)))
+        return total
+
+    def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
+        """Likewise for each lane's two bfloat16 values. Only where `has_bfloat16_dot`."""
+        raise NotImplementedError
+
+    # Both conversions avoid LLVM's `half`, which on some CPUs calls a runtime library that the JIT lacks.
+    def widen_half(self, b: Builder, shorts: Value) -> Value:
+        bits = b.zext(shorts, INTS)
+        sign = b.shl(b.and_(bits, constant(INTS, 0x8000)), constant(INTS, 16))
+        size = b.shl(b.and_(bits, constant(INTS, 0x7FFF)), constant(INTS, 13))
+        return b.fmul(b.bitcast(b.or_(sign, size), FLOATS), constant(FLOATS, _REBIAS))
+
+    def narrow_half(self, b: Builder, floats: Value) -> Value:
+        """The values must be within float16's range."""
+        bits = b.bitcast(b.fmul(floats, constant(FLOATS, 1 / _REBIAS)), INTS)
+        sign = b.and_(b.lshr(bits, constant(INTS, 16)), constant(INTS, 0x8000))
+        size = b.lshr(b.add(b.and_(bits, constant(INTS, 0x7FFFFFFF)), constant(INTS, 0x1000)), constant(INTS, 13))
+        return b.trunc(b.or_(sign, size), SHORTS)
+
+    def pause(self, b: Builder) -> None:
+        """Tells the core that it is in a spin loop."""

@@ -1,0 +1,85 @@
+"""The paged keys and values, laid out as panels for the matrix product.
+
+A layer is [kv head][block][keys, values]. A block holds BLOCK_SIZE tokens. Its keys are one panel, [dimension][token],
+and its values are a panel for each GROUP dimensions, [token][dimension].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from headrace.kernels.cpu import emit
+from headrace.kernels.cpu.emit import FLOATS, I32, LANES, Builder, Value
+from headrace.kernels.cpu.formats import FORMATS, FP16, GROUP, Format
+from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.memory import allocate, round_up
+from headrace.kernels.cpu.vectors import VECTOR
+
+BLOCK_SIZE = GROUP
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """The heads of an attention layer. Each half of a head is padded with zeros to whole vectors."""
+
+    num_query: int
+    num_kv: int
+    size: int
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.size, GROUP)
+
+    def pad(self, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+        """Pads an axis that runs over whole heads."""
+        if self.size == self.padded_size:
+            return array
+        moved = np.moveaxis(array, axis, -1)
+        halves = moved.reshape(*moved.shape[:-1], -1, self.size // 2)
+        padded = np.pad(halves, [(0, 0)] * moved.ndim + [(0, (self.padded_size - self.size) // 2)])
+        return np.moveaxis(padded.reshape(*moved.shape[:-1], -1), -1, axis)
+
+
+class KvCache:
+    def __init__(self, form: Format, heads: Heads, num_layers: int, num_blocks: int) -> None:
+        self.form = form
+        self.heads = heads
+        block_bytes = 2 * BLOCK_SIZE * heads.padded_size * form.weight_bytes
+        self._layers = allocate((num_layers, heads.num_kv, num_blocks, block_bytes), np.uint8)
+
+    def arguments(self, layer: int) -> dict[str, Any]:
+        """The values of CACHE_FIELDS for one layer."""
+        _, head_bytes, block_bytes, _ = self._layers.strides
+        values = (self._layers[layer], head_bytes, block_bytes, self.heads.num_query, self.heads.num_kv)
+        return dict(zip(CACHE_FIELDS, (*values, self.heads.padded_size), strict=True))
+
+
+CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "num_query_heads", "num_kv_heads", "head_size")
+
+
+@intrinsic(prefer_literal=True)
+def put_cached(_: Any, name: Any, address: Any, index: Any, stride: Any, values: Any) -> Any:
+    """Stores a vector from element `index` on, a constant `stride` elements apart.
+
+    Only finite values are stored: attention multiplies stale ones by zero, which must give zero.
+    """
+    form, step = FORMATS[name.literal_value], stride.literal_value
+    limit = float(np.finfo(np.float16 if form is FP16 else np.float32).max)
+
+    def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
+        _, address, index, _, values = arguments
+        values = emit.smaller(b, emit.larger(b, values, emit.constant(FLOATS, -limit)), emit.constant(FLOATS, limit))
+        values = ISA.narrow_half(b, values) if form is FP16 else values
+        first = emit.offset(b, address, index, form.weight_bytes)
+        if step == 1:
+            emit.store(b, values, first)
+        else:
+            for lane in range(LANES):
+                emit.store(b, b.extract_element(values, I32(lane)), first, lane * step * form.weight_bytes)
+        return context.get_dummy_value()
+
+    return types.none(name, types.int64, types.int64, stride, VECTOR), generate

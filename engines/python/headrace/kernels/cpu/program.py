@@ -1,0 +1,154 @@
+"""Runs a list of operations on several threads, in one native call.
+
+Threads claim tasks from a counter, and wait for the tasks before theirs to be done, never for each other.
+A thread that the system has put aside therefore delays nothing but the task it holds.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from queue import SimpleQueue
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from headrace.kernels.cpu import emit
+from headrace.kernels.cpu.emit import I8, I32, I64, Builder, Value
+from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.jit import callback, kernel
+from headrace.kernels.cpu.memory import allocate
+from headrace.kernels.cpu.vectors import instruction
+
+BAND_ROWS = 16
+_SPINS_BEFORE_YIELD = 2000
+
+
+class Per(IntEnum):
+    """What an operation's number of tasks grows with."""
+
+    STEP = 0
+    BAND = 1  # BAND_ROWS rows.
+    QUERY_TILE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    task: Any  # From `compile_task`.
+    arguments: dict[str, Any]  # The fields of the task's record. An array stands for its address.
+    num_tasks: int
+    per: Per
+    scratch_bytes: int = 0
+
+
+def record(*integers: str, floats: Sequence[str] = ()) -> np.dtype[np.void]:
+    """The type of an operation's arguments."""
+    return np.dtype([*((name, np.int64) for name in integers), *((name, np.float32) for name in floats)], align=True)
+
+
+def compile_task(arguments: np.dtype[np.void]) -> Callable[[Callable[..., None]], Any]:
+    """Compiles `function(op, task, num_rows, scratch)`: `op` is the record, `scratch` the thread's own memory."""
+    signature = types.void(numba.from_dtype(arguments), types.int64, types.int64, types.int64)
+    return lambda function: (callback(function, signature), arguments)
+
+
+class Threads:
+    """The calling thread with `count - 1` helpers, which sleep between programs."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count - 1)]
+        for number, inbox in enumerate(self._inboxes, start=1):
+            threading.Thread(target=_help, args=(number, inbox), name="headrace-compute", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def work(self, *job: Any) -> None:
+        for inbox in self._inboxes:
+            inbox.put(job)
+        _work(0, *job)
+
+
+def _help(number: int, inbox: SimpleQueue[Any]) -> None:
+    while job := inbox.get():
+        _work(number, *job)
+
+
+class Program:
+    def __init__(self, operations: Sequence[Operation], threads: Threads) -> None:
+        self._operations = operations  # Keeps alive what the addresses point to.
+        self._threads = threads
+        self._records = [_fill_record(each) for each in operations]
+        functions = [each.task[0].address for each in operations]
+        self._calls = np.array([functions, [each.ctypes.data for each in self._records]], np.int64)
+        self._num_tasks = np.array([each.num_tasks for each in operations], np.int64)
+        self._per = np.array([each.per for each in operations])
+        self._scratch = allocate((threads.count, max(each.scratch_bytes for each in operations) + 64), np.uint8)
+
+    def run(self, num_rows: int, num_query_tiles: int = 0) -> None:
+        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles])
+        ends = np.cumsum(self._num_tasks * units[self._per])
+        # New counters each time: a helper that wakes late finds its own run finished, and touches nothing.
+        self._threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)
+
+
+def _fill_record(operation: Operation) -> Any:
+    kind = operation.task[1]
+    values = (operation.arguments[name] for name in kind.names)
+    return np.array(tuple(each.ctypes.data if isinstance(each, np.ndarray) else each for each in values), kind)
+
+
+@kernel
+def _work(thread: int, counters: Any, calls: Any, ends: Any, num_rows: int, scratch: Any) -> None:
+    claimed, done = counters[8:].ctypes.data, counters[24:].ctypes.data  # On cache lines of their own.
+    own_scratch = scratch[thread].ctypes.data
+    operation, first, spins = 0, 0, 0
+    while _read(done) < ends[-1]:
+        ticket = _read(claimed)
+        while ticket >= ends[operation] and operation < len(ends) - 1:
+            first = ends[operation]
+            operation += 1
+        if ticket < ends[-1] and _read(done) >= first and _claim(claimed, ticket):
+            _call(calls[0, operation], calls[1, operation], ticket - first, num_rows, own_scratch)
+            _increment(done)
+            spins = 0
+        elif ticket == ends[-1] and thread > 0:
+            return
+        elif spins < _SPINS_BEFORE_YIELD:
+            _pause()
+            spins += 1
+        else:
+            _yield()
+
+
+_pause = instruction(types.none)(ISA.pause)
+
+
+@instruction(types.none)
+def _yield(b: Builder) -> None:
+    emit.call(b, "sched_yield", I32)
+
+
+@instruction(types.int64, types.int64)
+def _read(b: Builder, counter: Value) -> Value:
+    return b.load_atomic(b.inttoptr(counter, I64.as_pointer()), "acquire", 8)
+
+
+@instruction(types.none, types.int64)
+def _increment(b: Builder, counter: Value) -> None:
+    b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), I64(1), "release")
+
+
+@instruction(types.boolean, types.int64, types.int64)
+def _claim(b: Builder, counter: Value, ticket: Value) -> Value:
+    pointer = b.inttoptr(counter, I64.as_pointer())
+    return b.extract_value(b.cmpxchg(pointer, ticket, b.add(ticket, I64(1)), "acq_rel", "monotonic"), 1)
+
+
+@instruction(types.none, *[types.int64] * 5)
+def _call(b: Builder, function: Value, arguments: Value, *integers: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
+    b.call(b.inttoptr(function, signature.as_pointer()), [b.inttoptr(arguments, I8.as_pointer()), *integers])

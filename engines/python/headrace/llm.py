@@ -1,0 +1,148 @@
+"""The engine for a script or a notebook, with no server."""
+
+import itertools
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+from headrace.backends import load_runner
+from headrace.backends.prepare import prepare
+from headrace.contracts.errors import GenerationError, InvalidRequestError
+from headrace.contracts.events import RequestFailed
+from headrace.contracts.properties import read_properties
+from headrace.contracts.settings import Setting, Settings
+from headrace.dialects.messages import read_chat
+from headrace.dialects.openai import finish_reason
+from headrace.dialects.parameters import Count, Parameters
+from headrace.dialects.parsing import read_fields
+from headrace.text.generator import Generator
+from headrace.text.request import Prompt
+from headrace.text.transcript import Choice, Transcript
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]  # One for each token.
+    finish_reason: str  # "stop" or "length".
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Fields(Parameters, forbid_unknown_fields=True):
+    max_tokens: Count | None = None
+
+
+class LLM:
+    """Loads a model directory or a Hub id. Each keyword sets `option.<keyword>`, over any serving.properties.
+
+    Threads may share it. Their requests run in one batch.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        model_dir = Path(model).expanduser().absolute() if Path(model).expanduser().is_dir() else None
+        entries = [] if model_dir else [Setting("option.model_id", str(model), "LLM()")]
+        if model_dir and (model_dir / "serving.properties").exists():
+            entries = read_properties(model_dir / "serving.properties")
+        entries += [
+            Setting(f"option.{key}", str(value), "LLM()") for key, value in options.items() if value is not None
+        ]
+        settings = Settings(entries)
+        self._generator = Generator(load_runner(prepare(model_dir, settings, num_workers=1), settings))
+        self._request_ids = itertools.count()
+        self._failures: dict[int, str] = {}
+        self._abandoned: list[int] = []
+        self._lock = threading.Lock()
+
+    @overload
+    def generate(self, prompt: str, **parameters: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[str], **parameters: Any) -> list[Completion]: ...
+    def generate(self, prompt: str | Sequence[str], **parameters: Any) -> Completion | list[Completion]:
+        """Continues a text, or each of several in one batch."""
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        if not all(isinstance(each, str) for each in prompts):
+            raise InvalidRequestError(
+                "`prompt` must be a string or a list of strings; for messages use chat().", "prompt"
+            )
+        completions = self._complete([self._prepare(each, parameters) for each in prompts])
+        return completions[0] if isinstance(prompt, str) else completions
+
+    def chat(self, messages: str | Messages, **parameters: Any) -> Completion:
+        """Answers a conversation. A string is one message from the user."""
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self._complete([self._prepare(messages, parameters)])[0]
+
+    def stream(self, prompt: str | Messages, **parameters: Any) -> Iterator[str]:
+        """Yields the text that continues a string, or answers a conversation. Closing the iterator cancels it."""
+        return self._stream(self._prepare(prompt, parameters))
+
+    def _prepare(self, given: str | Messages, parameters: Mapping[str, Any]) -> Transcript:
+        parameters = dict(parameters)
+        prompt: Prompt = given if isinstance(given, str) else self._read_chat(given, parameters)
+        fields = read_fields(parameters, _Fields)
+        names = {"prompt_field": "prompt" if isinstance(given, str) else "messages", "max_tokens_field": "max_tokens"}
+        default = 256 if isinstance(given, str) else None  # A bare text has no turn to end.
+        text = fields.text_request(
+            [prompt], max_tokens=fields.max_tokens, default_max_tokens=default, num_alternatives=0, **names
+        )
+        return self._generator.prepare(text, next(self._request_ids), secrets.randbits(64))
+
+    @staticmethod
+    def _read_chat(messages: Messages, parameters: dict[str, Any]) -> Prompt:
+        return read_chat({"messages": messages, "chat_template_kwargs": parameters.pop("chat_template_kwargs", None)})
+
+    def _complete(self, transcripts: list[Transcript]) -> list[Completion]:
+        for _ in self._run(transcripts):
+            pass
+        return [_completion(transcript.choices[0]) for transcript in transcripts]
+
+    def _stream(self, transcript: Transcript) -> Iterator[str]:
+        pieces, num_sent = transcript.choices[0].pieces, 0
+        for _ in self._run([transcript]):
+            new = pieces[num_sent:]
+            num_sent += len(new)
+            yield from (piece.text for piece in new if piece.text)
+
+    def _run(self, transcripts: list[Transcript]) -> Iterator[None]:
+        """Yields after each step, whoever's requests it served, until these have finished."""
+        request_ids = [transcript.request.id for transcript in transcripts]
+        try:
+            with self._lock:
+                for transcript in transcripts:
+                    self._generator.start(transcript)
+            is_finished = False
+            while not is_finished:
+                with self._lock:
+                    self._step()
+                    is_finished = all(transcript.is_finished for transcript in transcripts)
+                    if failures := [self._failures.pop(each) for each in self._failures.keys() & request_ids]:
+                        raise GenerationError(failures[0])
+                yield
+        finally:
+            self._abandoned += request_ids  # Without the lock: the collector may close a stream during a step.
+
+    def _step(self) -> None:
+        while self._abandoned:
+            self._generator.retire(self._abandoned.pop())
+        try:
+            for request_id, change in self._generator.step():
+                if isinstance(change, RequestFailed):
+                    self._failures[request_id] = change.message
+        except BaseException:  # Above all Ctrl-C, which leaves blocks in the prefix cache that were never filled.
+            self._failures |= dict.fromkeys(self._generator.reset(), "The step was interrupted.")
+            raise
+
+
+def _completion(choice: Choice) -> Completion:
+    tokens = [piece.token for piece in choice.pieces]
+    logprobs = [token.logprob or 0.0 for token in tokens]
+    return Completion(choice.text, [token.id for token in tokens], logprobs, finish_reason(choice) or "")

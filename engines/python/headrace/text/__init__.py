@@ -1,0 +1,1 @@
+"""Text on the way into the engine, and out of it."""

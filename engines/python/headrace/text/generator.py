@@ -1,0 +1,63 @@
+"""The engine, in terms of text."""
+
+from collections.abc import Iterator
+
+from headrace.contracts.events import RequestFailed
+from headrace.contracts.request import Sampling
+from headrace.contracts.runner import Runner
+from headrace.engine.engine import Engine
+from headrace.engine.sampler import Sampler
+from headrace.text.admission import admit
+from headrace.text.request import TextRequest
+from headrace.text.transcript import Choice, Transcript
+
+
+class Generator:
+    """`prepare` may be called from any thread, the rest from one at a time."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.engine = Engine(runner, Sampler(runner.vocab_size))
+        self._transcripts: dict[int, Transcript] = {}
+
+    def prepare(self, text: TextRequest, request_id: int, default_seed: int) -> Transcript:
+        return Transcript(text, admit(text, self.runner, request_id, default_seed), self.runner.tokenizer)
+
+    def start(self, transcript: Transcript) -> None:
+        self._transcripts[transcript.request.id] = transcript
+        self.engine.add(transcript.request)
+
+    def retire(self, request_id: int) -> None:
+        """Does nothing if the request has ended."""
+        self._transcripts.pop(request_id, None)
+        self.engine.retire(request_id)
+
+    def reset(self) -> list[int]:
+        """Starts afresh after a step that did not finish. Returns the ids of the requests that are lost."""
+        lost, self._transcripts = list(self._transcripts), {}
+        self.engine = Engine(self.runner, Sampler(self.runner.vocab_size))
+        return lost
+
+    def step(self) -> Iterator[tuple[int, Choice | RequestFailed]]:
+        """Yields each change with its request's id, before making the next. The caller drains it."""
+        for event in self.engine.step():
+            transcript = self._transcripts.get(event.request_id)
+            if transcript is None:
+                continue
+            if isinstance(event, RequestFailed):
+                self.retire(event.request_id)
+                yield event.request_id, event
+                continue
+            choice = transcript.record(event)
+            if transcript.is_finished:
+                self.retire(event.request_id)
+            elif choice.finish:
+                self.engine.retire(event.request_id, event.choice)
+            yield event.request_id, choice
+
+    def warm_up(self) -> None:
+        """Runs one token through everything that compiles at first use, so that no request waits for it."""
+        text = TextRequest([[0]], "prompt", "max_tokens", 1, sampling=Sampling(top_p=0.9), num_alternatives=1)
+        self.start(self.prepare(text, request_id=0, default_seed=0))
+        while not self.engine.is_idle:
+            list(self.step())

@@ -1,0 +1,1 @@
+"""The process that the frontend starts for a model."""

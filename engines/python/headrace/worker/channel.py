@@ -1,0 +1,48 @@
+"""The worker's end of its socket."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+from headrace.worker import frames
+
+log = logging.getLogger(__name__)
+
+
+class Channel:
+    def __init__(self, path: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(path)
+        self._stream = self._socket.makefile("rb")
+        self._write_lock = threading.Lock()
+
+    def receive(self) -> frames.ToWorker:
+        """Ends the process when the socket closes, whatever its other threads are doing: none outlives the frontend."""
+        with suppress(ConnectionError):
+            frame: frames.ToWorker | None = frames.read(self._stream, frames.ToWorker)
+            if frame is not None:
+                return frame
+        os._exit(0)
+
+    def send(self, messages: Iterable[frames.FromWorker]) -> None:
+        """Writes them at once. Any thread may call it. A closed socket is the reader's to notice."""
+        if data := b"".join(map(frames.encode, messages)):
+            with self._write_lock, suppress(ConnectionError):
+                self._socket.sendall(data)
+
+
+def start_vital_thread(name: str, loop: Callable[[], NoReturn]) -> None:
+    """If the loop fails the process ends, and the frontend replaces it."""
+
+    def run() -> None:
+        try:
+            loop()
+        finally:
+            log.critical("The %s thread failed", name, exc_info=True)
+            os._exit(1)
+
+    threading.Thread(target=run, name=name, daemon=True).start()

@@ -1,0 +1,7 @@
+rootProject.name = "headrace"
+
+include("serving", "wlm")
+
+dependencyResolutionManagement {
+    repositories.mavenCentral()
+}

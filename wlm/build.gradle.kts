@@ -1,0 +1,10 @@
+dependencies {
+    api(libs.vertx.core)
+    api(libs.jackson)
+    api(libs.slf4j)
+    implementation(libs.msgpack)
+}
+
+tasks.processResources {
+    from(rootProject.file("engines/python/headrace/contracts/settings.json"))
+}

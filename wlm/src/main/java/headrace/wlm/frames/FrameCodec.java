@@ -1,0 +1,62 @@
+package headrace.wlm.frames;
+
+import com.fasterxml.jackson.databind.DeserializationFeature;
+import com.fasterxml.jackson.databind.ObjectMapper;
+import com.fasterxml.jackson.databind.ObjectReader;
+import com.fasterxml.jackson.databind.PropertyNamingStrategies;
+import io.vertx.core.Handler;
+import io.vertx.core.buffer.Buffer;
+import io.vertx.core.parsetools.RecordParser;
+import java.io.IOException;
+import java.io.UncheckedIOException;
+import java.util.function.Consumer;
+import org.msgpack.jackson.dataformat.MessagePackFactory;
+
+/** The wire form of a frame: a 4-byte big-endian length, then a MessagePack map with a {@code type}. */
+public final class FrameCodec {
+    private static final ObjectMapper MAPPER = new ObjectMapper(new MessagePackFactory())
+            .setPropertyNamingStrategy(PropertyNamingStrategies.SNAKE_CASE)
+            .enable(DeserializationFeature.FAIL_ON_MISSING_CREATOR_PROPERTIES);
+
+    static {
+        MAPPER.registerSubtypes(FromWorker.class.getPermittedSubclasses());
+    }
+
+    private static final ObjectReader READER = MAPPER.readerFor(FromWorker.class);
+
+    private FrameCodec() {}
+
+    public static Buffer encode(ToWorker frame) {
+        try {
+            byte[] payload = MAPPER.writeValueAsBytes(frame);
+            return Buffer.buffer(Integer.BYTES + payload.length).appendInt(payload.length).appendBytes(payload);
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+    }
+
+    /** Takes bytes cut anywhere and gives whole frames. Throws on anything that is not a known frame. */
+    public static Handler<Buffer> decoder(Consumer<FromWorker> consumer) {
+        RecordParser parser = RecordParser.newFixed(Integer.BYTES);
+        return parser.handler(new Handler<>() {
+            private boolean hasLength;
+
+            @Override
+            public void handle(Buffer record) {
+                hasLength = !hasLength;
+                parser.fixedSizeMode(hasLength ? record.getInt(0) : Integer.BYTES);
+                if (!hasLength) {
+                    consumer.accept(decode(record));
+                }
+            }
+        });
+    }
+
+    private static FromWorker decode(Buffer payload) {
+        try {
+            return READER.readValue(payload.getBytes());
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+    }
+}

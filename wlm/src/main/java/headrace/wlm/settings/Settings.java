@@ -1,0 +1,44 @@
+package headrace.wlm.settings;
+
+import java.util.HashMap;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+
+/** A model's validated settings. Of two entries for one key the later wins, and an empty value means the default. */
+public final class Settings {
+    private final Map<String, Setting> entries = new LinkedHashMap<>();
+    private final Map<String, String> values = new HashMap<>();
+
+    public Settings(List<Setting> given) {
+        for (Setting each : given) {
+            String key = Declaration.ALL.stream()
+                    .filter(declaration -> declaration.isNamed(each.key()))
+                    .findFirst()
+                    .map(Declaration::key)
+                    .orElse(each.key());
+            // Wider than String.strip(), which leaves the no-break spaces of text pasted from a web page.
+            entries.put(key, new Setting(each.key(), each.value().replaceAll("(?U)^\\s+|\\s+$", ""), each.source()));
+        }
+        for (Declaration declaration : Declaration.ALL) {
+            Setting entry = entries.get(declaration.key());
+            boolean isSet = entry != null && !entry.value().isEmpty();
+            values.put(declaration.key(), isSet ? declaration.read(entry) : declaration.defaultValue());
+        }
+    }
+
+    /** What the user set, for the workers. */
+    public List<Setting> entries() {
+        return List.copyOf(entries.values());
+    }
+
+    public Optional<String> value(String key) {
+        return Optional.ofNullable(values.get(key));
+    }
+
+    /** For a count that has a default. */
+    public int count(String key) {
+        return Integer.parseInt(value(key).orElseThrow());
+    }
+}
