@@ -35,7 +35,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 
 bench: setup
-	$(if $(PEER),,$(error Usage: make bench PEER=/path/to/llama.cpp; see docs/performance.md))
+	$(if $(PEER),,$(error Usage: make bench PEER=/path/to/llama.cpp/build/bin/llama-server; see docs/performance.md))
 	$(BIN)/python -m benchmarks $(PEER) $(ARGS)
 
 clean:
@@ -44,7 +44,7 @@ clean:
 $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable 'engines/python[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable 'engines/python[dev]'
 	touch $@
 
 $(JAR): $(JAR_SOURCES)

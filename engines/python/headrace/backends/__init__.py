@@ -2,18 +2,21 @@
 
 import os
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
-from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+
+if TYPE_CHECKING:  # It would bring NumPy into the preparation step.
+    from headrace.contracts.runner import Runner
 
 # Before any Hugging Face library is imported: no usage reports, and no kernels fetched behind the user's back.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
-def load_runner(plan: LoadPlan, settings: Settings) -> Runner:
+def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
     module = import_module(f"{__name__}.{plan.backend}.loader")
     try:
         runner: Runner = module.load(plan, settings)

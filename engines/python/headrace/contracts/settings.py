@@ -29,9 +29,9 @@ class Settings:
     def __init__(self, entries: Iterable[Setting] = ()) -> None:
         self._entries: dict[str, Setting] = {}
         for entry in entries:
-            declaration = _BY_NAME.get(entry.key.lower())
-            key = declaration["key"] if declaration else entry.key
-            self._entries[key] = Setting(entry.key, entry.value.strip(), entry.source)
+            name = entry.key.strip()
+            key = _BY_NAME[name.lower()]["key"] if name.lower() in _BY_NAME else name
+            self._entries[key] = Setting(name, entry.value.strip(), entry.source)
         self._values = {each["key"]: self._read(each) for each in DECLARATIONS}
 
     def __getitem__(self, key: str) -> Any:

@@ -1,44 +1,44 @@
-"""Reads a model's safetensors files, one tensor at a time."""
+"""Maps a model's safetensors files, one tensor at a time."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from headrace.contracts.errors import ConfigError
+from headrace.kernels.bfloat16 import BFLOAT16
+
+_DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
 
 
 class Checkpoint:
+    """The library checks the files, but hands out bfloat16 only through imports that add seconds to the start."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         index = directory / "model.safetensors.index.json"
         shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        self._files: dict[str, Path] = {}
+        self._tensors: dict[str, tuple[Path, int, Any]] = {}
         for file in (directory / shard for shard in shards):
-            with self._open(file) as tensors:
-                self._files |= dict.fromkeys(tensors.keys(), file)
+            try:
+                with safe_open(file, framework="numpy"), file.open("rb") as stream:
+                    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                    self._tensors |= {name: (file, stream.tell(), entry) for name, entry in header.items()}
+            except SafetensorError as error:
+                raise ConfigError(f"{file}: the file is damaged or incomplete: {error}") from error
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """The kernels trust their sizes, so a tensor must have the shape that the configuration implies."""
-        if name not in self._files:
+        if name not in self._tensors:
             raise ConfigError(f"{self._directory}: the weights lack {name}")
-        # Opened for each tensor, so that the pages read do not stay mapped.
-        with self._open(self._files[name]) as tensors:
-            tensor: NDArray[Any] = tensors.get_tensor(name)
-        if tensor.shape != shape or tensor.dtype.name not in ("float32", "float16", "bfloat16"):
-            found = f"{tensor.dtype.name} {list(tensor.shape)}"
-            raise ConfigError(f"{self._files[name]}: {name} is {found}, but config.json implies floats {list(shape)}")
-        return tensor
-
-    @staticmethod
-    def _open(file: Path) -> Any:
-        try:
-            return safe_open(file, framework="numpy")
-        except SafetensorError as error:
-            raise ConfigError(f"{file}: the file is damaged or incomplete: {error}") from error
+        file, data_start, entry = self._tensors[name]
+        if entry["shape"] != list(shape) or entry["dtype"] not in _DTYPES:
+            found = f"{entry['dtype']} {entry['shape']}"
+            raise ConfigError(f"{file}: {name} is {found}, but config.json implies floats {list(shape)}")
+        return np.asarray(np.memmap(file, _DTYPES[entry["dtype"]], "r", data_start + entry["data_offsets"][0], shape))

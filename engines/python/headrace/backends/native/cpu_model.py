@@ -1,5 +1,6 @@
 """A model's weights, packed for the CPU kernels."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from headrace.kernels.cpu.formats import Format
 from headrace.kernels.cpu.kv_cache import Heads
 from headrace.kernels.cpu.linear import interleave
 from headrace.kernels.cpu.matrix import Matrix
+
+_MAX_PACKERS = 4  # Each holds a layer as it is stored.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +29,15 @@ class PackedLayer:
 
 
 class CpuModel:
-    def __init__(self, architecture: Architecture, weights: Weights, form: Format) -> None:
+    def __init__(self, architecture: Architecture, weights: Weights, form: Format, num_threads: int) -> None:
         self.architecture = architecture
         self.form = form
         self.heads = Heads(architecture.num_query_heads, architecture.num_kv_heads, architecture.head_size)
         self.embedding = Matrix(form, weights.embedding())
         self.head = self.embedding if (own := weights.head()) is None else Matrix(form, own)
         self.final_gain = weights.final_gain()
-        self.layers = [self._pack(weights.layer(number)) for number in range(len(architecture.windows))]
+        with ThreadPoolExecutor(min(num_threads, _MAX_PACKERS)) as packers:
+            self.layers = list(packers.map(lambda n: self._pack(weights.layer(n)), range(len(architecture.windows))))
 
     @property
     def num_bytes(self) -> int:

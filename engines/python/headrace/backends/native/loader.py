@@ -2,7 +2,9 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from transformers import AutoConfig
 
 from headrace.backends import sizing
@@ -16,6 +18,7 @@ from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+from headrace.kernels.bfloat16 import BFLOAT16
 from headrace.kernels.cpu import formats
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
@@ -31,9 +34,9 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     tokenizer = PretrainedTokenizer(plan.weights_dir, config, trusted)
     architecture = describe(config)
     weights = Weights(Checkpoint(Path(plan.weights_dir)), architecture)
-    form = _weight_format(weights.layer(0).query.weight.dtype.name, settings)
+    form = _weight_format(weights.layer(0).query.weight.dtype, settings)
     log.info("Packing the weights as %s for the %s kernels, which compile at first use", form.name, ISA.name)
-    model = CpuModel(architecture, weights, form)
+    model = CpuModel(architecture, weights, form, plan.num_threads)
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
     token_bytes = 2 * len(model.layers) * model.heads.num_kv * model.heads.padded_size * cache_format.weight_bytes
     spare_bytes = plan.memory_bytes - model.num_bytes
@@ -42,14 +45,14 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.num_threads))
 
 
-def _weight_format(stored: str, settings: Settings) -> formats.Format:
+def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:
     """Only `option.quantize` changes the weights. Widening them would take memory and change no result."""
     dtype = settings["option.dtype"]
     if settings["option.quantize"] == "int8":
         return formats.INT8
-    form = {"float32": formats.FP32, "float16": formats.FP16, "bfloat16": formats.BF16}[stored]
+    form = formats.BF16 if stored == BFLOAT16 else formats.FP16 if stored == np.float16 else formats.FP32
     if dtype not in ("auto", "fp32", form.name):
         log.info(
-            "option.dtype=%s: the weights stay in %s, as stored, and the KV cache is half precision", dtype, stored
+            "option.dtype=%s: the weights stay in %s, as stored, and the KV cache is half precision", dtype, form.name
         )
     return formats.BF16_DOT if form is formats.BF16 and ISA.has_bfloat16_dot and dtype != "fp32" else form

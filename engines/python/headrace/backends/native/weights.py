@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.native.architecture import Architecture
 from headrace.backends.native.checkpoint import Checkpoint
+from headrace.kernels.bfloat16 import to_float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,7 @@ class Layer:
 
 
 class Weights:
-    """Reads on demand and keeps nothing, so that a loader holds one layer at a time."""
+    """Reads on demand and keeps nothing, so that a loader holds only the layers it is working on."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
         self._checkpoint = checkpoint
@@ -47,7 +48,7 @@ class Weights:
         return self._checkpoint.read("lm_head.weight", self._shape.vocab_size, self._shape.hidden_size)
 
     def final_gain(self) -> NDArray[Any]:
-        return self._checkpoint.read("model.norm.weight", self._shape.hidden_size)
+        return self._floats("model.norm.weight", self._shape.hidden_size)
 
     def layer(self, number: int) -> Layer:
         shape, prefix = self._shape, f"model.layers.{number}."
@@ -55,12 +56,12 @@ class Weights:
         queries, keys = shape.num_query_heads * shape.head_size, shape.num_kv_heads * shape.head_size
 
         def gain(name: str, size: int) -> NDArray[np.float32]:
-            return self._checkpoint.read(f"{prefix}{name}.weight", size).astype(np.float32)
+            return self._floats(f"{prefix}{name}.weight", size)
 
         def projection(name: str, outputs: int, inputs: int) -> Projection:
             bias_name = f"{prefix}{name}.bias"
-            bias = self._checkpoint.read(bias_name, outputs) if bias_name in self._checkpoint else np.zeros(outputs)
-            return Projection(self._checkpoint.read(f"{prefix}{name}.weight", outputs, inputs), bias.astype(np.float32))
+            bias = self._floats(bias_name, outputs) if bias_name in self._checkpoint else np.zeros(outputs, np.float32)
+            return Projection(self._checkpoint.read(f"{prefix}{name}.weight", outputs, inputs), bias)
 
         head_names = ("self_attn.q_norm", "self_attn.k_norm")
         return Layer(
@@ -75,3 +76,6 @@ class Weights:
             up=projection("mlp.up_proj", inner, hidden),
             down=projection("mlp.down_proj", hidden, inner),
         )
+
+    def _floats(self, name: str, size: int) -> NDArray[np.float32]:
+        return to_float32(self._checkpoint.read(name, size)).copy()  # A view would keep the file mapped.

@@ -51,7 +51,7 @@ def _cache_directory() -> Path:
     digest = hashlib.sha256(repr((TARGET, numba.__version__)).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111  It never raises.
     directory = root / "headrace" / "kernels" / digest.hexdigest()[:16]
     try:
         directory.mkdir(parents=True, exist_ok=True)

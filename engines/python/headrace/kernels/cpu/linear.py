@@ -37,9 +37,11 @@ def gated_linear(matrix: Matrix, inputs: NDArray[np.uint8], out: NDArray[np.uint
 
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
     """Joins two layers' weights, or their biases, for `gated_linear`."""
-    padding = [(0, -len(gate) % GROUP)] + [(0, 0)] * (gate.ndim - 1)
-    panels = [np.pad(each, padding).reshape(-1, GROUP, *gate.shape[1:]) for each in (gate, up)]
-    return np.stack(panels, axis=1).reshape(-1, *gate.shape[1:])
+    joined = np.zeros((2 * round_up(len(gate), GROUP), *gate.shape[1:]), gate.dtype)
+    for first in range(0, len(gate), GROUP):
+        for side, rows in enumerate((gate[first : first + GROUP], up[first : first + GROUP])):
+            joined[2 * first + side * GROUP :][: len(rows)] = rows
+    return joined
 
 
 def _operation(task: Any, matrix: Matrix, inputs: Any, out: Any, bounds: Any, scratch_bytes: int = 0) -> Operation:

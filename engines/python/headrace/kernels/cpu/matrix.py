@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
+from headrace.kernels.bfloat16 import BFLOAT16, to_float32
 from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT8, Format
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import kernel
 from headrace.kernels.cpu.memory import allocate, round_up
 
-_ELEMENTS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: bfloat16, BF16_DOT: bfloat16, INT8: np.uint8}
+_ELEMENTS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16, INT8: np.uint8}
 _SQUARE = GROUP * GROUP
 _INT8_BIAS = ISA.int8_bias
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
@@ -40,14 +40,19 @@ class Matrix:
         panels, columns = np.divmod(indices, GROUP)
         values = self._values[panels, :, :, columns].reshape(len(indices), self.num_groups, GROUP)
         if self.form is INT8:
-            scales = self._scales[panels, :, columns].view(bfloat16).astype(np.float32)
+            scales = to_float32(self._scales[panels, :, columns])
             values = (values - np.uint8(_INT8_BIAS)).view(np.int8) * scales[:, :, None]
-        return values.reshape(len(indices), -1).astype(np.float32, copy=False)
+        return to_float32(values.reshape(len(indices), -1))
 
     def _pack(self, panels: slice, weights: NDArray[Any]) -> None:
         target = self._values[panels]
-        element = np.float32 if self.form is INT8 else target.dtype
-        padded = np.zeros((len(target) * GROUP, self.num_groups * GROUP), element)
+        if weights.dtype != target.dtype:
+            if target.dtype == BFLOAT16:
+                raise ValueError("the weights mix bfloat16 with another precision; set option.engine=transformers")
+            weights = to_float32(weights)
+        padded = np.zeros(
+            (len(target) * GROUP, self.num_groups * GROUP), np.float32 if self.form is INT8 else target.dtype
+        )
         padded[: weights.shape[0], : weights.shape[1]] = weights
         if self.form is INT8:
             whole, scales = np.empty(padded.shape, np.uint8), np.empty(padded.size // GROUP, np.uint16)

@@ -13,13 +13,13 @@ public final class Settings {
 
     public Settings(List<Setting> given) {
         for (Setting each : given) {
+            Setting entry = new Setting(strip(each.key()), strip(each.value()), each.source());
             String key = Declaration.ALL.stream()
-                    .filter(declaration -> declaration.isNamed(each.key()))
+                    .filter(declaration -> declaration.isNamed(entry.key()))
                     .findFirst()
                     .map(Declaration::key)
-                    .orElse(each.key());
-            // Wider than String.strip(), which leaves the no-break spaces of text pasted from a web page.
-            entries.put(key, new Setting(each.key(), each.value().replaceAll("(?U)^\\s+|\\s+$", ""), each.source()));
+                    .orElse(entry.key());
+            entries.put(key, entry);
         }
         for (Declaration declaration : Declaration.ALL) {
             Setting entry = entries.get(declaration.key());
@@ -40,5 +40,10 @@ public final class Settings {
     /** For a count that has a default. */
     public int count(String key) {
         return Integer.parseInt(value(key).orElseThrow());
+    }
+
+    /** Wider than String.strip(), which leaves the no-break spaces of text pasted from a web page. */
+    private static String strip(String text) {
+        return text.replaceAll("(?U)^\\s+|\\s+$", "");
     }
 }

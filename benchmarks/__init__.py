@@ -1,0 +1,1 @@
+"""Measures Headrace beside llama.cpp. docs/performance.md has the method and the results."""

@@ -1,0 +1,86 @@
+"""`python -m benchmarks PEER`: loads Headrace and llama-server in alternating rounds."""
+
+import argparse
+import itertools
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks import load, report, servers
+from benchmarks.fidelity import mean_kl
+from benchmarks.in_process import InProcess
+from benchmarks.peer import Peer
+from benchmarks.report import STREAMS, Contest
+from headrace.backends.machine import allowed_cpus
+from headrace.backends.prepare import prepare
+from headrace.contracts.settings import Setting, Settings
+from headrace.kernels.cpu.isa import ISA, TARGET
+
+_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_SEEDS = itertools.count()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
+    arguments = parser.parse_args()
+    peer = Peer(arguments.peer)
+    servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
+    model_dir = Path(prepare(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]), 1).weights_dir)
+    contests = [Contest("bf16", "none", ("BF16", "F16")), Contest("int8", "int8", ("Q8_0",))]
+    ggufs, engines = {}, {}
+    for contest in contests:
+        files = dict(
+            zip(contest.peers, (peer.convert(model_dir, each) for each in contest.peer_precisions), strict=True)
+        )
+        engine = InProcess(model_dir, contest.quantize)
+        _measure_footprint(contest, model_dir)
+        for num_streams in STREAMS:
+            _race(contest, model_dir, engine, peer, files, num_streams, arguments.rounds)
+        ggufs |= files
+        engines[contest.ours] = engine.logits
+    text = report.tables(contests, mean_kl(model_dir, peer, ggufs, engines), _describe(peer, arguments.rounds))
+    print(text)
+    if not arguments.dry_run:
+        report.publish(Path("docs/performance.md"), text, contests)
+
+
+def _measure_footprint(contest: Contest, model_dir: Path) -> None:
+    with servers.headrace(model_dir, contest.quantize):
+        pass  # Fills the caches.
+    with servers.headrace(model_dir, contest.quantize) as server:
+        load.measure_throughput(server.port, load.make_prompts(max(STREAMS), next(_SEEDS)), max(STREAMS))
+        contest.first_token_seconds, contest.private_bytes = server.first_token_seconds, server.private_bytes()
+
+
+def _race(
+    contest: Contest, model_dir: Path, engine: InProcess, peer: Peer, files: dict[str, Path], streams: int, rounds: int
+) -> None:
+    with ExitStack() as stack:
+        running = {contest.ours: stack.enter_context(servers.headrace(model_dir, contest.quantize))}
+        for name, gguf in files.items():
+            running[name] = stack.enter_context(servers.llama_server(peer.server_binary, gguf, streams, allowed_cpus()))
+        runners: dict[str, Callable[[list[list[int]], int], float]] = {contest.engine_alone: engine.measure_throughput}
+        for name, server in running.items():
+            runners[name] = partial(load.measure_throughput, server.port)
+            runners[name](load.make_prompts(1, next(_SEEDS)), 1)  # Warms it up.
+        for number in range(rounds):
+            prompts = load.make_prompts(max(2, streams), next(_SEEDS))
+            for name in reversed(runners) if number % 2 else runners:
+                rate = runners[name](prompts, streams)
+                contest.rates.setdefault((name, streams), []).append(rate)
+                print(f"{streams:2} streams, round {number + 1}: {name}: {rate:.1f} tokens a second", flush=True)
+
+
+def _describe(peer: Peer, rounds: int) -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = f"{allowed_cpus()} cores of {cpu[1] if cpu else 'a CPU'} ({TARGET[1]}, {ISA.name})"
+    return f"{machine}; llama.cpp {peer.version()}. Medians of {rounds} rounds, with their ranges."
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""How far each contestant's predictions lie from those of `transformers` in float32, on the same tokens."""
+
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.peer import Peer
+from benchmarks.servers import WORK_DIR
+
+_PASSAGE_TOKENS, _NUM_PASSAGES = 512, 8
+_SCORED = slice(_PASSAGE_TOKENS // 2, -1)  # The positions that llama-perplexity reports.
+
+
+def mean_kl(
+    model_dir: Path, peer: Peer, ggufs: dict[str, Path], engines: dict[str, Callable[[list[int]], Any]]
+) -> dict[str, float]:
+    """In nats a token, by name. The text is from Python's language reference."""
+    text = WORK_DIR / "text.txt"
+    text.write_text("\n".join(topics[name] for name in ("execmodel", "objects", "import", "naming", "class")))
+    predictions = {}
+    for name, gguf in ggufs.items():
+        passages, logprobs = peer.logprobs(gguf, text, _PASSAGE_TOKENS, _NUM_PASSAGES)
+        predictions[name] = torch.from_numpy(logprobs)
+    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32).requires_grad_(False)
+
+    def predict(logits: Callable[[list[int]], Any]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([logits(each)[_SCORED] for each in passages])).double().log_softmax(-1)
+
+    reference = predict(lambda ids: model(torch.tensor([ids])).logits[0].numpy())
+    # A token that the peer's tool left out is taken as exact, which can only flatter the peer.
+    predictions = {
+        name: torch.where(each.isnan(), reference, each).log_softmax(-1) for name, each in predictions.items()
+    }
+    predictions |= {name: predict(logits) for name, logits in engines.items()}
+    return {name: float((reference.exp() * (reference - each)).sum(-1).mean()) for name, each in predictions.items()}

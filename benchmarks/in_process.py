@@ -1,0 +1,42 @@
+"""Headrace's engine with no server around it."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks import load
+from headrace.backends import load_runner
+from headrace.backends.prepare import prepare
+from headrace.contracts.request import Request, Sampling
+from headrace.contracts.runner import Chunk
+from headrace.contracts.settings import Setting, Settings
+from headrace.engine.engine import Engine
+from headrace.engine.sampler import Sampler
+
+
+class InProcess:
+    def __init__(self, model_dir: Path, quantize: str) -> None:
+        given = {"option.quantize": quantize, "option.enable_prefix_caching": "false"}
+        settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
+        self._runner = load_runner(prepare(model_dir, settings, num_workers=1), settings)
+        self._engine = Engine(self._runner, Sampler(self._runner.vocab_size))
+        self.measure_throughput([[100]], 1)
+
+    def measure_throughput(self, prompts: list[list[int]], num_streams: int) -> float:
+        sampling = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P)
+        start = time.perf_counter()
+        for first in range(0, len(prompts), num_streams):
+            for number, prompt in enumerate(prompts[first : first + num_streams]):
+                self._engine.add(Request(number, (tuple(prompt),), (load.NUM_NEW_TOKENS,), sampling, seed=number))
+            while not self._engine.is_idle:
+                self._engine.step()
+        return len(prompts) * load.NUM_NEW_TOKENS / (time.perf_counter() - start)
+
+    def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
+        capabilities = self._runner.capabilities
+        blocks, step = range(-(-len(token_ids) // capabilities.block_size)), capabilities.max_step_tokens
+        parts = ((token_ids[start : start + step], start) for start in range(0, len(token_ids), step))
+        batches = ([Chunk(part, start, blocks, len(part))] for part, start in parts)
+        return np.concatenate([rows.copy() for batch in batches for rows in self._runner.run(batch)])

@@ -1,0 +1,58 @@
+"""llama.cpp's tools."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.servers import WORK_DIR
+
+_CONVERTER = "convert_hf_to_gguf.py"
+
+
+class Peer:
+    def __init__(self, server_binary: Path) -> None:
+        """The binary lies somewhere inside llama.cpp's source folder, with llama-perplexity beside it."""
+        self.server_binary = server_binary.absolute()
+        converters = [each / _CONVERTER for each in self.server_binary.parents if (each / _CONVERTER).exists()]
+        if not (converters and server_binary.is_file() and server_binary.with_name("llama-perplexity").is_file()):
+            raise SystemExit(f"{server_binary}: expected llama-server, beside llama-perplexity and under {_CONVERTER}")
+        self._converter = converters[0]
+
+    def version(self) -> str:
+        return _run(self.server_binary, "--version").strip().splitlines()[0]
+
+    def convert(self, model_dir: Path, precision: str) -> Path:
+        gguf = WORK_DIR / f"{model_dir.name}-{precision}.gguf"
+        if not gguf.exists():
+            partial = gguf.with_suffix(".partial")
+            _run(sys.executable, self._converter, model_dir, "--outtype", precision.lower(), "--outfile", partial)
+            partial.rename(gguf)
+        return gguf
+
+    def logprobs(self, gguf: Path, text: Path, length: int, count: int) -> tuple[list[list[int]], NDArray[np.float32]]:
+        """Cuts the text into passages. Returns their ids, and the predictions from each one's middle token on.
+
+        The tool keeps no value more than 16 nats below a row's best. Those are NaN.
+        """
+        saved = WORK_DIR / "logits.bin"
+        options = f"--offline --ctx-size {length} --chunks {count} --kl-divergence-base".split()
+        _run(self.server_binary.with_name("llama-perplexity"), "--model", gguf, "--file", text, *options, saved)
+        # A magic word, three sizes, the ids; then for each row a scale, an offset and 16-bit steps.
+        _, vocab_size, count = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+        ids = np.fromfile(saved, np.int32, count * length, offset=20)
+        row = np.dtype([("scale", "f4"), ("offset", "f4"), ("steps", "u2", vocab_size + vocab_size % 2)])
+        rows = np.fromfile(saved, row, offset=20 + ids.nbytes)
+        saved.unlink()
+        values = rows["steps"][:, :vocab_size] * rows["scale"][:, None] + rows["offset"][:, None]
+        return ids.reshape(count, length).tolist(), np.where(rows["steps"][:, :vocab_size] > 0, values, np.nan)
+
+
+def _run(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    output = result.stdout.decode(errors="replace")
+    if result.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{output[-2000:]}")
+    return output

@@ -1,0 +1,89 @@
+"""Writes the results into the documentation."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from matplotlib.figure import Figure
+
+STREAMS = (1, 16)
+_MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
+
+
+@dataclass
+class Contest:
+    """One precision of Headrace, against the peer's nearest."""
+
+    name: str
+    quantize: str
+    peer_precisions: tuple[str, ...]
+    rates: dict[tuple[str, int], list[float]] = field(default_factory=dict)  # By contestant and streams: each round's.
+    first_token_seconds: float = 0.0
+    private_bytes: int = 0
+
+    @property
+    def ours(self) -> str:
+        return f"Headrace {self.name}"
+
+    @property
+    def engine_alone(self) -> str:
+        return f"{self.ours}, engine alone"
+
+    @property
+    def peers(self) -> list[str]:
+        return [f"llama.cpp {each}" for each in self.peer_precisions]
+
+    def rate(self, contestant: str, streams: int) -> float:
+        return median(self.rates[contestant, streams])
+
+    def ratio(self, others: list[str], streams: int) -> float:
+        """The median over rounds of our rate to the fastest other's, which cancels slow changes in the machine."""
+        other = max(others, key=lambda each: self.rate(each, streams))
+        return median(a / b for a, b in zip(self.rates[self.ours, streams], self.rates[other, streams], strict=True))
+
+
+def tables(contests: list[Contest], kl: dict[str, float], setting: str) -> str:
+    lines = [
+        setting,
+        "",
+        "| Output tokens a second | 1 stream | 16 streams | Mean KL from float32 |",
+        "|---|---|---|---|",
+    ]
+    for contest in contests:
+        for name in (contest.ours, *contest.peers):
+            rounds = (contest.rates[name, streams] for streams in STREAMS)
+            cells = [f"{median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in rounds]
+            lines.append(_row(name, *cells, f"{kl[name]:.1e}"))
+        lines.append(_row("**Ratio**", *(f"**{contest.ratio(contest.peers, each):.2f}**" for each in STREAMS), ""))
+    lines += ["", _row("", *(each.ours for each in contests)), "|---" * (1 + len(contests)) + "|"]
+    for streams in STREAMS:
+        losses = (f"{1 - each.ratio([each.engine_alone], streams):.1%}" for each in contests)
+        lines.append(_row(f"Throughput lost between engine and client, {_streams(streams)}", *losses))
+    lines.append(
+        _row("Command to first token, warm caches", *(f"{each.first_token_seconds:.1f} s" for each in contests))
+    )
+    lines.append(_row("Private memory after 16 streams", *(f"{each.private_bytes / 1e6:.0f} MB" for each in contests)))
+    return "\n".join(lines) + "\n"
+
+
+def publish(page: Path, text: str, contests: list[Contest]) -> None:
+    page.write_text(_MARKED.sub(lambda _: text, page.read_text()))
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    bars = [(contest, name) for contest in contests for name in (contest.ours, *contest.peers)]
+    colours = ["#1f6f8b" if name == contest.ours else "#b0b7bd" for contest, name in bars]
+    for axes, streams in zip(figure.subplots(1, len(STREAMS), sharey=True), STREAMS, strict=True):
+        drawn = axes.barh([name for _, name in bars], [each.rate(name, streams) for each, name in bars], color=colours)
+        axes.bar_label(drawn, fmt="%.0f", padding=3)
+        axes.set(title=_streams(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(page.with_suffix(".png"), dpi=110)
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def _streams(count: int) -> str:
+    return "1 stream" if count == 1 else f"{count} streams"

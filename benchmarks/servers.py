@@ -1,0 +1,73 @@
+"""Starts and stops the servers under test."""
+
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks import load
+
+WORK_DIR = Path("build/benchmark")
+_START_SECONDS = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    port: int
+    pid: int
+    first_token_seconds: float  # From the command.
+
+    def private_bytes(self) -> int:
+        """Resident and swapped memory that no file backs, over the server and its children."""
+        root = psutil.Process(self.pid)
+        statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True))]
+        lines = (line.split() for status in statuses for line in status.splitlines())
+        return 1024 * sum(int(words[1]) for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmSwap:"))
+
+
+@contextmanager
+def headrace(model_dir: Path, quantize: str) -> Iterator[Server]:
+    command = [str(Path(sys.executable).with_name("headrace")), "serve", str(model_dir)]
+    with _serve([*command, "-o", f"option.quantize={quantize}"], "/ping") as server:
+        yield server
+
+
+@contextmanager
+def llama_server(binary: Path, gguf: Path, num_streams: int, num_threads: int) -> Iterator[Server]:
+    context = num_streams * 2 * (load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS)
+    options = f"--offline --threads {num_threads} --parallel {num_streams} --ctx-size {context}"
+    with _serve([str(binary), "--model", str(gguf), *options.split()], "/health") as server:
+        yield server
+
+
+@contextmanager
+def _serve(command: list[str], health_route: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = WORK_DIR / "servers.log"
+    start = time.perf_counter()
+    with log.open("ab") as output:
+        process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output)
+    try:
+        while not _answers(f"http://127.0.0.1:{port}{health_route}"):
+            if process.poll() is not None or time.perf_counter() - start > _START_SECONDS:
+                raise RuntimeError(f"{command[0]} did not start: see {log}")
+            time.sleep(0.1)
+        load.complete(port, [100, 101, 102], 1)
+        yield Server(port, process.pid, time.perf_counter() - start)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _answers(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False

@@ -1,0 +1,14 @@
+"""NumPy has no bfloat16, so such arrays hold its bits as uint16."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+BFLOAT16 = np.dtype(np.uint16)
+
+
+def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+    if array.dtype == BFLOAT16:
+        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+    return array.astype(np.float32, copy=False)

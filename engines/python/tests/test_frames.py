@@ -1,0 +1,52 @@
+import io
+import json
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+import pytest
+
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.settings import Setting
+from headrace.worker import frames
+
+SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
+SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
+PLAN = LoadPlan("/models/tiny", "native", 2, 8_000_000_000)
+FRAMES = [
+    frames.Prepare(1, None, SETTINGS, 2),
+    frames.Load(1, "tiny", SETTINGS, PLAN),
+    frames.Submit(
+        5_000_000_000, "/invocations", {"stream": "true"}, {"accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000
+    ),
+    frames.Cancel(7),
+    frames.Prepared(PLAN),
+    frames.Ready(32, 8192),
+    frames.LoadFailed("No such 🦒"),
+    frames.Head(7, 200, {"content-type": "text/event-stream"}, b"lost\n"),
+    frames.Chunk(7, b"\x00\xff"),
+    frames.End(7, 300, 256, 12),
+    frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5),
+]
+ANY_FRAME = frames.ToWorker | frames.FromWorker
+
+
+@pytest.mark.parametrize("frame", FRAMES, ids=lambda each: type(each).__name__)
+def test_a_frame_has_the_bytes_that_java_is_tested_on(frame):
+    sample = bytes.fromhex(json.loads(SAMPLES.read_bytes())[type(frame).__name__])
+    assert frames.encode(frame) == sample
+    assert frames.read(io.BytesIO(sample), ANY_FRAME) == frame
+
+
+def test_every_kind_of_frame_has_a_sample():
+    assert {type(frame) for frame in FRAMES} == set(get_args(ANY_FRAME))
+
+
+def test_a_stream_that_closes_inside_a_frame_has_ended():
+    data = frames.encode(frames.Cancel(7))
+    assert [frames.read(io.BytesIO(data[:cut]), frames.ToWorker) for cut in range(len(data))] == [None] * len(data)
+
+
+def test_a_frame_of_the_other_direction_is_an_error():
+    with pytest.raises(msgspec.ValidationError):
+        frames.read(io.BytesIO(frames.encode(frames.Ready(1, 1))), frames.ToWorker)

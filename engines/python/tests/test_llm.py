@@ -1,0 +1,83 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from transformers import AutoTokenizer
+
+import headrace
+from headrace.backends.native.cpu_runner import CpuRunner
+from tiny_models import SMOLLM2, reference_model
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return headrace.LLM(SMOLLM2, dtype="fp32")
+
+
+def test_chat_gives_the_answer_of_transformers(llm):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    expected = reference_model(SMOLLM2).generate(**inputs, do_sample=False, max_new_tokens=40)[
+        0, inputs.input_ids.shape[1] :
+    ]
+    completion = llm.chat(QUESTION, temperature=0, max_tokens=40)
+    assert completion.token_ids == expected.tolist()
+    assert str(completion) == tokenizer.decode(expected, skip_special_tokens=True)
+    assert llm.chat(QUESTION[0]["content"], temperature=0, max_tokens=40) == completion
+
+
+def test_a_list_threads_and_streams_all_give_the_solo_answers(llm):
+    prompts, options = ["One, two,", "🦒 森 🦒", "def add(a, b):"], {"seed": 3, "max_tokens": 12}
+    solo = [llm.generate(each, **options) for each in prompts]
+    assert llm.generate(prompts, **options) == solo
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda each: llm.generate(each, **options), prompts)) == solo
+    streams = [llm.stream(each, **options) for each in prompts]
+    firsts = [next(each) for each in streams]
+    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [each.text for each in solo]
+
+
+def test_closing_a_stream_frees_its_place(tiny_llama):
+    llm = headrace.LLM(tiny_llama, max_rolling_batch_size=1)
+    stream = llm.stream("a", max_tokens=200, ignore_eos=True, seed=0)
+    next(stream)
+    stream.close()
+    llm.generate("b", max_tokens=1)
+    assert llm._generator.engine.load().num_steps < 20
+
+
+def test_an_interrupted_step_leaves_nothing_wrong_in_the_cache(tiny_llama, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm, options = headrace.LLM(tiny_llama), {"temperature": 0, "max_tokens": 5}
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuRunner, "run", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("x" * 100, **options)
+    assert llm.generate("x" * 100, **options) == headrace.LLM(tiny_llama).generate("x" * 100, **options)
+
+
+def test_keywords_rank_above_the_directorys_file(tiny_llama, tmp_path):
+    shutil.copytree(tiny_llama, tmp_path / "weights")
+    (tmp_path / "serving.properties").write_text("option.model_id=weights\noption.max_model_len=10\n")
+    lengths = [
+        len(headrace.LLM(tmp_path, **each).generate("a", ignore_eos=True).token_ids)
+        for each in ({}, {"max_model_len": 20})
+    ]
+    assert lengths == [8, 18]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"), [({"top_p": 2}, "top_p"), ({"temprature": 1}, "unknown field `temprature`")]
+)
+def test_a_bad_parameter_is_named(llm, parameters, message):
+    with pytest.raises(headrace.InvalidRequestError, match=message):
+        llm.stream("Hi", **parameters)
+
+
+def test_a_missing_model_is_a_config_error(tmp_path):
+    with pytest.raises(headrace.ConfigError, match="there is no such folder"):
+        headrace.LLM(tmp_path / "absent")

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from driving import settings_of
+from headrace.backends.machine import allowed_cpus, available_memory_bytes
+from headrace.backends.prepare import prepare
+from headrace.backends.sizing import paged_capabilities
+from headrace.contracts.errors import ConfigError
+
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/box\n",
+    "sys/fs/cgroup/pod/cpu.max": "150000 100000\n",
+    "sys/fs/cgroup/pod/memory.max": "9000\n",
+    "sys/fs/cgroup/pod/memory.stat": "anon 1000\nfile 7000\n",
+    "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+    "sys/fs/cgroup/pod/box/memory.max": "max\n",
+}
+VERSION_1 = {  # As in a container, which sees its own group at the root of each mount.
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n",
+    "sys/fs/cgroup/memory/memory.stat": "cache 7000\ntotal_rss 1000\n",
+}
+
+
+@pytest.mark.parametrize("files", [VERSION_2, VERSION_1])
+def test_a_control_group_limits_cpus_and_memory(files, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (allowed_cpus(tmp_path), available_memory_bytes(tmp_path)) == (1, 8000)
+
+
+def test_without_control_groups_the_affinity_mask_counts(tmp_path):
+    assert allowed_cpus(tmp_path) == len(os.sched_getaffinity(0))
+
+
+def test_workers_share_the_cpus_unless_the_count_is_set(tiny_llama):
+    assert prepare(tiny_llama, settings_of(), num_workers=allowed_cpus()).num_threads == 1
+    assert prepare(tiny_llama, settings_of(num_cores=5), num_workers=2).num_threads == 5
+
+
+def test_the_cache_takes_half_the_spare_memory_and_bounds_the_context():
+    capabilities = paged_capabilities(settings_of(), 8192, block_size=16, token_bytes=1000, spare_bytes=3_200_000)
+    assert (capabilities.num_blocks, capabilities.max_model_len) == (100, 1600)
+
+
+@pytest.mark.parametrize(
+    ("options", "spare_bytes", "message"),
+    [
+        ({"max_model_len": 8192}, 3_200_000, "option.max_model_len=8192: the KV cache holds only 1600 tokens"),
+        ({"max_batch_total_tokens": 99999}, 3_200_000, "option.max_batch_total_tokens=99999: that takes 95 MB"),
+        ({}, -5, "no memory for a KV cache"),
+    ],
+)
+def test_a_cache_that_cannot_fit_stops_the_load(options, spare_bytes, message):
+    with pytest.raises(ConfigError, match=message):
+        paged_capabilities(settings_of(**options), 8192, 16, 1000, spare_bytes)

@@ -1,0 +1,59 @@
+"""On the native backend, nothing that the server is doing besides may change a request's numbers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from driving import engine_of, load, random_ids, run, tokens_of
+from headrace.contracts.request import Request, Sampling
+from tiny_models import SMOLLM2, save_model
+
+SAMPLING = Sampling(temperature=0.9, top_p=0.95, frequency_penalty=0.3)
+WATCHED = Request(0, (tuple(random_ids(90)),), (45,), SAMPLING, seed=11, num_alternatives=3)
+CROWD = [Request(n, (tuple(random_ids(9 * n, n)),), (70,), SAMPLING, seed=n) for n in range(1, 8)]
+
+
+@pytest.fixture(scope="module", params=["fp32", "bf16", "int8", "windowed", "smollm2"])
+def loader(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    source = {
+        "fp32": lambda: save_model(folder),
+        "windowed": lambda: save_model(folder, "mistral", torch.float16, sliding_window=37),
+        "smollm2": lambda: SMOLLM2,
+    }.get(request.param, lambda: save_model(folder, "qwen3", torch.bfloat16, head_dim=40))()
+    precision = {"fp32": {"dtype": "fp32"}, "int8": {"quantize": "int8"}}.get(request.param, {})
+    return lambda **options: engine_of(load(source, **precision, **options))
+
+
+@pytest.fixture(scope="module")
+def alone(loader):
+    return tokens_of(*run(loader(num_cores=1), WATCHED))
+
+
+def test_in_a_crowd_with_more_threads_and_a_split_prompt(loader, alone):
+    engine = loader(num_cores=3, max_rolling_batch_prefill_tokens=23, max_rolling_batch_size=8)
+    assert tokens_of(run(engine, *CROWD[:4], WATCHED, *CROWD[4:])[4]) == alone
+
+
+def test_from_the_prefix_cache_whether_a_prompt_or_decoding_filled_it(loader, alone):
+    engine = loader()
+    run(engine, WATCHED)
+    (again,) = run(engine, WATCHED)
+    assert (again[0].num_cached_tokens, tokens_of(again)) == (64, alone)
+    longer = WATCHED.prompts[0] + tuple(each.id for each in alone[:40])
+    (continued,) = run(engine, replace(WATCHED, prompts=(longer,), max_tokens=(1,)))
+    assert continued[0].num_cached_tokens == 128
+    assert tokens_of(continued)[0].alternatives == alone[40].alternatives
+
+
+def test_after_preemption(loader, alone):
+    engine = loader(max_batch_total_tokens=192, enable_prefix_caching=False)
+    assert tokens_of(run(engine, CROWD[2], WATCHED)[1]) == alone
+    assert engine.load().num_preemptions > 0
+
+
+def test_scored_as_a_prompt(loader, alone):
+    whole = WATCHED.prompts[0] + tuple(each.id for each in alone)
+    ((event,),) = run(loader(), replace(WATCHED, prompts=(whole,), max_tokens=(0,), scores_prompt=True))
+    assert list(event.scores[-len(alone) :]) == alone

@@ -1,0 +1,153 @@
+"""The engine over a fake Runner, whose logits are a hash of everything that its cache holds for a sequence."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from driving import engine_of, run, tokens_of
+from headrace.contracts.events import Finish, PromptRead, RequestFailed
+from headrace.contracts.request import Request
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
+
+PAGED = Capabilities(
+    max_model_len=48, max_sequences=6, max_step_tokens=8, num_blocks=14, block_size=4, shares_blocks=True
+)
+SLOTS = Capabilities(
+    48, 6, 8, 3, block_size=48, shares_blocks=False, splits_prompts=False, mixes_prompts_with_decoding=False
+)
+ROOMY = replace(PAGED, num_blocks=1000, max_step_tokens=100, shares_blocks=False)
+POISON = 99
+
+
+class FakeRunner:
+    vocab_size = 20
+
+    def __init__(self, capabilities):
+        self.capabilities = capabilities
+        self.cells = {}
+        self.batches = []
+
+    def run(self, batch):
+        self._check(batch)
+        self.batches.append(batch)
+        for chunk in batch:
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                self.cells[self._cell(chunk, position)] = token_id
+        for chunk in batch:
+            for end in range(chunk.end - chunk.num_logits + 1, chunk.end + 1):
+                seen = [self.cells[self._cell(chunk, position)] for position in range(end)]
+                logits = np.random.default_rng([end, *seen]).normal(size=(1, self.vocab_size)).astype(np.float32)
+                yield logits * np.nan if POISON in seen else logits
+
+    def _cell(self, chunk, position):
+        index, slot = divmod(position, self.capabilities.block_size)
+        assert 0 <= chunk.block_ids[index] < self.capabilities.num_blocks
+        return chunk.block_ids[index], slot
+
+    def _check(self, batch):
+        can = self.capabilities
+        assert 0 < len(batch) <= can.max_sequences
+        assert sum(len(each.token_ids) for each in batch) <= can.max_step_tokens or (
+            len(batch) == 1 and not can.splits_prompts
+        )
+        if not can.splits_prompts:
+            assert all(each.num_logits and (each.start == 0 or len(each.token_ids) == 1) for each in batch)
+        if not can.mixes_prompts_with_decoding:
+            assert len({each.start == 0 for each in batch}) == 1
+
+
+def a_request(request_id, prompt, max_tokens=4, **rest):
+    return Request(request_id, (tuple(prompt),), (max_tokens,), **rest)
+
+
+def random_request(request_id, chance):
+    shared = [[1, 2, 3, 4] * 5, [5] * 20][chance.randrange(2)][: chance.randrange(21)]
+    prompt = shared + chance.choices(range(20), k=chance.randint(1, 8))
+    extras = {"num_samples": chance.choice([1, 1, 3]), "scores_prompt": chance.random() < 0.2, "num_alternatives": 1}
+    return a_request(request_id, prompt, chance.randint(0, 20), seed=request_id, end_token_ids=frozenset({0}), **extras)
+
+
+def by_choice(events):
+    plain = [replace(each, num_cached_tokens=0) if isinstance(each, PromptRead) else each for each in events]
+    return sorted(plain, key=lambda each: each.choice)
+
+
+@pytest.mark.parametrize("capabilities", [PAGED, SLOTS], ids=["paged", "fixed slots"])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_block(capabilities, seed):
+    chance, engine = random.Random(seed), engine_of(FakeRunner(capabilities))
+    requests = [random_request(number, chance) for number in range(40)]
+    arriving, events, cancelled = requests[::-1], {each.id: [] for each in requests}, set()
+    while arriving or not engine.is_idle:
+        if arriving and chance.random() < 0.3:
+            engine.add(arriving.pop())
+        if chance.random() < 0.05:
+            cancelled.add(victim := chance.randrange(40))
+            engine.retire(victim)
+        for event in engine.step():
+            events[event.request_id].append(event)
+    for request in requests:
+        if request.id not in cancelled:
+            assert by_choice(events[request.id]) == by_choice(*run(engine_of(FakeRunner(ROOMY)), request))
+            assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
+    load = engine.load()
+    assert (load.num_used_blocks, load.num_running, load.num_waiting) == (0, 0, 0)
+    assert (load.num_preemptions > 0) == (capabilities is PAGED)
+
+
+def test_a_long_prompt_gets_what_running_requests_leave():
+    engine = engine_of(runner := FakeRunner(PAGED))
+    engine.add(a_request(0, [1], max_tokens=10))
+    engine.step()
+    engine.add(a_request(1, [2] * 20))
+    assert [event.request_id for event in engine.step()] == [0]
+    assert sorted(len(chunk.token_ids) for chunk in runner.batches[-1]) == [1, 7]
+
+
+def test_a_repeated_prompt_runs_only_its_last_block():
+    engine = engine_of(FakeRunner(PAGED))
+    counts = [run(engine, a_request(number, range(16)))[0][0].num_cached_tokens for number in range(2)]
+    assert counts == [0, 12]
+
+
+def test_samples_of_one_prompt_share_it_within_the_step_and_differ():
+    runner = FakeRunner(replace(PAGED, max_step_tokens=40, num_blocks=40))
+    (events,) = run(engine_of(runner), a_request(0, range(17), max_tokens=8, num_samples=3))
+    assert [len(chunk.token_ids) for chunk in runner.batches[0]] == [17, 1, 1]
+    assert len({tuple(tokens_of(events, choice)) for choice in range(3)}) == 3
+
+
+def test_freed_blocks_are_reused_before_untouched_ones():
+    engine = engine_of(runner := FakeRunner(ROOMY))
+    for number in range(20):
+        run(engine, a_request(number, [number] * 9))
+    assert {block for block, _ in runner.cells} == {0, 1, 2}
+
+
+def test_a_request_that_fills_the_whole_cache_finishes():
+    engine = engine_of(FakeRunner(replace(PAGED, num_blocks=12)))
+    results = run(engine, *(a_request(number, [number] * 8, max_tokens=40) for number in range(3)))
+    assert [(len(tokens_of(each)), each[-1].finish) for each in results] == [(40, Finish.LENGTH)] * 3
+
+
+def test_a_row_of_nan_fails_its_request_alone():
+    engine = engine_of(FakeRunner(PAGED))
+    bad, good = run(engine, a_request(0, [POISON], num_samples=2), a_request(1, [3]))
+    assert [each for each in bad if not isinstance(each, PromptRead)] == [RequestFailed(0, bad[-1].message)]
+    assert [good] == run(engine, a_request(1, [3]))
+
+
+def test_bounded_batches_keep_every_token_and_every_wanted_row():
+    def cells(batch):
+        return [
+            (chunk.block_ids, position, token_id, position >= chunk.end - chunk.num_logits)
+            for chunk in batch
+            for position, token_id in enumerate(chunk.token_ids, chunk.start)
+        ]
+
+    batch = [Chunk(range(n), 3, [n], wanted) for n, wanted in [(70, 64), (5, 1), (200, 190), (9, 0), (1, 1), (2, 2)]]
+    parts = list(bounded_batches(batch))
+    assert [each for part in parts for each in cells(part)] == cells(batch)
+    assert max(sum(chunk.num_logits for chunk in part) for part in parts) == MAX_LOGIT_ROWS

@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from driving import settings_of
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.properties import read_properties
+from headrace.contracts.settings import DECLARATIONS, Settings
+
+ROOT = Path(__file__).parents[3]
+SAMPLES = json.loads((ROOT / "tests/samples/properties.json").read_bytes())
+
+
+def write(sample, folder):
+    file = folder / "serving.properties"
+    file.write_bytes(sample["text"].encode(sample.get("encoding", "UTF-8")))
+    return file
+
+
+@pytest.mark.parametrize("sample", [each for each in SAMPLES if "values" in each], ids=lambda each: each["name"])
+def test_a_file_as_people_save_it_gives_the_clean_values(sample, tmp_path):
+    settings = Settings(read_properties(write(sample, tmp_path)))
+    spelled = {key: settings[key] for key in sample["values"]}
+    spelled |= {key: json.dumps(value) for key, value in spelled.items() if isinstance(value, int)}
+    assert spelled == sample["values"]
+
+
+@pytest.mark.parametrize("sample", [each for each in SAMPLES if "error" in each], ids=lambda each: each["name"])
+def test_an_unreadable_file_is_refused_with_its_cause(sample, tmp_path):
+    file = write(sample, tmp_path)
+    with pytest.raises(ConfigError) as caught:
+        Settings(read_properties(file))
+    assert str(caught.value) == f"{file}: {sample['error']}"
+
+
+def test_an_unknown_key_warns_and_suggests_the_nearest():
+    assert list(settings_of(max_modle_len=5, colour="red", dtype="fp32").warnings()) == [
+        "test: option.max_modle_len is not a setting, and has no effect. Did you mean option.max_model_len?",
+        "test: option.colour is not a setting, and has no effect.",
+    ]
+
+
+def test_the_manual_has_the_table_that_the_declarations_give():
+    rows = []
+    for each in DECLARATIONS:
+        names = ", ".join(f"`{name}`" for name in (each["key"], *each.get("aliases", ())))
+        values = ", ".join(f"`{choice}`" for choice in each.get("choices", ())) or each["type"]
+        default = f"`{each['default']}`" if "default" in each else ""
+        rows.append(f"| {names} | {values} | {default} | {each['meaning']} |\n")
+    table = "|---|---|---|---|\n" + "".join(rows) + "\n"
+    assert table in (ROOT / "docs/settings.md").read_text(), f"docs/settings.md should have:\n{table}"

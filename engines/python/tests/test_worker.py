@@ -1,0 +1,113 @@
+"""A real worker process, with the test in the frontend's place."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from headrace.worker import frames
+from headrace.worker.frames import (
+    PROTOCOL_VERSION,
+    Cancel,
+    Chunk,
+    End,
+    Head,
+    Heartbeat,
+    Load,
+    LoadFailed,
+    Prepare,
+    Ready,
+    Submit,
+)
+
+
+class Frontend:
+    def __init__(self, process, connection):
+        self.process, self.connection, self.stream = process, connection, connection.makefile("rb")
+
+    def send(self, *messages):
+        self.connection.sendall(b"".join(map(frames.encode, messages)))
+
+    def receive(self):
+        while isinstance(frame := frames.read(self.stream, frames.FromWorker), Heartbeat):
+            pass
+        return frame
+
+    def answer(self):
+        received = [self.receive()]
+        while not isinstance(received[-1], End):
+            received.append(self.receive())
+        return received
+
+
+@contextmanager
+def a_worker(first_frame):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(f"{folder}/socket", family=socket.AF_UNIX) as server,
+    ):
+        process = subprocess.Popen([sys.executable, "-m", "headrace.worker", f"{folder}/socket"])
+        try:
+            frontend = Frontend(process, server.accept()[0])
+            frontend.send(first_frame)
+            yield frontend
+        finally:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def load_frame(tiny_llama):
+    with a_worker(Prepare(PROTOCOL_VERSION, str(tiny_llama), [], 1)) as frontend:
+        return Load(PROTOCOL_VERSION, "tiny", [], frontend.receive().plan)
+
+
+@pytest.fixture(scope="module")
+def frontend(load_frame):
+    with a_worker(load_frame) as frontend:
+        assert frontend.receive() == Ready(capacity=32, max_model_len=256)
+        yield frontend
+
+
+def submit(request_id, **body):
+    return Submit(request_id, "/v1/completions", {}, {}, json.dumps({"ignore_eos": True, **body}).encode(), 1, "id", 2)
+
+
+def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
+    frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
+    head, *chunks, end = frontend.answer()
+    assert (head.status, [type(each) for each in chunks], end) == (200, [Chunk] * 3, End(1, 4, 0, 3))
+    assert json.loads(head.abort.removeprefix(b"data: "))["error"]["type"] == "server_error"
+
+
+def test_a_refused_stream_gets_its_true_status(frontend):
+    frontend.send(submit(2, prompt="", stream=True))
+    head, _, end = frontend.answer()
+    assert (type(head), head.status, end) == (Head, 400, End(2, 0, 0, 0))
+
+
+def test_a_cancel_ends_its_request_once_even_when_it_comes_with_the_submit(frontend):
+    for request_id in range(10, 30):
+        frontend.send(submit(request_id, prompt="a", max_tokens=250, n=100), Cancel(request_id), Cancel(request_id))
+        (end,) = frontend.answer()
+        assert end.request_id == request_id
+
+
+def test_the_native_worker_does_without_pytorch(frontend):
+    assert "libtorch" not in Path(f"/proc/{frontend.process.pid}/maps").read_text()
+
+
+def test_a_worker_exits_when_its_socket_closes_even_while_it_loads(load_frame):
+    with a_worker(load_frame) as frontend:
+        frontend.connection.shutdown(socket.SHUT_WR)
+        assert (frontend.receive(), frontend.process.wait(60)) == (None, 0)
+
+
+def test_another_protocol_version_is_refused():
+    with a_worker(Prepare(PROTOCOL_VERSION + 1, None, [], 1)) as frontend:
+        assert frontend.receive() == LoadFailed("The frontend and the worker are from different releases of Headrace.")

@@ -1,0 +1,79 @@
+"""Builds small random models on disk, and asks `transformers` what they compute."""
+
+import json
+import pydoc_data.topics
+
+import sentencepiece
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCAB_SIZE = 261  # Two special tokens, the bytes, and three rows that no token has. No kernel's multiple.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 256,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+LLAMA_SHAPE = {"intermediate_size": 100, "num_key_value_heads": 2}
+
+
+def save_model(directory, model_type="llama", dtype=torch.float32, shard_size="1GB", **overrides):
+    shape = {**SHAPE, **({} if model_type in ("bloom", "mamba") else LLAMA_SHAPE), **overrides}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape))
+    # The default weights are so small, and the biases and gains so plain, that a wrong kernel would pass.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.15
+    model.to(dtype).save_pretrained(directory, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(directory)
+    return directory
+
+
+def byte_tokenizer():
+    """Adds a start token, which its chat template also writes."""
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def save_sentencepiece_model(directory):
+    """A Llama under a tokenizer of Llama 2's kind: spaces inside pieces, and a token for each stray byte."""
+    save_model(directory, vocab_size=600, bos_token_id=1, eos_token_id=2)
+    (directory / "tokenizer.json").unlink()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(pydoc_data.topics.topics["execmodel"].splitlines()),
+        model_prefix=str(directory / "tokenizer"),
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    (directory / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    return directory
+
+
+def reference_model(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def reference_logits(source, token_ids):
+    return reference_model(source)(torch.tensor([token_ids])).logits[0].numpy()

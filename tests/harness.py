@@ -1,0 +1,126 @@
+"""Runs the real `headrace serve` on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+ROOT = Path(__file__).parent.parent
+HEADRACE = Path(sys.executable).with_name("headrace")
+PATIENCE_SECONDS = 240  # Only so that a hang ends: no test asserts a speed.
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+class Server:
+    def __init__(self, arguments, command=(HEADRACE,), **popen):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, arguments), "--port", "0"], stdout=self._log, stderr=self._log, **popen
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
+        print(self.log)
+        self._log.close()
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def wait_for_log(self, pattern):
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        return found
+
+    def connect(self):
+        self.url = self.wait_for_log(r"Listening on (\S+)\n")[1]
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return self
+
+    def ready(self):
+        self.connect().wait_for_log("Headrace is serving")
+        return self
+
+    def post(self, route, **body):
+        return self.http.post(route, content=json.dumps(body), headers={"content-type": "application/json"})
+
+    def json(self, route, **body):
+        response = self.post(route, **body)
+        assert response.status_code == 200, response.text
+        return strict_json(response.content)
+
+    def events(self, route, **body):
+        response = self.post(route, stream=True, **body)
+        assert response.status_code == 200, response.text
+        *events, done, rest = response.content.split(b"\n\n")
+        assert (done, rest) == (b"data: [DONE]", b"")
+        return [strict_json(each.removeprefix(b"data: ")) for each in events]
+
+    def text(self, prompt, **body):
+        return self.json(TEXT, prompt=prompt, **{"temperature": 0, **body})["choices"][0]["text"]
+
+    def streamed_text(self, prompt, **body):
+        return "".join(
+            each["choices"][0]["text"] for each in self.events(TEXT, prompt=prompt, **{"temperature": 0, **body})
+        )
+
+    @contextmanager
+    def open_request(self, route, **body):
+        """A bare socket, which reads nothing unless the test does."""
+        data = json.dumps(body).encode()
+        with socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), PATIENCE_SECONDS) as connection:
+            connection.sendall(
+                f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+            )
+            yield connection
+
+    def metric(self, name, **labels):
+        lines = (line for line in self.http.get("/metrics").text.splitlines() if line.startswith(f"headrace_{name}{{"))
+        return sum(float(line.split()[-1]) for line in lines if all(f'{k}="{v}"' in line for k, v in labels.items()))
+
+    def wait_until_idle(self):
+        wait_until(lambda: not any(map(self.metric, ("queued_requests", "running_requests", "kv_used_blocks"))))
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
+
+
+def strict_json(data):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(data.decode("utf-8"), parse_constant=refuse)
+
+
+def assert_refused(response, *words, status=400):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/json"), response.text
+    error = response.json()["error"]
+    message = error["message"] if status == 400 else error
+    assert all(word in message for word in words), message
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
