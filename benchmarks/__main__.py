@@ -15,6 +15,7 @@ from benchmarks.peer import Peer
 from benchmarks.report import STREAMS, Contest
 from headrace.backends.machine import allowed_cpus
 from headrace.backends.prepare import prepare
+from headrace.contracts.runner import Logits
 from headrace.contracts.settings import Setting, Settings
 from headrace.kernels.cpu.isa import ISA, TARGET
 
@@ -32,7 +33,8 @@ def main() -> None:
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
     model_dir = Path(prepare(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]), 1).weights_dir)
     contests = [Contest("bf16", "none", ("BF16", "F16")), Contest("int8", "int8", ("Q8_0",))]
-    ggufs, engines = {}, {}
+    ggufs: dict[str, Path] = {}
+    engines: dict[str, Callable[[list[int]], Logits]] = {}
     for contest in contests:
         files = dict(
             zip(contest.peers, (peer.convert(model_dir, each) for each in contest.peer_precisions), strict=True)

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from harness import CHAT, TEXT, assert_refused, user
+from tiny_models import SMOLLM2, reference_model
 
 GIRAFFES = "🦒 森 🦒 森 🦒 森"
 BOAT = "Name a colour for a boat."
@@ -31,8 +32,11 @@ def together(*calls):
 def test_characters_spread_over_tokens_stay_whole(smol):
     texts = [smol.text(GIRAFFES, max_tokens=limit) for limit in range(1, 9)]
     assert [smol.streamed_text(GIRAFFES, max_tokens=limit) for limit in range(1, 9)] == texts
-    assert all(" 🦒 森 🦒 森".startswith(text.removesuffix("\ufffd")) for text in texts)
-    assert "🦒" in texts[-1]
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    inputs = tokenizer(GIRAFFES, return_tensors="pt")
+    token_ids = reference_model(SMOLLM2).generate(**inputs, do_sample=False, max_new_tokens=8)[0, -8:]
+    assert texts == [tokenizer.decode(token_ids[:limit]) for limit in range(1, 9)]
+    assert any(text.endswith("\ufffd") for text in texts)  # Cut short by the limit, so the test has split characters.
     wild = {"temperature": 2, "seed": 0, "max_tokens": 200, "ignore_eos": True}
     assert smol.streamed_text(GIRAFFES, **wild) == smol.text(GIRAFFES, **wild)
 

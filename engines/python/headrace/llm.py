@@ -63,10 +63,10 @@ class LLM:
         self._lock = threading.Lock()
 
     @overload
-    def generate(self, prompt: str, **parameters: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str, **parameters: Any) -> Completion: ...
     @overload
-    def generate(self, prompt: Sequence[str], **parameters: Any) -> list[Completion]: ...
-    def generate(self, prompt: str | Sequence[str], **parameters: Any) -> Completion | list[Completion]:
+    def generate(self, prompt: list[str], **parameters: Any) -> list[Completion]: ...
+    def generate(self, prompt: str | list[str], **parameters: Any) -> Completion | list[Completion]:
         """Continues a text, or each of several in one batch."""
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(each, str) for each in prompts):

@@ -16,7 +16,7 @@ _LENGTH = "option.max_model_len"
 
 def context_length(config: Any, settings: Settings) -> int:
     """The length that the user set, or else the one that the model's configuration states."""
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    stated: Any = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     rope = getattr(config, "rope_parameters", None) or {}
     stretched = stated and rope.get("rope_type") in ("linear", "dynamic", "yarn")
     limit = int(stated * (rope.get("factor") or 1)) if stretched else stated

@@ -108,7 +108,11 @@ class LmiAnswer:
         return (choice.prompt_text if self._fields.return_full_text else "") + choice.text
 
     def _summary(self, choice: Choice) -> dict[str, Any]:
-        summary = {"finish_reason": choice.finish, "generated_tokens": len(choice.pieces), "inputs": choice.prompt_text}
+        summary: dict[str, Any] = {
+            "finish_reason": choice.finish,
+            "generated_tokens": len(choice.pieces),
+            "inputs": choice.prompt_text,
+        }
         if self._fields.decoder_input_details:
             summary["prefill"] = [self._token(piece.token) for piece in choice.prompt_pieces]
         return summary

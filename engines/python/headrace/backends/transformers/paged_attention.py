@@ -48,7 +48,7 @@ class PagedStep:
             limit = torch.finfo(store.dtype).max
             store[self._new_slots] = new.clamp(-limit, limit).to(store.dtype)
         results = []
-        queries = query.split([len(chunk.token_ids) for chunk in self._batch])
+        queries = torch.split(query, [len(chunk.token_ids) for chunk in self._batch])
         for chunk, slots, own in zip(self._batch, self._slots, queries, strict=True):
             first = max(0, chunk.start + 1 - window) if window else 0
             distance = torch.arange(chunk.start, chunk.end)[:, None] - torch.arange(first, chunk.end)

@@ -2,6 +2,7 @@ package headrace.serving;
 
 import com.fasterxml.jackson.databind.ObjectMapper;
 import headrace.wlm.settings.ConfigException;
+import io.vertx.core.Future;
 import io.vertx.core.Vertx;
 import io.vertx.core.VertxOptions;
 import io.vertx.core.file.FileSystemOptions;
@@ -31,7 +32,8 @@ public final class Main {
                 .completeOnTimeout(null, STOP_SECONDS, TimeUnit.SECONDS)
                 .join()));
         try {
-            vertx.deployVerticle(frontend).compose(id -> frontend.ready()).toCompletionStage().toCompletableFuture().join();
+            Future<?> ready = vertx.deployVerticle(frontend).compose(id -> frontend.ready());
+            ready.toCompletionStage().toCompletableFuture().join();
         } catch (CompletionException e) {
             if (e.getCause() instanceof ConfigException cause) {
                 System.err.println("Error: " + cause.getMessage());

@@ -46,8 +46,8 @@ enum Refusal {
     Future<Void> send(RoutingContext context, byte[] requestBody, String message) {
         boolean isOpenAi = context.request().path().startsWith("/v1/") || BodyKeys.of(requestBody).isOpenAi();
         JsonObject body = isOpenAi
-                ? JsonObject.of(
-                        "error", JsonObject.of("message", message, "type", openAiType, "param", null, "code", openAiCode))
+                ? JsonObject.of("error", JsonObject.of(
+                        "message", message, "type", openAiType, "param", null, "code", openAiCode))
                 : JsonObject.of("code", djlStatus, "type", djlType, "message", message);
         HttpServerResponse response = context.response().setStatusCode(isOpenAi ? openAiStatus : djlStatus);
         if (this == OVERLOADED) {

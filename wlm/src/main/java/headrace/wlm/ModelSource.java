@@ -14,7 +14,8 @@ import java.util.Optional;
 public record ModelSource(String name, Optional<Path> directory, Settings settings) {
     /** {@code overrides} rank above the directory's serving.properties. */
     public static ModelSource resolve(String argument, List<Setting> overrides) {
-        Optional<Path> directory = Optional.of(Path.of(argument).toAbsolutePath().normalize()).filter(Files::isDirectory);
+        Optional<Path> directory =
+                Optional.of(Path.of(argument).toAbsolutePath().normalize()).filter(Files::isDirectory);
         List<Setting> entries = new ArrayList<>();
         if (directory.isEmpty()) {
             entries.add(new Setting("option.model_id", argument, "command line"));
