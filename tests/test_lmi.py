@@ -103,6 +103,7 @@ def test_tgi_compat_gives_tgis_shapes(zoo):
         ({"inputs": ""}, "inputs"),
         ({"inputs": []}, "inputs"),
         ({"inputs": 5}, "inputs"),
+        ({"inputs": "a", "max_new_tokens": 2}, "inside `parameters`"),
         ({"inputs": "a", "parameters": {"max_new_tokens": 0}}, "max_new_tokens"),
         ({"inputs": "a", "parameters": {"num_beams": 4}}, "num_beams"),
         ({"inputs": "a", "parameters": {"n": 2}}, "`n`"),

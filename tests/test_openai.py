@@ -68,6 +68,10 @@ def test_an_evaluation_harness_can_score_a_prompt(smol):
         assert token.startswith("bytes:") or answer.choices[0].text[offset:].startswith(token)
 
 
+def test_scoring_past_the_limit_is_refused(smol):
+    assert_refused(smol.post(TEXT, prompt=[100] * 2000, n=128, echo=True, logprobs=20), "prompt", "1000000")
+
+
 def test_echo_with_no_new_tokens_returns_the_prompt(smol):
     assert (
         smol.text("Hello there", echo=True, max_tokens=0)
@@ -160,6 +164,7 @@ def test_outside_v1_the_body_picks_the_dialect_and_streams_are_lines(smol, route
     [
         {"temperature": "hot"},
         {"n": 0},
+        {"max_new_tokens": 2},
         {"n": 129},
         {"max_tokens": -1},
         {"max_tokens": 10**30},

@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from headrace.backends import load_runner
 from headrace.backends.prepare import prepare
-from headrace.contracts.errors import GenerationError, InvalidRequestError
+from headrace.contracts.errors import ConfigError, GenerationError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
@@ -52,10 +52,12 @@ class LLM:
         entries = [] if model_dir else [Setting("option.model_id", str(model), "LLM()")]
         if model_dir and (model_dir / "serving.properties").exists():
             entries = read_properties(model_dir / "serving.properties")
-        entries += [
+        keywords = [
             Setting(f"option.{key}", str(value), "LLM()") for key, value in options.items() if value is not None
         ]
-        settings = Settings(entries)
+        settings = Settings(entries + keywords)
+        for warning in Settings(keywords).warnings():
+            raise ConfigError(warning)
         self._generator = Generator(load_runner(prepare(model_dir, settings, num_workers=1), settings))
         self._request_ids = itertools.count()
         self._failures: dict[int, str] = {}
@@ -68,7 +70,7 @@ class LLM:
     def generate(self, prompt: list[str], **parameters: Any) -> list[Completion]: ...
     def generate(self, prompt: str | list[str], **parameters: Any) -> Completion | list[Completion]:
         """Continues a text, or each of several in one batch."""
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         if not all(isinstance(each, str) for each in prompts):
             raise InvalidRequestError(
                 "`prompt` must be a string or a list of strings; for messages use chat().", "prompt"
@@ -86,7 +88,8 @@ class LLM:
         return self._stream(self._prepare(prompt, parameters))
 
     def _prepare(self, given: str | Messages, parameters: Mapping[str, Any]) -> Transcript:
-        parameters = dict(parameters)
+        # NumPy's and PyTorch's numbers become Python's.
+        parameters = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in parameters.items()}
         prompt: Prompt = given if isinstance(given, str) else self._read_chat(given, parameters)
         fields = read_fields(parameters, _Fields)
         names = {"prompt_field": "prompt" if isinstance(given, str) else "messages", "max_tokens_field": "max_tokens"}

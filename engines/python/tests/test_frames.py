@@ -12,9 +12,9 @@ from headrace.worker import frames
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
-PLAN = LoadPlan("/models/tiny", "native", 2, 8_000_000_000)
+PLAN = LoadPlan("/models/tiny", "native", 2, 8_000_000_000, 0.25)
 FRAMES = [
-    frames.Prepare(1, None, SETTINGS, 2),
+    frames.Prepare(1, None, SETTINGS, 2, 3),
     frames.Load(1, "tiny", SETTINGS, PLAN),
     frames.Submit(
         5_000_000_000, "/invocations", {"stream": "true"}, {"accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000

@@ -1,6 +1,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
@@ -76,6 +77,27 @@ def test_keywords_rank_above_the_directorys_file(tiny_llama, tmp_path):
 def test_a_bad_parameter_is_named(llm, parameters, message):
     with pytest.raises(headrace.InvalidRequestError, match=message):
         llm.stream("Hi", **parameters)
+
+
+def test_numpy_numbers_are_numbers(llm):
+    assert llm.generate("A", temperature=np.float64(0), max_tokens=np.int64(2)) == llm.generate(
+        "A", temperature=0, max_tokens=2
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantise": "int8"}, "Did you mean option.quantize"),
+        ({"entryPoint": "handler.py"}, "custom handlers are not supported"),
+        ({"enable_lora": True}, "option.enable_lora=True"),
+        ({"model_id": "config.json"}, "that is a file"),
+        ({"model_id": '"a/b" # small'}, "part of the value"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_stops_the_load(tiny_llama, options, message):
+    with pytest.raises(headrace.ConfigError, match=message):
+        headrace.LLM(tiny_llama, **options)
 
 
 def test_a_missing_model_is_a_config_error(tmp_path):

@@ -7,6 +7,7 @@ from headrace.backends.machine import allowed_cpus, available_memory_bytes
 from headrace.backends.prepare import prepare
 from headrace.backends.sizing import paged_capabilities
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import LoadPlan
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box\n",
@@ -42,8 +43,22 @@ def test_workers_share_the_cpus_unless_the_count_is_set(tiny_llama):
     assert prepare(tiny_llama, settings_of(num_cores=5), num_workers=2).num_threads == 5
 
 
-def test_the_cache_takes_half_the_spare_memory_and_bounds_the_context():
-    capabilities = paged_capabilities(settings_of(), 8192, block_size=16, token_bytes=1000, spare_bytes=3_200_000)
+def size(spare_bytes, token_bytes=1000, **options):
+    plan = LoadPlan("", "native", 1, memory_bytes=1000 + spare_bytes, cache_share=0.5)
+    return paged_capabilities(plan, settings_of(**options), 8192, 16, token_bytes, weight_bytes=1000)
+
+
+def test_the_models_of_one_server_share_half_the_spare_memory(tiny_llama):
+    assert prepare(tiny_llama, settings_of(), num_workers=1, num_models=4).cache_share == 1 / 8
+
+
+def test_old_prefixes_get_a_small_allowance_unless_the_size_is_set():
+    assert size(1 << 40, token_bytes=1 << 20).max_idle_blocks == 384 // 16
+    assert size(1 << 40, token_bytes=1 << 20, max_batch_total_tokens=16000).max_idle_blocks == 1000
+
+
+def test_the_cache_takes_its_share_of_the_spare_memory_and_bounds_the_context():
+    capabilities = size(3_200_000)
     assert (capabilities.num_blocks, capabilities.max_model_len) == (100, 1600)
 
 
@@ -57,4 +72,4 @@ def test_the_cache_takes_half_the_spare_memory_and_bounds_the_context():
 )
 def test_a_cache_that_cannot_fit_stops_the_load(options, spare_bytes, message):
     with pytest.raises(ConfigError, match=message):
-        paged_capabilities(settings_of(**options), 8192, 16, 1000, spare_bytes)
+        size(spare_bytes, **options)

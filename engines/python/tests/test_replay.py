@@ -5,12 +5,11 @@ import json
 import msgspec
 import pytest
 
-from driving import engine_of, load, settings_of
+from driving import load, settings_of
 from headrace.dialects.call import Call
 from headrace.dialects.routing import dialect_of
-from headrace.text.admission import admit
-from headrace.text.transcript import Transcript
-from headrace.worker.frames import Chunk, Head
+from headrace.text.generator import Generator
+from headrace.worker.frames import Chunk
 from headrace.worker.job import Job
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "logprobs": True, "top_logprobs": 2}
@@ -32,36 +31,36 @@ def runner(tiny_llama):
     return load(tiny_llama)
 
 
-def a_job(runner, route, body):
-    call = Call(route, {}, {}, json.dumps(body).encode(), "tiny", "abc", 1700000000)
-    answer = dialect_of(call).parse(call, settings_of())
-    request = admit(answer.request, runner, request_id=1, default_seed=5)
-    return Job(dialect_of(call), answer, Transcript(answer.request, request, runner.tokenizer))
-
-
-def feed(job, events):
-    frames = [frame for event in events for frame in job.advance(job.transcript.record(event))]
-    return b"".join(
-        msgspec.json.encode(each) if isinstance(each, Head) else each.data
-        for each in frames
-        if isinstance(each, Head | Chunk)
-    )
+def answer(runner, route, body, steps=None):
+    """The bytes after each step, and the steps' events. Given `steps`, those stand in for the engine's."""
+    call, generator = Call(route, {}, {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
+    parsed = dialect_of(call).parse(call, settings_of())
+    job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5))
+    generator.start(job.transcript)
+    next_step, seen, sent = generator.engine.step if steps is None else iter(steps).__next__, [], [b""]
+    generator.engine.step = lambda: seen.append(next_step()) or seen[-1]
+    while not job.transcript.is_finished:
+        frames = [frame for _, choice in generator.step() for frame in job.advance(choice)]
+        sent.append(sent[-1] + b"".join(each.data if isinstance(each, Chunk) else b"" for each in frames))
+    return sent, seen
 
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("name", CALLS)
 def test_replaying_the_events_cut_at_any_point_gives_the_same_bytes(name, stream, runner):
     route, body = CALLS[name][0], {**CALLS[name][1], "stream": stream}
-    live, engine, events, sent_after = a_job(runner, route, body), engine_of(runner), [], [b""]
-    engine.add(live.transcript.request)
-    while not engine.is_idle:
-        for event in engine.step():
-            sent_after.append(sent_after[-1] + feed(live, [event]))
-            events.append(msgspec.msgpack.decode(msgspec.msgpack.encode(event), type=type(event)))
-            if live.transcript.choices[event.choice].finish:
-                engine.retire(event.request_id, event.choice)
-    assert len(events) > 5
-    for cut, sent in enumerate(sent_after):
-        successor = a_job(runner, route, body)
-        assert feed(successor, events[:cut]) == sent
-        assert sent + feed(successor, events[cut:]) == sent_after[-1]
+    (*_, whole), steps = answer(runner, route, body)
+    events = [msgspec.msgpack.decode(msgspec.msgpack.encode(e), type=type(e)) for step in steps for e in step]
+    sent_after, _ = answer(runner, route, body, [[each] for each in events])
+    assert (len(events) > 5, sent_after[-1]) == (True, whole)
+    for cut in range(len(events)):  # A successor gets the past in one go, and must reach what was already sent.
+        assert answer(runner, route, body, [events[:cut], events[cut:]])[0] == [b"", sent_after[cut], whole]
+
+
+def test_tokens_that_arrive_after_a_stop_string_change_nothing(runner):
+    body = {"prompt": "a", "stream": True, "max_tokens": 60, "logit_bias": {"66": 100}}
+    _, steps = answer(runner, "/v1/completions", body)
+    body |= {"stop": "aaa"}
+    (*_, whole), fewer = answer(runner, "/v1/completions", body)
+    assert len(fewer) == 3
+    assert answer(runner, "/v1/completions", body, [[event for step in steps for event in step]])[0][-1] == whole

@@ -68,6 +68,11 @@ def test_extreme_values_give_the_best_token(options):
     assert {sample([60000.0, 60004.0, -60000.0, 60003.5], seed=seed, **options).id for seed in range(20)} == {1}
 
 
+@pytest.mark.parametrize("share", [0, 1e-300, 1e-9])
+def test_the_smallest_typical_p_keeps_the_most_typical_token(share):
+    assert {sample([0.0, 2.0, 1.5, 1.0], seed=seed, typical_p=share).id for seed in range(20)} == {2}
+
+
 @pytest.mark.parametrize("value", [1e-300, 1e300])
 @pytest.mark.parametrize("name", ["temperature", "repetition_penalty", "typical_p"])
 def test_no_legal_value_gives_a_token_outside_the_vocabulary(name, value):

@@ -12,7 +12,13 @@ from headrace.contracts.request import Request
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
 
 PAGED = Capabilities(
-    max_model_len=48, max_sequences=6, max_step_tokens=8, num_blocks=14, block_size=4, shares_blocks=True
+    max_model_len=48,
+    max_sequences=6,
+    max_step_tokens=8,
+    num_blocks=14,
+    block_size=4,
+    shares_blocks=True,
+    max_idle_blocks=6,
 )
 SLOTS = Capabilities(
     48, 6, 8, 3, block_size=48, shares_blocks=False, splits_prompts=False, mixes_prompts_with_decoding=False
@@ -94,7 +100,7 @@ def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_blo
             assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
     load = engine.load()
     assert (load.num_used_blocks, load.num_running, load.num_waiting) == (0, 0, 0)
-    assert (load.num_preemptions > 0) == (capabilities is PAGED)
+    assert load.num_preemptions > 0 or capabilities is SLOTS
 
 
 def test_a_long_prompt_gets_what_running_requests_leave():
@@ -124,6 +130,21 @@ def test_freed_blocks_are_reused_before_untouched_ones():
     for number in range(20):
         run(engine, a_request(number, [number] * 9))
     assert {block for block, _ in runner.cells} == {0, 1, 2}
+
+
+def test_old_prefixes_take_no_more_memory_than_their_allowance():
+    engine = engine_of(runner := FakeRunner(replace(PAGED, num_blocks=1000)))
+    for number in range(20):
+        run(engine, a_request(number, [number] * 9))
+    assert 6 < len({block for block, _ in runner.cells}) <= 6 + 3
+
+
+def test_a_request_with_many_samples_makes_room_for_a_newcomer():
+    engine = engine_of(FakeRunner(ROOMY))
+    engine.add(a_request(0, [1], max_tokens=40, num_samples=100))
+    engine.step()
+    engine.add(a_request(1, [2]))
+    assert {event.request_id for event in engine.step()} == {0, 1}
 
 
 def test_a_request_that_fills_the_whole_cache_finishes():

@@ -36,8 +36,8 @@ def test_an_unreadable_file_is_refused_with_its_cause(sample, tmp_path):
 
 def test_an_unknown_key_warns_and_suggests_the_nearest():
     assert list(settings_of(max_modle_len=5, colour="red", dtype="fp32").warnings()) == [
-        "test: option.max_modle_len is not a setting, and has no effect. Did you mean option.max_model_len?",
-        "test: option.colour is not a setting, and has no effect.",
+        "test: option.max_modle_len is not a setting of Headrace. Did you mean option.max_model_len?",
+        "test: option.colour is not a setting of Headrace.",
     ]
 
 

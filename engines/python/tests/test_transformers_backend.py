@@ -39,6 +39,7 @@ def test_gpt2_gets_this_backend_and_matches_transformers_in_a_batch():
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2}, PagedRunner),
         ("gpt_neox", {}, PagedRunner),
         ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}, SlotRunner),
+        ("phimoe", {"sliding_window": 9, "num_local_experts": 2}, SlotRunner),
         ("bloom", {}, SlotRunner),
         ("mamba", {}, SlotRunner),
     ],
@@ -56,6 +57,11 @@ def test_the_default_half_precision_cache_stays_close(tiny_llama):
     np.testing.assert_allclose(
         logits_of(runner, token_ids, [80, 1, 19]), reference_logits(tiny_llama, token_ids), atol=0.03
     )
+
+
+def test_a_model_with_no_cache_stops_the_load(tmp_path):
+    with pytest.raises(ConfigError, match="returns no cache"):
+        load(save_model(tmp_path, "openai-gpt"))
 
 
 def test_quantising_is_refused_by_name(tiny_llama):

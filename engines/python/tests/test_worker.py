@@ -63,7 +63,7 @@ def a_worker(first_frame):
 
 @pytest.fixture(scope="module")
 def load_frame(tiny_llama):
-    with a_worker(Prepare(PROTOCOL_VERSION, str(tiny_llama), [], 1)) as frontend:
+    with a_worker(Prepare(PROTOCOL_VERSION, str(tiny_llama), [], 1, 1)) as frontend:
         return Load(PROTOCOL_VERSION, "tiny", [], frontend.receive().plan)
 
 
@@ -109,5 +109,5 @@ def test_a_worker_exits_when_its_socket_closes_even_while_it_loads(load_frame):
 
 
 def test_another_protocol_version_is_refused():
-    with a_worker(Prepare(PROTOCOL_VERSION + 1, None, [], 1)) as frontend:
+    with a_worker(Prepare(PROTOCOL_VERSION + 1, None, [], 1, 1)) as frontend:
         assert frontend.receive() == LoadFailed("The frontend and the worker are from different releases of Headrace.")

@@ -21,7 +21,12 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class PretrainedTokenizer:
     def __init__(self, directory: str, config: Any, trust_remote_code: bool) -> None:
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(directory, trust_remote_code=trust_remote_code)
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(directory, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            raise ValueError(
+                f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}"
+            ) from error
         # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
         if not self.encode("a", add_special_tokens=False):
             raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")

@@ -4,12 +4,13 @@ import logging
 from typing import Any
 
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities
 from headrace.contracts.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_CACHE_SHARE = 0.5  # Of the spare memory. The rest is for activations, and for other processes.
+_MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _LENGTH = "option.max_model_len"
 
@@ -26,9 +27,10 @@ def context_length(config: Any, settings: Settings) -> int:
 
 
 def paged_capabilities(
-    settings: Settings, max_model_len: int, block_size: int, token_bytes: int, spare_bytes: int
+    plan: LoadPlan, settings: Settings, max_model_len: int, block_size: int, token_bytes: int, weight_bytes: int
 ) -> Capabilities:
-    """`token_bytes` is one token's keys and values, and `spare_bytes` the memory that the weights leave."""
+    """`token_bytes` is one token's keys and values."""
+    spare_bytes = plan.memory_bytes - weight_bytes
     max_sequences = settings["option.max_rolling_batch_size"]
     if wanted := settings["option.max_batch_total_tokens"]:
         if wanted * token_bytes > spare_bytes:
@@ -36,19 +38,22 @@ def paged_capabilities(
                 f"that takes {wanted * token_bytes >> 20} MB, and the weights leave {max(0, spare_bytes) >> 20} MB"
             )
             raise settings.error("option.max_batch_total_tokens", problem)
-        num_blocks = -(-wanted // block_size)
+        num_blocks = max_idle_blocks = -(-wanted // block_size)
     else:
-        affordable = int(spare_bytes * _CACHE_SHARE) // (token_bytes * block_size)
+        affordable = int(spare_bytes * plan.cache_share) // (token_bytes * block_size)
         num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
+        max_idle_blocks = max(_MIN_IDLE_BYTES, weight_bytes // 2) // (token_bytes * block_size)
     if num_blocks < 1:
         raise ConfigError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
     num_tokens = num_blocks * block_size
     if num_tokens < max_model_len:
         if settings[_LENGTH]:
-            raise settings.error(_LENGTH, f"the KV cache holds only {num_tokens} tokens")
+            raise settings.error(
+                _LENGTH, f"the KV cache holds only {num_tokens} tokens; see option.max_batch_total_tokens"
+            )
         log.warning("The context is %d tokens, not %d: the KV cache holds no more", num_tokens, max_model_len)
     log.info(
-        "The KV cache holds %d tokens, and grows to %d MB as it is used", num_tokens, num_tokens * token_bytes >> 20
+        "The KV cache holds %d tokens, and takes up to %d MB as it is used", num_tokens, num_tokens * token_bytes >> 20
     )
     return Capabilities(
         max_model_len=min(max_model_len, num_tokens),
@@ -57,4 +62,5 @@ def paged_capabilities(
         num_blocks=num_blocks,
         block_size=block_size,
         shares_blocks=settings["option.enable_prefix_caching"],
+        max_idle_blocks=max_idle_blocks,
     )

@@ -9,3 +9,4 @@ class LoadPlan:
     backend: str
     num_threads: int  # This and the memory are one worker's share.
     memory_bytes: int
+    cache_share: float  # Of the memory that the weights leave.

@@ -44,6 +44,7 @@ class Capabilities:
     num_blocks: int
     block_size: int
     shares_blocks: bool
+    max_idle_blocks: int = 0  # No more memory is touched while this many blocks hold only old prefixes.
     splits_prompts: bool = True
     mixes_prompts_with_decoding: bool = True
 

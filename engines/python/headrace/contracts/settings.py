@@ -49,9 +49,9 @@ class Settings:
             if key not in self._values:
                 # Without their shared prefix, or every option would be near every other.
                 names = {name.removeprefix("option."): each["key"] for name, each in _BY_NAME.items()}
-                near = difflib.get_close_matches(key.lower().removeprefix("option."), names, n=1, cutoff=0.7)
+                near = difflib.get_close_matches(key.lower().removeprefix("option."), names, n=1, cutoff=0.85)
                 hint = f" Did you mean {names[near[0]]}?" if near else ""
-                yield f"{entry.source}: {key} is not a setting, and has no effect.{hint}"
+                yield f"{entry.source}: {key} is not a setting of Headrace.{hint}"
 
     def _read(self, declaration: dict[str, Any]) -> Any:
         key = declaration["key"]

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
 
+from headrace.dialects.parsing import read_object
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Call:
     """An HTTP request, with everything that its answer may depend on."""
 
@@ -22,6 +24,10 @@ class Call:
     model_name: str
     answer_id: str
     created: int  # Unix seconds.
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return read_object(self.body)
 
     @property
     def asks_to_stream(self) -> bool:

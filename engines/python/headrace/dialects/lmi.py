@@ -1,6 +1,6 @@
 """The rolling-batch schema of DJL's Large Model Inference containers."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -8,7 +8,7 @@ from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Parameters, Samples, Stops
-from headrace.dialects.parsing import read_fields, refuse_unsupported
+from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 from headrace.text.decoder import Token
 from headrace.text.transcript import Choice, Piece, Transcript
 
@@ -16,6 +16,8 @@ _FRAMINGS = {"json": Framing.JSON, "jsonlines": Framing.LINES, "sse": Framing.EV
 _UNSUPPORTED = {
     **UNSUPPORTED,
     **dict.fromkeys(("truncate", "max_length"), ()),
+    **dict.fromkeys(("bad_sequences", "bad_words_ids"), ([],)),
+    **dict.fromkeys(("logprobs", "min_length"), (0,)),
     **dict.fromkeys(("adapters", "adapter_id"), ("", [])),
     "num_beams": (1,),
     "no_repeat_ngram_size": (0,),
@@ -45,14 +47,19 @@ class _Fields(Parameters):
     details: bool | None = None
     decoder_input_details: bool = False
     top_n_tokens: Alternatives = 0
-    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+    output_formatter: Annotated[str, Meta(pattern=r"^(json|jsonlines|sse)\Z")] | None = None
     stream: bool = False
 
 
+_PARAMETER_NAMES = [name for name in (*_Fields.__struct_fields__, *_SYNONYMS) if name != "stream"]
+
+
 class LmiAnswer:
-    def __init__(self, call: Call, body: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, call: Call, settings: Settings) -> None:
+        body = call.fields
         given = read_fields(body, _Body)
         refuse_unsupported(body | given.parameters, _UNSUPPORTED)
+        refuse_misplaced(body, _PARAMETER_NAMES, "put it inside `parameters`")
         self._fields = fields = _read_parameters(given.parameters)
         self._inputs = given.inputs
         self._is_tgi: bool = settings["option.tgi_compat"]
@@ -105,16 +112,16 @@ class LmiAnswer:
         return {"generated_text": self._text(best), "details": details}
 
     def _text(self, choice: Choice) -> str:
-        return (choice.prompt_text if self._fields.return_full_text else "") + choice.text
+        return (choice.prompt.text if self._fields.return_full_text else "") + choice.text
 
     def _summary(self, choice: Choice) -> dict[str, Any]:
         summary: dict[str, Any] = {
             "finish_reason": choice.finish,
             "generated_tokens": len(choice.pieces),
-            "inputs": choice.prompt_text,
+            "inputs": choice.prompt.text,
         }
         if self._fields.decoder_input_details:
-            summary["prefill"] = [self._token(piece.token) for piece in choice.prompt_pieces]
+            summary["prefill"] = [self._token(piece.token) for piece in choice.prompt.pieces]
         return summary
 
     def _details(self, choice: Choice) -> dict[str, Any]:

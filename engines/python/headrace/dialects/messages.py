@@ -1,6 +1,6 @@
 """Reads OpenAI's chat messages into the form that templates take."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -35,7 +35,7 @@ class _Part(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Annotated[str, Meta(pattern=r"^(system|developer|user|assistant|tool|function)\Z")]
     content: str | list[_Part] | None = None
     name: str | None = None
     tool_call_id: str | None = None

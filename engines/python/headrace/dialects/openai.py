@@ -9,6 +9,7 @@ from headrace.contracts.events import Finish
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.parameters import Count, Parameters, Samples
+from headrace.dialects.parsing import refuse_misplaced
 from headrace.text.decoder import Token
 from headrace.text.transcript import Choice, Transcript
 
@@ -22,10 +23,16 @@ class _StreamOptions(Struct):
 class Fields(Parameters):
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     n: Samples = 1
     best_of: Samples | None = None
     stream: bool = False
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
+
+    def length_limit(self) -> dict[str, Any]:
+        """As fields of a TextRequest."""
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return {"max_tokens_field": name, "max_tokens": getattr(self, name)}
 
 
 class Envelope:
@@ -33,6 +40,7 @@ class Envelope:
 
     def __init__(self, call: Call, fields: Fields, settings: Settings, id_prefix: str, kinds: tuple[str, str]) -> None:
         """`kinds` are the `object` of a whole answer and of a chunk."""
+        refuse_misplaced(call.fields, ["parameters", "max_new_tokens"], "use top-level fields, such as `max_tokens`")
         self.framing = _framing(call, settings) if fields.stream or call.asks_to_stream else Framing.JSON
         self.num_samples = fields.best_of or fields.n
         self.ranks_samples = self.num_samples > fields.n

@@ -7,7 +7,7 @@ from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import Envelope, Fields, finish_reason, token_label
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Count
+from headrace.dialects.parameters import UNSUPPORTED, Alternatives
 from headrace.dialects.parsing import read_fields, refuse_unsupported
 from headrace.text.decoder import Token
 from headrace.text.transcript import Choice, Piece, Transcript
@@ -23,25 +23,23 @@ _UNSUPPORTED = {
 
 
 class _Fields(Fields):
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
 
 class ChatAnswer:
-    def __init__(self, call: Call, body: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, call: Call, settings: Settings) -> None:
+        body = call.fields
         refuse_unsupported(body, _UNSUPPORTED)
         self._fields = fields = read_fields(body, _Fields)
         if fields.top_logprobs and not fields.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         self._envelope = Envelope(call, fields, settings, "chatcmpl-", ("chat.completion", "chat.completion.chunk"))
         self.framing = self._envelope.framing
-        limit_field = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
         self.request = fields.text_request(
             [read_chat(body)],
             prompt_field="messages",
-            max_tokens_field=limit_field,
-            max_tokens=getattr(fields, limit_field),
+            **fields.length_limit(),
             num_samples=self._envelope.num_samples,
             num_alternatives=fields.top_logprobs if fields.logprobs or self._envelope.ranks_samples else None,
         )

@@ -7,7 +7,7 @@ from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.openai import Envelope, Fields, finish_reason, token_label
 from headrace.dialects.parameters import UNSUPPORTED, Alternatives
-from headrace.dialects.parsing import read_fields, refuse_unsupported
+from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 from headrace.text.decoder import Token
 from headrace.text.request import Prompt
 from headrace.text.transcript import Choice, Piece, Transcript
@@ -20,8 +20,10 @@ class _Fields(Fields, kw_only=True):
 
 
 class TextAnswer:
-    def __init__(self, call: Call, body: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, call: Call, settings: Settings) -> None:
+        body = call.fields
         refuse_unsupported(body, {**UNSUPPORTED, "suffix": ("",)})
+        refuse_misplaced(body, ["messages"], "send it to /v1/chat/completions")
         # Clients that share code with chat send `logprobs: false`.
         self._fields = fields = read_fields(
             body | {"logprobs": None} if body.get("logprobs") is False else body, _Fields
@@ -31,8 +33,7 @@ class TextAnswer:
         self.request = fields.text_request(
             _prompts(fields.prompt),
             prompt_field="prompt",
-            max_tokens_field="max_tokens",
-            max_tokens=fields.max_tokens,
+            **fields.length_limit(),
             default_max_tokens=16,
             num_samples=self._envelope.num_samples,
             num_alternatives=(fields.logprobs or 0) if self._envelope.ranks_samples else fields.logprobs,
@@ -54,11 +55,11 @@ class TextAnswer:
         )
 
     def _choice(self, index: int, choice: Choice, echoes: bool, pieces: list[Piece]) -> dict[str, Any]:
-        text = (choice.prompt_text if echoes else "") + "".join(piece.text for piece in pieces)
+        text = (choice.prompt.text if echoes else "") + "".join(piece.text for piece in pieces)
         logprobs = None
         if self._fields.logprobs is not None:
-            prompt = choice.prompt_pieces if echoes else []
-            shift = len(choice.prompt_text) if self._fields.echo else 0
+            prompt = choice.prompt.pieces if echoes else []
+            shift = len(choice.prompt.text) if self._fields.echo else 0
             tokens = [piece.token for piece in (*prompt, *pieces)]
             logprobs = {
                 "tokens": [token_label(token) for token in tokens],

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -44,6 +44,13 @@ def refuse_unsupported(fields: Mapping[str, Any], neutral_values: Mapping[str, t
     for name, neutral in neutral_values.items():
         if (value := fields.get(name)) is not None and value not in neutral:
             raise InvalidRequestError(f"`{name}` is not supported. It was {quote(value)}.", name)
+
+
+def refuse_misplaced(fields: Mapping[str, Any], names: Iterable[str], advice: str) -> None:
+    """For another dialect's way of saying something, which the client surely wants to count."""
+    for name in names:
+        if fields.get(name) not in (None, {}):
+            raise InvalidRequestError(f"`{name}` has no effect here: {advice}.", name)
 
 
 def quote(value: Any) -> str:

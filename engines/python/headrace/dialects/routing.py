@@ -11,16 +11,12 @@ from headrace.dialects import lmi, openai
 from headrace.dialects.call import Answer, Call
 from headrace.dialects.openai_chat import ChatAnswer
 from headrace.dialects.openai_text import TextAnswer
-from headrace.dialects.parsing import read_object
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    answer: Callable[[Call, dict[str, Any], Settings], Answer]
+    parse: Callable[[Call, Settings], Answer]
     describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
-
-    def parse(self, call: Call, settings: Settings) -> Answer:
-        return self.answer(call, read_object(call.body), settings)
 
 
 _LMI = Dialect(lmi.LmiAnswer, lmi.describe_error)
@@ -35,6 +31,5 @@ def dialect_of(call: Call) -> Dialect:
     if call.route in _BY_ROUTE:
         return _BY_ROUTE[call.route]
     with suppress(InvalidRequestError):
-        body = read_object(call.body)
-        return next((dialect for key, dialect in _BY_KEY.items() if body.get(key) is not None), _LMI)
+        return next((dialect for key, dialect in _BY_KEY.items() if call.fields.get(key) is not None), _LMI)
     return _LMI

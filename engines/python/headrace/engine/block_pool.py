@@ -6,8 +6,9 @@ from collections import OrderedDict
 class BlockPool:
     """A block may be given a key, under which it can be found again until it is reused."""
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, max_idle_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self._max_idle_blocks = max_idle_blocks
         self._num_references: dict[int, int] = {}
         self._blank: list[int] = []  # Used before, and taken first, so that memory is touched only as needed.
         self._num_touched = 0
@@ -27,7 +28,7 @@ class BlockPool:
         """The caller has checked that a block is free."""
         if self._blank:
             block_id = self._blank.pop()
-        elif self._num_touched < self.num_blocks:
+        elif self._num_touched < self.num_blocks and len(self._idle) <= self._max_idle_blocks:
             block_id = self._num_touched
             self._num_touched += 1
         else:

@@ -12,7 +12,7 @@ class KvLedger:
     """Shared blocks with a prefix cache, or fixed slots: a slot is an unshared block as long as the context."""
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.pool = BlockPool(capabilities.num_blocks)
+        self.pool = BlockPool(capabilities.num_blocks, capabilities.max_idle_blocks)
         self._block_size = capabilities.block_size
         self._shares_blocks = capabilities.shares_blocks
 

@@ -1,6 +1,6 @@
 """Plans each step within one token budget."""
 
-from collections import deque
+from collections import Counter, deque
 
 from headrace.contracts.runner import Capabilities, Chunk
 from headrace.engine.kv_ledger import KvLedger
@@ -10,7 +10,10 @@ Plan = list[tuple[Sequence, Chunk]]
 
 
 class Scheduler:
-    """First come, first served. When blocks run out the newest sequence gives way, to be computed again later."""
+    """First come, first served, except that a request with many choices cannot keep another out of the batch.
+
+    When blocks run out the newest sequence gives way, to be computed again later.
+    """
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.ledger = KvLedger(capabilities)
@@ -37,14 +40,28 @@ class Scheduler:
         return prompts + [self._advance(sequence, 1) for sequence in decoding]
 
     def _make_room(self) -> None:
+        if self.waiting and len(self.running) == self._capabilities.max_sequences:
+            seats = self._seats()
+            greediest = max(reversed(self.running), key=lambda each: seats[each.request.id])
+            if seats[greediest.request.id] > 1 and not seats[self._next_waiting().request.id]:
+                self._preempt(greediest)
         for sequence in self.running:  # Only the end of the list is removed, so the iteration stays sound.
             while not self.ledger.grow(sequence):
-                newest = self.running.pop()
-                self.ledger.release(newest)
-                self.waiting.appendleft(newest)
-                self.num_preemptions += 1
+                self._preempt(newest := self.running[-1])
                 if newest is sequence:
                     return
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+
+    def _seats(self) -> Counter[int]:
+        return Counter(sequence.request.id for sequence in self.running)
+
+    def _next_waiting(self) -> Sequence:
+        seats = self._seats()
+        return min(self.waiting, key=lambda each: seats[each.request.id])
 
     def _plan_prompts(self, budget: int) -> Plan:
         plan: Plan = []
@@ -65,9 +82,10 @@ class Scheduler:
             return False
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
-        if not self.ledger.admit(self.waiting[0], num_spare_blocks=1 if grows else 0):
+        sequence = self._next_waiting()
+        if not self.ledger.admit(sequence, num_spare_blocks=1 if grows else 0):
             return False
-        sequence = self.waiting.popleft()
+        self.waiting.remove(sequence)
         sequence.num_cached_tokens = sequence.num_computed_tokens
         self.running.append(sequence)
         reading.append(sequence)

@@ -9,6 +9,7 @@ from headrace.text.chat import render_chat
 from headrace.text.request import Chat, Prompt, TextRequest
 
 MAX_CHOICES = 1024
+MAX_PROMPT_LOGPROBS = 1_000_000
 
 
 def admit(text: TextRequest, runner: Runner, request_id: int, default_seed: int) -> Request:
@@ -27,6 +28,10 @@ def admit(text: TextRequest, runner: Runner, request_id: int, default_seed: int)
     if text.min_tokens and len(end_token_ids) == runner.vocab_size:
         raise InvalidRequestError("`stop_token_ids` leave no token for `min_tokens`.", "stop_token_ids")
     prompts = tuple(_tokenise(prompt, text, runner) for prompt in text.prompts)
+    num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_alternatives or 0))
+    if text.scores_prompt and num_scores > MAX_PROMPT_LOGPROBS:
+        message = f"Scoring `{text.prompt_field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
+        raise InvalidRequestError(message, text.prompt_field)
     return Request(
         id=request_id,
         prompts=prompts,

@@ -48,7 +48,10 @@ class Generator:
                 self.retire(event.request_id)
                 yield event.request_id, event
                 continue
-            choice = transcript.record(event)
+            choice = transcript.choices[event.choice]
+            if choice.finish:  # At a stop string, which the engine does not see.
+                continue
+            choice.record(event)
             if transcript.is_finished:
                 self.retire(event.request_id)
             elif choice.finish:

@@ -1,5 +1,6 @@
 """Builds the text of a request's answers from the engine's events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,7 +8,7 @@ from headrace.contracts.events import Finish, PromptRead, ScoredToken, TokenSamp
 from headrace.contracts.request import Request
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.decoder import Decoder, Token
-from headrace.text.request import TextRequest
+from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
 
 
@@ -20,19 +21,49 @@ class Piece:
     offset: int  # Characters before the token's own.
 
 
+class PromptText:
+    """A prompt as an answer shows it. Its samples share one, because decoding a long prompt is slow."""
+
+    def __init__(self, given: Prompt, token_ids: Sequence[int], tokenizer: Tokenizer, skips_special: bool) -> None:
+        self.token_ids = token_ids
+        self._given = given
+        self._tokenizer = tokenizer
+        self._skips_special = skips_special
+        self._pieces: list[Piece] = []
+
+    @cached_property
+    def text(self) -> str:
+        return self._given if isinstance(self._given, str) else "".join(piece.text for piece in self.pieces)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        self.spell()
+        return self._pieces
+
+    def spell(self, scores: Sequence[ScoredToken] = ()) -> None:
+        """Only the first call counts."""
+        if self._pieces:
+            return
+        first, *rest = (ScoredToken(token_id) for token_id in self.token_ids)
+        decoder, offset = Decoder(self._tokenizer), 0
+        for number, scored in enumerate((first, *(scores or rest)), start=1):
+            token = decoder.spell(scored)
+            raw = b"" if token.is_special and self._skips_special else token.raw
+            self._pieces.append(Piece(token, decoder.text(raw, is_last=number == len(self.token_ids)), offset))
+            offset += len(self._pieces[-1].text)
+
+
 class Choice:
     """One answer so far."""
 
-    def __init__(self, index: int, text: TextRequest, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, prompt: PromptText, text: TextRequest, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.prompt_ids = request.prompts[index // request.num_samples]
+        self.prompt = prompt
         self.pieces: list[Piece] = []
         self.finish: Finish | None = None
         self.num_cached_tokens = 0
         self._request = text
-        self._tokenizer = tokenizer
-        self._prompt_scores: tuple[ScoredToken, ...] = ()
-        self._decoder = Decoder(tokenizer, self.prompt_ids[-1])
+        self._decoder = Decoder(tokenizer, prompt.token_ids[-1])
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
 
@@ -44,29 +75,16 @@ class Choice:
     def mean_logprob(self) -> float:
         return sum(piece.token.logprob or 0.0 for piece in self.pieces) / max(1, len(self.pieces))
 
-    @cached_property
-    def prompt_text(self) -> str:
-        given = self._request.prompts[self.index // self._request.num_samples]
-        return given if isinstance(given, str) else "".join(piece.text for piece in self.prompt_pieces)
-
-    @cached_property
-    def prompt_pieces(self) -> list[Piece]:
-        first, *rest = (ScoredToken(token_id) for token_id in self.prompt_ids)
-        decoder, pieces, offset = Decoder(self._tokenizer), [], 0
-        for number, scored in enumerate((first, *(self._prompt_scores or rest)), start=1):
-            token = decoder.spell(scored)
-            text = decoder.text(b"" if self._hides(token) else token.raw, is_last=number == len(self.prompt_ids))
-            pieces.append(Piece(token, text, offset))
-            offset += len(text)
-        return pieces
-
     def record(self, event: PromptRead | TokenSampled) -> None:
         self.finish = event.finish
         if isinstance(event, PromptRead):
-            self._prompt_scores, self.num_cached_tokens = event.scores, event.num_cached_tokens
+            self.num_cached_tokens = event.num_cached_tokens
+            if event.scores:
+                self.prompt.spell(event.scores)
             return
         token, is_last = self._decoder.spell(event.token), event.finish is not None
-        is_hidden = self._hides(token) or (event.finish is Finish.END_TOKEN and not self._request.keeps_stop)
+        is_hidden = token.is_special and self._request.skips_special_tokens
+        is_hidden |= event.finish is Finish.END_TOKEN and not self._request.keeps_stop
         text = self._decoder.text(b"" if is_hidden else token.raw, is_last=is_last)
         released = self._stops.push(text, may_stop=len(self.pieces) + 1 >= self._request.min_tokens, is_last=is_last)
         self.pieces.append(Piece(token, released, self._num_characters))
@@ -74,16 +92,17 @@ class Choice:
         if self._stops.has_stopped:
             self.finish = Finish.STOP_STRING
 
-    def _hides(self, token: Token) -> bool:
-        return token.is_special and self._request.skips_special_tokens
-
 
 class Transcript:
     """Every choice of one request."""
 
     def __init__(self, text: TextRequest, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.choices = [Choice(index, text, request, tokenizer) for index in range(request.num_choices)]
+        pairs = zip(text.prompts, request.prompts, strict=True)
+        prompts = [PromptText(given, token_ids, tokenizer, text.skips_special_tokens) for given, token_ids in pairs]
+        self.choices = [
+            Choice(n, prompts[n // request.num_samples], text, tokenizer) for n in range(request.num_choices)
+        ]
 
     @property
     def is_finished(self) -> bool:
@@ -100,9 +119,3 @@ class Transcript:
     def by_prompt(self) -> list[list[Choice]]:
         size = self.request.num_samples
         return [self.choices[first : first + size] for first in range(0, len(self.choices), size)]
-
-    def record(self, event: PromptRead | TokenSampled) -> Choice:
-        """Returns the choice that has changed. A choice that has finished takes no more events."""
-        choice = self.choices[event.choice]
-        choice.record(event)
-        return choice

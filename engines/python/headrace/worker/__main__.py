@@ -49,7 +49,9 @@ class Worker:
         from headrace.backends.prepare import prepare
 
         model_dir = Path(frame.model_dir) if frame.model_dir else None
-        self._channel.send([Prepared(prepare(model_dir, Settings(frame.settings), frame.num_workers))])
+        self._channel.send(
+            [Prepared(prepare(model_dir, Settings(frame.settings), frame.num_workers, frame.num_models))]
+        )
 
     def _load(self, frame: Load) -> Callable[[], NoReturn]:
         settings = Settings(frame.settings)

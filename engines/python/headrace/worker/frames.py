@@ -21,6 +21,7 @@ class Prepare(Frame, frozen=True):
     model_dir: str | None
     settings: list[Setting]
     num_workers: int
+    num_models: int  # On this server.
 
 
 class Load(Frame, frozen=True):

@@ -84,7 +84,11 @@ class GenerationService:
                 frames += self._retire(request_id).fail(GenerationError(change.message))
                 continue
             job = self._jobs[request_id]
-            frames += job.advance(change)
+            try:
+                frames += job.advance(change)
+            except Exception as error:
+                frames += self._retire(request_id).fail(_reportable(error))
+                continue
             if job.transcript.is_finished:
                 self._retire(request_id)
         return frames
@@ -102,5 +106,5 @@ class GenerationService:
 def _reportable(error: Exception) -> HeadraceError:
     if isinstance(error, HeadraceError):
         return error
-    log.error("A request failed while it was read", exc_info=error)
-    return GenerationError(f"The request could not be read: {type(error).__name__}.")
+    log.error("A request failed", exc_info=error)
+    return GenerationError(f"The request failed in the worker: {type(error).__name__}.")

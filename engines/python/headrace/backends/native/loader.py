@@ -39,8 +39,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     model = CpuModel(architecture, weights, form, plan.num_threads)
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
     token_bytes = 2 * len(model.layers) * model.heads.num_kv * model.heads.padded_size * cache_format.weight_bytes
-    spare_bytes = plan.memory_bytes - model.num_bytes
-    capabilities = sizing.paged_capabilities(settings, max_model_len, BLOCK_SIZE, token_bytes, spare_bytes)
+    capabilities = sizing.paged_capabilities(plan, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes)
     rotation = rotary_frequencies(config, architecture.head_size, capabilities.max_model_len)
     return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.num_threads))
 

@@ -38,8 +38,8 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     if token_bytes is None:
         log.info("This model keeps its own cache, so its requests take turns within each step")
         return SlotRunner(model, tokenizer, max_model_len, settings)
-    spare_bytes = plan.memory_bytes - model.get_memory_footprint()
-    capabilities = sizing.paged_capabilities(settings, max_model_len, BLOCK_SIZE, token_bytes, spare_bytes)
+    weight_bytes = model.get_memory_footprint()
+    capabilities = sizing.paged_capabilities(plan, settings, max_model_len, BLOCK_SIZE, token_bytes, weight_bytes)
     return PagedRunner(model, tokenizer, capabilities, cache_dtype)
 
 

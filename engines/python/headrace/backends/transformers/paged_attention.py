@@ -20,6 +20,7 @@ class PagedCache:
         self._num_slots = num_blocks * BLOCK_SIZE
         self._dtype = dtype
         self.layers: list[tuple[Tensor, ...]] = []
+        self.has_window = False  # Whether the model has named one for any layer.
 
     def layer(self, number: int, *like: Tensor) -> tuple[Tensor, ...]:
         if number == len(self.layers):  # Left unwritten, the pages take no memory.
@@ -44,6 +45,7 @@ class PagedStep:
         """All three, and the result, are [token, head, dimension]."""
         stores = self._cache.layer(self._num_calls, key, value)
         self._num_calls += 1
+        self._cache.has_window |= bool(window)
         for store, new in zip(stores, (key, value), strict=True):
             limit = torch.finfo(store.dtype).max
             store[self._new_slots] = new.clamp(-limit, limit).to(store.dtype)

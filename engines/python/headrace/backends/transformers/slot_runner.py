@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
@@ -23,25 +25,35 @@ class SlotRunner:
             num_blocks=num_slots,
             block_size=max_model_len,
             shares_blocks=False,
-            splits_prompts=False,  # Recurrent layers continue by one token only.
+            splits_prompts=False,
         )
         self._model = model
+        # A scored prompt is cut, to bound its logits. Only attention layers are sure to continue by several tokens.
+        layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+        self._scoring_length = 1 if layer_types - {"full_attention", "sliding_attention"} else MAX_LOGIT_ROWS
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"  # Remote code has the second.
         self._caches: dict[int, Any] = {}
+        self._forward(Chunk([0], 0, [0], 1))  # So that a model that cannot run stops the load.
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+        length = self._scoring_length
         for chunk in batch:
-            logits = self._forward(chunk)
-            for first in range(len(logits) - chunk.num_logits, len(logits), MAX_LOGIT_ROWS):
-                yield logits[first : first + MAX_LOGIT_ROWS].float().numpy()
+            ends = [*range(len(chunk.token_ids) - chunk.num_logits + length, len(chunk.token_ids), length), None]
+            for start, end in pairwise([0, *ends]):
+                token_ids = chunk.token_ids[start:end]
+                num_logits = min(length, len(token_ids), chunk.num_logits)
+                part = Chunk(token_ids, chunk.start + start, chunk.block_ids, num_logits)
+                yield self._forward(part)[-num_logits:].float().numpy()
 
     @torch.inference_mode()
     def _forward(self, chunk: Chunk) -> Any:
         (slot,) = chunk.block_ids
         arguments = {self._cache_name: self._caches[slot] if chunk.start else None}
         if "logits_to_keep" in self._parameters:
-            arguments["logits_to_keep"] = max(1, chunk.num_logits)
+            arguments["logits_to_keep"] = chunk.num_logits
         output = self._model(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **arguments)
+        if self._cache_name not in output:
+            raise ConfigError(f"{type(self._model).__name__} returns no cache, so it cannot generate step by step")
         self._caches[slot] = output[self._cache_name]
         return output.logits[0]

@@ -126,6 +126,7 @@ def _mass_from(keys: Any, masses: Any, count: int, bound: Any) -> Any:
 @helper
 def _cutoff(keys: Any, masses: Any, count: int, wanted: float) -> Any:
     """The largest bound at which the tokens with keys from it up have the wanted mass. Keys lie in [0, 1]."""
+    wanted = max(wanted, 1e-40)  # Even a share of 0 takes one token.
     low, high = 0, 0x3F800000  # Such floats are in the order of their bits.
     while low < high:
         middle = (low + high + 1) // 2

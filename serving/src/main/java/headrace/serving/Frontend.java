@@ -63,12 +63,12 @@ final class Frontend extends VerticleBase {
         String host = launch.host().contains(":") ? "[" + launch.host() + "]" : launch.host();
         String url = "http://" + host + ":" + server.actualPort();
         LOG.info("Listening on {}", url);
-        // One after another, so that each sizes its cache from the memory that the earlier ones have left.
+        // One after another, so that each sees the memory that the earlier ones' weights have left.
         Future<Void> loaded = Future.succeededFuture();
         for (Model model : models.values()) {
             loaded = loaded.compose(ignored -> {
                 LOG.info("Loading {}", model.name());
-                return model.start();
+                return model.start(models.size());
             });
         }
         return loaded.onSuccess(ignored -> printExample(url));

@@ -32,8 +32,10 @@ final class Routes {
         router.route("/invocations").handler(inference.at("/invocations"));
         router.routeWithRegex("/predictions/(?<model>.+)").handler(inference.at("/predictions"));
         router.errorHandler(400, context -> Refusal.BAD_REQUEST.send(context, "The request's URL is malformed."));
-        router.errorHandler(404, context -> Refusal.NO_ROUTE.send(context, "There is no such route."));
-        router.errorHandler(405, context -> Refusal.BAD_METHOD.send(context, "This route takes another method."));
+        router.errorHandler(404, context -> Refusal.NO_ROUTE.send(
+                context, "There is no such route. Try /invocations, /v1/chat/completions or /v1/completions."));
+        router.errorHandler(405, context -> Refusal.BAD_METHOD.send(
+                context, "Use POST for completions, and GET for models and metrics."));
         router.errorHandler(500, context -> {
             LOG.error("A request failed in the frontend", context.failure());
             Refusal.INTERNAL.send(context, "The request failed in the frontend.");

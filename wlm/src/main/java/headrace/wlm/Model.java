@@ -44,13 +44,11 @@ public final class Model {
     private final Map<Long, Job> queue = new LinkedHashMap<>();
     private final List<Worker> workers = new ArrayList<>();
     private final Promise<Void> started = Promise.promise();
-    private final Supervisor supervisor = new Supervisor();
     private final int numWorkers;
     private Launcher.Link preparation;
     private Load load;
     private Optional<Integer> maxModelLen = Optional.empty();
     private boolean isStopped;
-    private int numFailedLoads;
     private long numRestarts;
     private long numPastPreemptions;
     private long numPromptTokens;
@@ -64,10 +62,11 @@ public final class Model {
         this.numWorkers = source.settings().count("minWorkers");
     }
 
-    /** Completes when every worker is ready, or fails with a ConfigException. */
-    public Future<Void> start() {
+    /** Completes when every worker is ready, or fails with a ConfigException. The server's models share memory. */
+    public Future<Void> start(int numModels) {
         String directory = source.directory().map(Path::toString).orElse(null);
-        Prepare prepare = new Prepare(ToWorker.PROTOCOL_VERSION, directory, source.settings().entries(), numWorkers);
+        Prepare prepare =
+                new Prepare(ToWorker.PROTOCOL_VERSION, directory, source.settings().entries(), numWorkers, numModels);
         preparation = launcher.launch(prepare, this::onPrepared, reason -> {
             if (load == null) {
                 failToStart("The Python step that prepares " + name() + " " + reason);
@@ -142,7 +141,7 @@ public final class Model {
         if (frame instanceof Prepared prepared) {
             load = new Load(ToWorker.PROTOCOL_VERSION, name(), source.settings().entries(), prepared.plan());
             for (int i = 0; i < numWorkers; i++) {
-                startWorker();
+                new Seat().fill();
             }
         } else {
             failToStart(((LoadFailed) frame).message());
@@ -153,12 +152,6 @@ public final class Model {
         if (!isStopped) {
             stop();
             started.fail(new ConfigException(message));
-        }
-    }
-
-    private void startWorker() {
-        if (!isStopped) {
-            workers.add(new Worker(launcher, load, supervisor));
         }
     }
 
@@ -180,7 +173,16 @@ public final class Model {
         return workers.stream().map(Worker::load).mapToLong(figure).sum();
     }
 
-    private final class Supervisor implements Worker.Owner {
+    /** Keeps one worker running. */
+    private final class Seat implements Worker.Owner {
+        private int numFailedLoads;
+
+        void fill() {
+            if (!isStopped) {
+                workers.add(new Worker(launcher, load, this));
+            }
+        }
+
         @Override
         public void onReady(Ready ready) {
             numFailedLoads = 0;
@@ -209,16 +211,14 @@ public final class Model {
                 return;
             }
             numFailedLoads += worker.hasLoaded() ? 0 : 1;
-            Optional<Duration> delay = RestartPolicy.delay(numFailedLoads);
+            Optional<Duration> delay = RestartPolicy.delay(numFailedLoads, numLoadedWorkers());
             if (delay.isPresent()) {
                 LOG.warn("{}: {}. Starting another.", name(), reason);
                 numRestarts++;
-                timer.accept(delay.get(), Model.this::startWorker);
+                timer.accept(delay.get(), this::fill);
             } else {
-                LOG.error("{}: {}. Giving up on this worker.", name(), reason);
-                if (workers.isEmpty()) {
-                    stop();
-                }
+                LOG.error("{}: {}. Giving up.", name(), reason);
+                stop();
             }
         }
     }

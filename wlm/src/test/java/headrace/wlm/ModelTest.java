@@ -98,6 +98,17 @@ class ModelTest {
     }
 
     @Test
+    void aWorkerIsRetriedForAsLongAsAnotherServes() {
+        start(2).ready(1);
+        workers.get(1).ready(1);
+        for (int attempt = 0; attempt < 6; attempt++) {
+            last().exit();
+        }
+        last().ready(1);
+        assertThat(model.state()).isEqualTo(Model.State.READY);
+    }
+
+    @Test
     void aFailedFirstLoadFailsTheStartWithTheWorkersMessage() {
         start(1).onFrame.accept(new FromWorker.LoadFailed("No tokenizer"));
         last().exit();
@@ -116,8 +127,8 @@ class ModelTest {
             delays.add(delay);
             action.run();
         });
-        started = model.start();
-        workers.get(0).onFrame.accept(new FromWorker.Prepared(new LoadPlan("/tiny", "native", 1, 1)));
+        started = model.start(1);
+        workers.get(0).onFrame.accept(new FromWorker.Prepared(new LoadPlan("/tiny", "native", 1, 1, 0.5)));
         workers.get(0).exit();
         return last();
     }

@@ -11,7 +11,8 @@ public sealed interface ToWorker {
     int PROTOCOL_VERSION = 1;
 
     /** Asks a process of its own for the plan. {@code modelDir} is null for a model named by its Hub id. */
-    record Prepare(int protocolVersion, String modelDir, List<Setting> settings, int numWorkers) implements ToWorker {}
+    record Prepare(int protocolVersion, String modelDir, List<Setting> settings, int numWorkers, int numModels)
+            implements ToWorker {}
 
     /** A worker's first frame. */
     record Load(int protocolVersion, String modelName, List<Setting> settings, LoadPlan plan) implements ToWorker {}

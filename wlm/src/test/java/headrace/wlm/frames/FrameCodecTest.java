@@ -22,9 +22,9 @@ import org.junit.jupiter.params.provider.ValueSource;
 class FrameCodecTest {
     private static final List<Setting> SETTINGS =
             List.of(new Setting("option.model_id", "modèle", "serving.properties"));
-    private static final LoadPlan PLAN = new LoadPlan("/models/tiny", "native", 2, 8_000_000_000L);
+    private static final LoadPlan PLAN = new LoadPlan("/models/tiny", "native", 2, 8_000_000_000L, 0.25);
     private static final List<ToWorker> SENT = List.of(
-            new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, null, SETTINGS, 2),
+            new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, null, SETTINGS, 2, 3),
             new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", SETTINGS, PLAN),
             new ToWorker.Submit(5_000_000_000L, "/invocations", Map.of("stream", "true"), Map.of("accept", "*/*"),
                     new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000),
