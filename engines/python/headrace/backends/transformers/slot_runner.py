@@ -37,13 +37,11 @@ class SlotRunner:
         self._forward(Chunk([0], 0, [0], 1))  # So that a model that cannot run stops the load.
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
-        length = self._scoring_length
         for chunk in batch:
-            ends = [*range(len(chunk.token_ids) - chunk.num_logits + length, len(chunk.token_ids), length), None]
-            for start, end in pairwise([0, *ends]):
-                token_ids = chunk.token_ids[start:end]
-                num_logits = min(length, len(token_ids), chunk.num_logits)
-                part = Chunk(token_ids, chunk.start + start, chunk.block_ids, num_logits)
+            size, length = len(chunk.token_ids), self._scoring_length
+            for start, end in pairwise([0, *range(size - chunk.num_logits + length, size, length), size]):
+                num_logits = min(length, end - start, chunk.num_logits)
+                part = Chunk(chunk.token_ids[start:end], chunk.start + start, chunk.block_ids, num_logits)
                 yield self._forward(part)[-num_logits:].float().numpy()
 
     @torch.inference_mode()
