@@ -26,7 +26,7 @@ _SEEDS = itertools.count()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
