@@ -26,6 +26,11 @@ def context_length(config: Any, settings: Settings) -> int:
     return int(settings[_LENGTH] or stated or _CONTEXT_IF_UNSTATED)
 
 
+def step_budget(settings: Settings) -> int:
+    """Never below the batch size, so that every running sequence can get its token."""
+    return int(max(settings["option.max_rolling_batch_prefill_tokens"], settings["option.max_rolling_batch_size"]))
+
+
 def paged_capabilities(
     plan: LoadPlan, settings: Settings, max_model_len: int, block_size: int, token_bytes: int, weight_bytes: int
 ) -> Capabilities:
@@ -58,7 +63,7 @@ def paged_capabilities(
     return Capabilities(
         max_model_len=min(max_model_len, num_tokens),
         max_sequences=max_sequences,
-        max_step_tokens=max(settings["option.max_rolling_batch_prefill_tokens"], max_sequences),
+        max_step_tokens=step_budget(settings),
         num_blocks=num_blocks,
         block_size=block_size,
         shares_blocks=settings["option.enable_prefix_caching"],

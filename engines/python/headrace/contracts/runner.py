@@ -72,16 +72,16 @@ def logit_rows(batch: Sequence[Chunk]) -> Iterator[list[int]]:
     return (rows[first : first + MAX_LOGIT_ROWS] for first in range(0, len(rows), MAX_LOGIT_ROWS))
 
 
-def bounded_batches(batch: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    """Cuts a batch into batches that each want one slice of logits, to be run in order."""
+def bounded_batches(batch: Sequence[Chunk], max_rows: int = MAX_LOGIT_ROWS) -> Iterator[list[Chunk]]:
+    """Cuts a batch into batches that each want at most `max_rows` of logits, to be run in order."""
     part: list[Chunk] = []
-    room = MAX_LOGIT_ROWS
+    room = max_rows
     for chunk in batch:
         while (surplus := chunk.num_logits - room) > 0:
             if length := len(chunk.token_ids) - surplus:
                 part.append(Chunk(chunk.token_ids[:length], chunk.start, chunk.block_ids, room))
             yield part
-            part, room = [], MAX_LOGIT_ROWS
+            part, room = [], max_rows
             chunk = Chunk(chunk.token_ids[length:], chunk.start + length, chunk.block_ids, surplus)
         part.append(chunk)
         room -= chunk.num_logits

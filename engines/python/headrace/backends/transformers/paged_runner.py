@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from headrace.backends.transformers.layers import has_plain_layers, layer_types
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
 from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
 from headrace.contracts.tokenizer import Tokenizer
@@ -30,10 +31,9 @@ class PagedRunner:
 def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
     """Switches the model to paged attention, and returns one token's size in the cache. None if it cannot be paged."""
     config, own_attention = model.config.get_text_config(), model.config._attn_implementation
-    layer_types = set(getattr(config, "layer_types", None) or ())
     # These scalings depend on the longest position in the batch, which would let one request change another.
     rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    if not model.is_backend_compatible() or layer_types - {"full_attention", "sliding_attention"} or rescales:
+    if not model.is_backend_compatible() or not has_plain_layers(model) or rescales:
         return None
     with torch.inference_mode():
         expected = model(input_ids=torch.tensor([[1, 2, 3, 4]])).logits[0, -1].float()
@@ -44,7 +44,11 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
         resumed = _forward(model, [Chunk([5, 6], 0, [0], 0), Chunk([4], 3, [1], 1)], cache).float()
         if not cache.layers or (expected - resumed).std() > 0.1 * expected.std():
             raise NotImplementedError("its results change")
-        if getattr(config, "sliding_window", None) and layer_types != {"full_attention"} and not cache.has_window:
+        if (
+            getattr(config, "sliding_window", None)
+            and layer_types(model) != {"full_attention"}
+            and not cache.has_window
+        ):
             raise NotImplementedError("it applies its sliding window through a mask")
     except (NotImplementedError, TypeError) as obstacle:
         log.info("Paged attention does not fit this model: %s", obstacle)

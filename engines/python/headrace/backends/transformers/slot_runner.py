@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 
+from headrace.backends.sizing import step_budget
+from headrace.backends.transformers.layers import has_plain_layers
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits, bounded_batches
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 
@@ -21,7 +22,7 @@ class SlotRunner:
         self.capabilities = Capabilities(
             max_model_len=max_model_len,
             max_sequences=num_slots,
-            max_step_tokens=max(settings["option.max_rolling_batch_prefill_tokens"], num_slots),
+            max_step_tokens=step_budget(settings),
             num_blocks=num_slots,
             block_size=max_model_len,
             shares_blocks=False,
@@ -29,8 +30,7 @@ class SlotRunner:
         )
         self._model = model
         # A scored prompt is cut, to bound its logits. Only attention layers are sure to continue by several tokens.
-        layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-        self._scoring_length = 1 if layer_types - {"full_attention", "sliding_attention"} else MAX_LOGIT_ROWS
+        self._scoring_length = MAX_LOGIT_ROWS if has_plain_layers(model) else 1
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"  # Remote code has the second.
         self._caches: dict[int, Any] = {}
@@ -38,11 +38,8 @@ class SlotRunner:
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         for chunk in batch:
-            size, length = len(chunk.token_ids), self._scoring_length
-            for start, end in pairwise([0, *range(size - chunk.num_logits + length, size, length), size]):
-                num_logits = min(length, end - start, chunk.num_logits)
-                part = Chunk(chunk.token_ids[start:end], chunk.start + start, chunk.block_ids, num_logits)
-                yield self._forward(part)[-num_logits:].float().numpy()
+            for (part,) in bounded_batches([chunk], self._scoring_length):
+                yield self._forward(part)[-part.num_logits :].float().numpy()
 
     @torch.inference_mode()
     def _forward(self, chunk: Chunk) -> Any:
