@@ -4,8 +4,7 @@ MODEL ?= examples/smollm2
 BIN := .venv/bin
 INSTALLED := .venv/installed
 JAR := engines/python/headrace/headrace.jar
-JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.kts gradle/*.toml) \
-	engines/python/headrace/contracts/settings.json
+JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.kts gradle/*.toml)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 

@@ -14,7 +14,7 @@ from benchmarks.in_process import InProcess
 from benchmarks.peer import Peer
 from benchmarks.report import STREAMS, Contest
 from headrace.backends.machine import allowed_cpus
-from headrace.backends.prepare import prepare
+from headrace.backends.weights import find_weights
 from headrace.contracts.runner import Logits
 from headrace.contracts.settings import Setting, Settings
 from headrace.kernels.cpu.isa import ISA, TARGET
@@ -31,7 +31,7 @@ def main() -> None:
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
-    model_dir = Path(prepare(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]), 1).weights_dir)
+    model_dir = find_weights(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]))
     contests = [Contest("bf16", "none", ("BF16", "F16")), Contest("int8", "int8", ("Q8_0",))]
     ggufs: dict[str, Path] = {}
     engines: dict[str, Callable[[list[int]], Logits]] = {}

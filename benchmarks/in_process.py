@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from benchmarks import load
 from headrace.backends import load_runner
-from headrace.backends.prepare import prepare
+from headrace.backends.choice import choose_backend
+from headrace.backends.machine import share_out
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
@@ -20,7 +21,7 @@ class InProcess:
     def __init__(self, model_dir: Path, quantize: str) -> None:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false"}
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
-        self._runner = load_runner(prepare(model_dir, settings, num_workers=1), settings)
+        self._runner = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
         self._engine = Engine(self._runner, Sampler(self._runner.vocab_size))
         self.measure_throughput([[100]], 1)
 

@@ -2,7 +2,7 @@ dependencies {
     implementation(project(":wlm"))
     implementation(libs.vertx.web)
     implementation(libs.micrometer)
-    runtimeOnly(libs.logback)
+    implementation(libs.logback)
 }
 
 tasks.register<Jar>("frontendJar") {

@@ -1,10 +1,11 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
-from harness import ROOT, Server
+from harness import ROOT, Server, model_dir
 from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_model
 
 STRICT_TEMPLATE = (
@@ -12,6 +13,28 @@ STRICT_TEMPLATE = (
     "{% elif (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Roles must alternate') }}"
     "{% endif %}{% endfor %}" + TEMPLATE
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_downloads(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path_factory.mktemp("downloads")))
+        yield
+
+
+@pytest.fixture
+def aws(monkeypatch, tmp_path):
+    """Made-up credentials, and no look-up of real ones."""
+    for name in [each for each in os.environ if each.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    values = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
+    values |= {
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": tmp_path / "none",
+        "SHARED_CREDENTIALS_FILE": tmp_path / "none",
+    }
+    for name, value in values.items():
+        monkeypatch.setenv(f"AWS_{name}", str(value))
 
 
 @pytest.fixture(scope="session")
@@ -35,9 +58,7 @@ def zoo(tmp_path_factory, tiny_dir):
     root = tmp_path_factory.mktemp("zoo")
 
     def model(name, *lines):
-        (root / name).mkdir(exist_ok=True)
-        (root / name / "serving.properties").write_text("\n".join(lines))
-        return root / name
+        return model_dir(root / name, *lines)
 
     short = model("short", "option.max_model_len=128")
     for file in Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])).glob("*.*"):

@@ -1,12 +1,14 @@
 """Runs the real `headrace serve` on loopback."""
 
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,11 +23,11 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 class Server:
-    def __init__(self, arguments, command=(HEADRACE,), **popen):
+    def __init__(self, arguments, command=(HEADRACE, "serve"), port=0, variables=None, **popen):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments), "--port", "0"], stdout=self._log, stderr=self._log, **popen
-        )
+        arguments = [*command, *arguments, *([] if port is None else ["--port", port])]
+        popen.setdefault("env", os.environ | {name: str(value) for name, value in (variables or {}).items()})
+        self.process = subprocess.Popen(list(map(str, arguments)), stdout=self._log, stderr=self._log, **popen)
 
     def __enter__(self):
         return self
@@ -94,11 +96,43 @@ class Server:
         lines = (line for line in self.http.get("/metrics").text.splitlines() if line.startswith(f"headrace_{name}{{"))
         return sum(float(line.split()[-1]) for line in lines if all(f'{k}="{v}"' in line for k, v in labels.items()))
 
+    def act(self, model, action, **options):
+        """Runs a function of handlers/probe.py."""
+        return self.http.post(
+            f"/predictions/{model}", **options | {"headers": {"x-do": action, **options.get("headers", {})}}
+        )
+
     def wait_until_idle(self):
         wait_until(lambda: not any(map(self.metric, ("queued_requests", "running_requests", "kv_used_blocks"))))
 
     def workers(self):
         return psutil.Process(self.process.pid).children()
+
+
+def model_dir(folder, *lines, code=None):
+    """`code` is a model.py, or the name of one in handlers/."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "serving.properties").write_text("\n".join(lines))
+    if code:
+        (folder / "model.py").write_text(code if "\n" in code else (ROOT / "tests/handlers" / code).read_text())
+    return folder
+
+
+def saying(text):
+    """A model.py that answers every request with `text`."""
+    return f"from djl_python import Output\n\ndef handle(inputs):\n    return Output().add({text!r})\n"
+
+
+def at_once(*calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return list(threads.map(lambda call: call(), calls))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition):

@@ -12,17 +12,10 @@ import psutil
 import pytest
 
 import headrace
-from harness import HEADRACE, TEXT, Server, strict_json, wait_until
+from harness import HEADRACE, TEXT, Server, is_gone, strict_json, wait_until
 from headrace.backends.machine import allowed_cpus
 
 ENDLESS = {"max_tokens": 99_000, "ignore_eos": True}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_dead_workers_requests_get_their_dialects_error_and_it_is_replaced(tiny_dir):
@@ -48,7 +41,7 @@ def test_a_model_that_cannot_come_back_fails_the_ping(tiny_dir, tmp_path):
     folder = shutil.copytree(tiny_dir, tmp_path / "doomed")
     with Server([folder]) as server:
         (worker,) = wait_for_workers(server.ready(), 1)
-        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors").write_bytes(b"")
         worker.kill()
         wait_until(lambda: server.http.get("/ping").status_code == 503)
         assert server.post("/invocations", inputs="a").status_code == 503
@@ -87,10 +80,10 @@ def test_workers_share_the_cpus_and_none_outlives_the_frontend(tiny_dir, ending,
         assert list(tmp_path.iterdir()) == []
 
 
-def test_frontend_and_worker_read_an_untidy_file_alike(tiny_dir, tmp_path):
+def test_the_server_and_the_python_api_read_an_untidy_file_alike(tiny_dir, tmp_path):
     lines = [
         f"\ufeffoption.model_id = {tiny_dir}  ",
-        "option.dtype = FP32 ",
+        'option.dtype = "FP32" # exact',
         "option.tgi_compat=TRUE",
         "option.max_modle_len=5",
     ]
@@ -106,14 +99,14 @@ def test_frontend_and_worker_read_an_untidy_file_alike(tiny_dir, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("option.dtype=fp33", "{file}: option.dtype=fp33: expected one of auto, fp32, bf16, fp16"),
+        ("option.dtype=fp33", "{file}: option.dtype=fp33: expected one of auto, fp32, bf16, fp16, int8"),
         ("option.model_id=/no/such/model", "{file}: option.model_id=/no/such/model: there is no such folder"),
         (
             "option.model_id=nobody/nothing",
             "{file}: option.model_id=nobody/nothing: there is no such folder, and the Hub",
         ),
         ("option.max_model_len=999999", "{file}: option.max_model_len=999999: the model has only 100000 positions"),
-        ("option.model_id=", "{folder}: found neither config.json nor a serving.properties that sets option.model_id"),
+        ("option.model_id=", "{folder}: there is no model here: looked for config.json, model.py, and a serving"),
     ],
 )
 def test_a_bad_setting_stops_the_start_with_one_plain_message(line, message, tiny_dir, tmp_path):

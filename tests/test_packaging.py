@@ -59,7 +59,7 @@ def install(requirement, folder, environment):
         env=environment,
     )
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert Path(run(python, "-c", "import headrace; print(headrace.__file__)", cwd=folder)).is_relative_to(folder)
+    assert Path(run(python, "-c", "import djl_python; print(djl_python.__file__)", cwd=folder)).is_relative_to(folder)
     return folder / "bin/headrace"
 
 
@@ -71,13 +71,13 @@ def test_an_installed_package_serves(form, request, checkout, with_gradle, tiny_
         command = install(
             next(request.getfixturevalue("dist").glob(form)), tmp_path, {**os.environ, "JAVA_HOME": "/none"}
         )
-    with Server([tiny_dir], command=[command], cwd=tmp_path) as server:
+    with Server([tiny_dir], command=[command, "serve"], cwd=tmp_path) as server:
         assert server.ready().json(TEXT, prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
 def test_the_python_side_installs_alone_and_says_what_it_lacks(checkout, tiny_dir, tmp_path):
     environment = {**os.environ, "JAVA_HOME": "/none", "HEADRACE_SKIP_FRONTEND": "1"}
     command = install(f"git+file://{checkout}#subdirectory=engines/python", tmp_path, environment)
-    with Server([tiny_dir], command=[command], cwd=tmp_path) as server:
+    with Server([tiny_dir], command=[command, "serve"], cwd=tmp_path) as server:
         assert server.process.wait() == 1
         assert "installed without its frontend" in server.log

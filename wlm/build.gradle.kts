@@ -4,7 +4,3 @@ dependencies {
     api(libs.slf4j)
     implementation(libs.msgpack)
 }
-
-tasks.processResources {
-    from(rootProject.file("engines/python/headrace/contracts/settings.json"))
-}

@@ -6,19 +6,21 @@ import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, overload
 
 from headrace.backends import load_runner
-from headrace.backends.prepare import prepare
+from headrace.backends.choice import choose_backend
+from headrace.backends.machine import share_out
+from headrace.backends.weights import find_weights
 from headrace.contracts.errors import ConfigError, GenerationError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
-from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import finish_reason
 from headrace.dialects.parameters import Count, Parameters
 from headrace.dialects.parsing import read_fields
+from headrace.loading.entry import find_entry
+from headrace.loading.model_files import open_model
 from headrace.text.generator import Generator
 from headrace.text.request import Prompt
 from headrace.text.transcript import Choice, Transcript
@@ -42,23 +44,23 @@ class _Fields(Parameters, forbid_unknown_fields=True):
 
 
 class LLM:
-    """Loads a model directory or a Hub id. Each keyword sets `option.<keyword>`, over any serving.properties.
+    """Loads whatever `headrace serve` takes. Each keyword sets `option.<keyword>`, over any serving.properties.
 
     Threads may share it. Their requests run in one batch.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        model_dir = Path(model).expanduser().absolute() if Path(model).expanduser().is_dir() else None
-        entries = [] if model_dir else [Setting("option.model_id", str(model), "LLM()")]
-        if model_dir and (model_dir / "serving.properties").exists():
-            entries = read_properties(model_dir / "serving.properties")
         keywords = [
             Setting(f"option.{key}", str(value), "LLM()") for key, value in options.items() if value is not None
         ]
-        settings = Settings(entries + keywords)
         for warning in Settings(keywords).warnings():
             raise ConfigError(warning)
-        self._generator = Generator(load_runner(prepare(model_dir, settings, num_workers=1), settings))
+        model_dir, settings = open_model(os.fspath(model), [], keywords)
+        settings.check()
+        if entry := find_entry(model_dir, settings):
+            raise ConfigError(f"{entry.target}: a handler runs only in the server")
+        plan = choose_backend(find_weights(model_dir, settings), settings, share_out(settings))
+        self._generator = Generator(load_runner(plan, settings))
         self._request_ids = itertools.count()
         self._failures: dict[int, str] = {}
         self._abandoned: list[int] = []

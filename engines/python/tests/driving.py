@@ -1,17 +1,24 @@
 """Drives runners and engines in tests."""
 
+import json
 import random
 from pathlib import Path
 
 import numpy as np
 
 from headrace.backends import load_runner
-from headrace.backends.prepare import prepare
+from headrace.backends.choice import choose_backend
+from headrace.backends.machine import share_out
+from headrace.backends.weights import find_weights
 from headrace.contracts.events import TokenSampled
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
 from headrace.engine.sampler import Sampler
+from headrace.text.generator import Generator
+from headrace.worker.formatting import unformatted
+from headrace.worker.frames import Head, Submit
+from headrace.worker.jobs import Jobs
 
 
 def settings_of(**options):
@@ -20,7 +27,8 @@ def settings_of(**options):
 
 def load(source, **options):
     settings = settings_of(**options) if isinstance(source, Path) else settings_of(model_id=source, **options)
-    return load_runner(prepare(source if isinstance(source, Path) else None, settings, 1), settings)
+    weights_dir = find_weights(source if isinstance(source, Path) else None, settings)
+    return load_runner(choose_backend(weights_dir, settings, share_out(settings)), settings)
 
 
 def engine_of(runner):
@@ -52,6 +60,28 @@ def run(engine, *requests):
         for event in engine.step():
             events[event.request_id].append(event)
     return list(events.values())
+
+
+def submit_of(body, request_id=1, route="/invocations", headers=None):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return Submit(request_id, route, "", headers or {}, data, 1, "id", 2)
+
+
+def responses_of(frames):
+    """The status and the body of each request, by its id."""
+    bodies = {each.request_id: b"" for each in frames}
+    for each in frames:
+        bodies[each.request_id] += getattr(each, "data", b"")
+    return {each.request_id: (each.status, bodies[each.request_id]) for each in frames if isinstance(each, Head)}
+
+
+def respond(runner, settings, body, formatter=unformatted):
+    """What the generation service would send."""
+    jobs = Jobs(Generator(runner), "tiny", settings, formatter)
+    frames = jobs.start([jobs.parse(submit_of(body))])
+    while not jobs.is_idle:
+        frames += jobs.step()
+    return responses_of(frames)[1]
 
 
 def tokens_of(events, choice=0):

@@ -6,24 +6,25 @@ from typing import get_args
 import msgspec
 import pytest
 
-from headrace.contracts.plan import LoadPlan
+from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.worker import frames
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
-PLAN = LoadPlan("/models/tiny", "native", 2, 8_000_000_000, 0.25)
+PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3)
+DEVICE = Device("gpu", (2, 3))
+SUBMIT = frames.Submit(5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000)
 FRAMES = [
-    frames.Prepare(1, None, SETTINGS, 2, 3),
-    frames.Load(1, "tiny", SETTINGS, PLAN),
-    frames.Submit(
-        5_000_000_000, "/invocations", {"stream": "true"}, {"accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000
-    ),
+    frames.Prepare(2, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(2, "tiny", None, PLAN, DEVICE, 2),
+    SUBMIT,
+    frames.Batch([SUBMIT]),
     frames.Cancel(7),
-    frames.Prepared(PLAN),
-    frames.Ready(32, 8192),
-    frames.LoadFailed("No such 🦒"),
-    frames.Head(7, 200, {"content-type": "text/event-stream"}, b"lost\n"),
+    frames.Prepared(PLAN, PoolPlan("python", {"A": "1"}, [DEVICE], 1, 2, 3, 4, 5, 6, 7, 8, 9, None)),
+    frames.Ready(32, None, True),
+    frames.LoadFailed("No such 🦒", "MISSING"),
+    frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, b"lost\n"),
     frames.Chunk(7, b"\x00\xff"),
     frames.End(7, 300, 256, 12),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5),
@@ -49,4 +50,4 @@ def test_a_stream_that_closes_inside_a_frame_has_ended():
 
 def test_a_frame_of_the_other_direction_is_an_error():
     with pytest.raises(msgspec.ValidationError):
-        frames.read(io.BytesIO(frames.encode(frames.Ready(1, 1))), frames.ToWorker)
+        frames.read(io.BytesIO(frames.encode(frames.Ready(1, 1, False))), frames.ToWorker)

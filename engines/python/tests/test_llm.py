@@ -89,10 +89,10 @@ def test_numpy_numbers_are_numbers(llm):
     ("options", "message"),
     [
         ({"quantise": "int8"}, "Did you mean option.quantize"),
-        ({"entryPoint": "handler.py"}, "custom handlers are not supported"),
+        ({"entryPoint": "my_handler"}, "a handler runs only in the server"),
         ({"enable_lora": True}, "option.enable_lora=True"),
         ({"model_id": "config.json"}, "that is a file"),
-        ({"model_id": '"a/b" # small'}, "part of the value"),
+        ({"model_id": '"a b" # small'}, "model_id=a b: there is no such folder"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_stops_the_load(tiny_llama, options, message):
@@ -101,5 +101,5 @@ def test_an_option_that_cannot_be_honoured_stops_the_load(tiny_llama, options, m
 
 
 def test_a_missing_model_is_a_config_error(tmp_path):
-    with pytest.raises(headrace.ConfigError, match="there is no such folder"):
+    with pytest.raises(headrace.ConfigError, match="there is no such file or folder"):
         headrace.LLM(tmp_path / "absent")

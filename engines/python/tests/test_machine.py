@@ -3,11 +3,10 @@ import os
 import pytest
 
 from driving import settings_of
-from headrace.backends.machine import allowed_cpus, available_memory_bytes
-from headrace.backends.prepare import prepare
+from headrace.backends.machine import allowed_cpus, available_memory_bytes, share_out
 from headrace.backends.sizing import paged_capabilities
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import LoadPlan
+from headrace.contracts.plan import Share
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box\n",
@@ -38,18 +37,18 @@ def test_without_control_groups_the_affinity_mask_counts(tmp_path):
     assert allowed_cpus(tmp_path) == len(os.sched_getaffinity(0))
 
 
-def test_workers_share_the_cpus_unless_the_count_is_set(tiny_llama):
-    assert prepare(tiny_llama, settings_of(), num_workers=allowed_cpus()).num_threads == 1
-    assert prepare(tiny_llama, settings_of(num_cores=5), num_workers=2).num_threads == 5
+def test_workers_share_the_cpus_unless_the_count_is_set():
+    assert share_out(settings_of(), num_workers=allowed_cpus()).num_threads == 1
+    assert share_out(settings_of(num_cores=5), num_workers=2).num_threads == 5
 
 
 def size(spare_bytes, token_bytes=1000, **options):
-    plan = LoadPlan("", "native", 1, memory_bytes=1000 + spare_bytes, cache_share=0.5)
-    return paged_capabilities(plan, settings_of(**options), 8192, 16, token_bytes, weight_bytes=1000)
+    share = Share(1, memory_bytes=1000 + spare_bytes, cache_share=0.5)
+    return paged_capabilities(share, settings_of(**options), 8192, 16, token_bytes, weight_bytes=1000)
 
 
-def test_the_models_of_one_server_share_half_the_spare_memory(tiny_llama):
-    assert prepare(tiny_llama, settings_of(), num_workers=1, num_models=4).cache_share == 1 / 8
+def test_the_models_of_one_server_share_half_the_spare_memory():
+    assert share_out(settings_of(), num_workers=1, num_models=4).cache_share == 1 / 8
 
 
 def test_old_prefixes_get_a_small_allowance_unless_the_size_is_set():

@@ -33,7 +33,7 @@ def runner(tiny_llama):
 
 def answer(runner, route, body, steps=None):
     """The bytes after each step, and the steps' events. Given `steps`, those stand in for the engine's."""
-    call, generator = Call(route, {}, {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
+    call, generator = Call(route, "", {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
     parsed = dialect_of(call).parse(call, settings_of())
     job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5))
     generator.start(job.transcript)

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 from driving import settings_of
+from headrace.cli.launch import SERVER_DECLARATIONS
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
-from headrace.contracts.settings import DECLARATIONS, Settings
+from headrace.contracts.settings import DECLARATIONS, Setting, Settings
 
 ROOT = Path(__file__).parents[3]
-SAMPLES = json.loads((ROOT / "tests/samples/properties.json").read_bytes())
+SAMPLES = json.loads(Path(__file__).with_name("properties.json").read_bytes())
 
 
 def write(sample, folder):
@@ -30,7 +31,7 @@ def test_a_file_as_people_save_it_gives_the_clean_values(sample, tmp_path):
 def test_an_unreadable_file_is_refused_with_its_cause(sample, tmp_path):
     file = write(sample, tmp_path)
     with pytest.raises(ConfigError) as caught:
-        Settings(read_properties(file))
+        Settings(read_properties(file)).check()
     assert str(caught.value) == f"{file}: {sample['error']}"
 
 
@@ -41,9 +42,23 @@ def test_an_unknown_key_warns_and_suggests_the_nearest():
     ]
 
 
-def test_the_manual_has_the_table_that_the_declarations_give():
+def test_a_handlers_own_keys_warn_only_of_likely_slips():
+    assert list(settings_of(modelid="a", colour="red", greeting='"hi" # short').warnings(has_handler=True)) == [
+        "test: option.modelid is not a setting of Headrace. Did you mean option.model_id?",
+        "test: the handler gets option.greeting as it is written, with its quotes or its comment.",
+    ]
+
+
+def test_a_devices_key_wins_over_the_plain_one_of_its_own_rank_only():
+    file = [Setting("gpu.minWorkers", "3", "file"), Setting("minWorkers", "2", "file")]
+    assert [Settings(file).on(kind)["minWorkers"] for kind in ("gpu", "cpu")] == [3, 2]
+    assert Settings([*file, Setting("min_worker", "4", "call")]).on("gpu")["minWorkers"] == 4
+
+
+@pytest.mark.parametrize("declarations", [DECLARATIONS, SERVER_DECLARATIONS], ids=["model", "server"])
+def test_the_manual_has_the_table_that_the_declarations_give(declarations):
     rows = []
-    for each in DECLARATIONS:
+    for each in declarations:
         names = ", ".join(f"`{name}`" for name in (each["key"], *each.get("aliases", ())))
         values = ", ".join(f"`{choice}`" for choice in each.get("choices", ())) or each["type"]
         default = f"`{each['default']}`" if "default" in each else ""

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
+from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.events import ScoredToken
+from headrace.contracts.settings import Settings
 from headrace.text.chat import render_chat
 from headrace.text.decoder import Decoder
 from headrace.text.request import Chat
@@ -16,7 +17,7 @@ TURNS = "{% for m in messages %}BODY[{{ m.role }}]{{ m.content }}{% endfor %}"
 
 
 def tokenizer_of(source):
-    return PretrainedTokenizer(str(source), None, trust_remote_code=False)
+    return load_tokenizer(str(source), None, Settings())
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace.contracts.plan import Device
 from headrace.worker import frames
 from headrace.worker.frames import (
     PROTOCOL_VERSION,
@@ -63,19 +64,19 @@ def a_worker(first_frame):
 
 @pytest.fixture(scope="module")
 def load_frame(tiny_llama):
-    with a_worker(Prepare(PROTOCOL_VERSION, str(tiny_llama), [], 1, 1)) as frontend:
-        return Load(PROTOCOL_VERSION, "tiny", [], frontend.receive().plan)
+    with a_worker(Prepare(PROTOCOL_VERSION, "tiny", str(tiny_llama), [], [], 1)) as frontend:
+        return Load(PROTOCOL_VERSION, "tiny", None, frontend.receive().plan, Device(), 1)
 
 
 @pytest.fixture(scope="module")
 def frontend(load_frame):
     with a_worker(load_frame) as frontend:
-        assert frontend.receive() == Ready(capacity=32, max_model_len=256)
+        assert frontend.receive() == Ready(capacity=32, max_model_len=256, takes_batches=False)
         yield frontend
 
 
 def submit(request_id, **body):
-    return Submit(request_id, "/v1/completions", {}, {}, json.dumps({"ignore_eos": True, **body}).encode(), 1, "id", 2)
+    return Submit(request_id, "/v1/completions", "", {}, json.dumps({"ignore_eos": True, **body}).encode(), 1, "id", 2)
 
 
 def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
@@ -109,5 +110,7 @@ def test_a_worker_exits_when_its_socket_closes_even_while_it_loads(load_frame):
 
 
 def test_another_protocol_version_is_refused():
-    with a_worker(Prepare(PROTOCOL_VERSION + 1, None, [], 1, 1)) as frontend:
-        assert frontend.receive() == LoadFailed("The frontend and the worker are from different releases of Headrace.")
+    with a_worker(Prepare(PROTOCOL_VERSION + 1, "m", "m", [], [], 1)) as frontend:
+        assert frontend.receive() == LoadFailed(
+            "The frontend and the worker are from different releases of Headrace.", "OTHER"
+        )

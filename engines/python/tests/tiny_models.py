@@ -6,7 +6,7 @@ import pydoc_data.topics
 import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -37,6 +37,23 @@ def save_model(directory, model_type="llama", dtype=torch.float32, shard_size="1
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * 0.15
     model.to(dtype).save_pretrained(directory, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(directory)
+    return directory
+
+
+def save_encoder_decoder(directory, model_type):
+    shape = {"vocab_size": VOCAB_SIZE, "d_model": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0, "forced_eos_token_id": None}
+    own = {"d_ff": 64, "num_decoder_layers": 2, "task_specific_params": {"summarization": {"prefix": "sum: "}}}
+    if model_type == "bart":
+        own = {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.5, "max_position_embeddings": 64}
+    torch.manual_seed(0)
+    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **shape, **ids, **own))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.15
+    model.generation_config.forced_bos_token_id = 7 if model_type == "bart" else None
+    model.save_pretrained(directory)
     byte_tokenizer().save_pretrained(directory)
     return directory
 

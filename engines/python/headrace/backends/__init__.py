@@ -1,6 +1,8 @@
 """Loads the backend that a plan names. Each one turns a batch of tokens into logits, and keeps the keys and values."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -18,8 +20,15 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
     module = import_module(f"{__name__}.{plan.backend}.loader")
-    try:
+    with blaming(plan.weights_dir):
         runner: Runner = module.load(plan, settings)
-    except (OSError, ValueError, ImportError) as error:  # How the libraries report files that they cannot use.
-        raise ConfigError(f"{plan.weights_dir}: {' '.join(str(error).split())}") from error
     return runner
+
+
+@contextmanager
+def blaming(weights_dir: str) -> Iterator[None]:
+    """Turns the libraries' ways of reporting files that they cannot use into one plain message."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise ConfigError(f"{weights_dir}: {' '.join(str(error).split())}") from error

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig
 
 from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -19,31 +20,44 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def load_tokenizer(directory: str, config: Any, settings: Settings) -> "PretrainedTokenizer":
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=settings["option.trust_remote_code"])
+    except ValueError as error:
+        raise ValueError(f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}") from error
+    # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
+    if template := settings["option.chat_template"]:
+        tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8-sig")
+    has_file = (Path(directory) / "generation_config.json").exists()
+    # T5 is told its task by words before the text.
+    prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
+    ends = listed_end_tokens(GenerationConfig.from_pretrained(directory) if has_file else config)
+    return PretrainedTokenizer(tokenizer, ends, prefix)
+
+
+def listed_end_tokens(config: Any) -> tuple[int, ...]:
+    listed = getattr(config, "eos_token_id", None)
+    return tuple(each for each in (listed if isinstance(listed, list) else [listed]) if each is not None)
+
+
 class PretrainedTokenizer:
-    def __init__(self, directory: str, config: Any, trust_remote_code: bool) -> None:
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(directory, trust_remote_code=trust_remote_code)
-        except ValueError as error:
-            raise ValueError(
-                f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}"
-            ) from error
-        # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
-        if not self.encode("a", add_special_tokens=False):
-            raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
-        has_file = (Path(directory) / "generation_config.json").exists()
-        listed = getattr(GenerationConfig.from_pretrained(directory) if has_file else config, "eos_token_id", None)
-        ends = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        self.end_token_ids = frozenset(each for each in ends if each is not None)
-        added = (number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special)
-        self.special_token_ids = frozenset([*self._tokenizer.all_special_ids, *added])
-        self.max_token_chars = max(map(len, self._tokenizer.get_vocab()))
+    def __init__(self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "") -> None:
+        self.pretrained = tokenizer
+        self.end_token_ids = frozenset(each for each in (tokenizer.eos_token_id, *end_token_ids) if each is not None)
+        added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may bring a release from before it.
+        special = (number for number, token in added.items() if getattr(token, "special", False))
+        self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
+        self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        self._prefix = prefix
         self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.pretrained.encode(self._prefix + text, add_special_tokens=add_special_tokens, verbose=False))
 
     def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
-        piece = self._tokenizer.convert_ids_to_tokens(token_id) or ""  # A model may have more rows than tokens.
+        piece = self.pretrained.convert_ids_to_tokens(token_id) or ""  # A model may have more rows than tokens.
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         alone = self._decode(token_id)
@@ -55,12 +69,12 @@ class PretrainedTokenizer:
         return self._decode(previous_id, token_id)[len(self._decode(previous_id)) :].encode()
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        if not self._tokenizer.chat_template:
+        if not self.pretrained.chat_template:
             raise InvalidRequestError("This model has no chat template: send a prompt, not `messages`.", "messages")
         try:
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **variables))
+            return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(f"The chat template refused `messages`: {error}", "messages") from error
 
     def _decode_uncached(self, *token_ids: int) -> str:
-        return str(self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+        return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import LoadPlan
+from headrace.contracts.errors import NoMemoryError
+from headrace.contracts.plan import Share
 from headrace.contracts.runner import Capabilities
 from headrace.contracts.settings import Settings
 
@@ -32,10 +32,10 @@ def step_budget(settings: Settings) -> int:
 
 
 def paged_capabilities(
-    plan: LoadPlan, settings: Settings, max_model_len: int, block_size: int, token_bytes: int, weight_bytes: int
+    share: Share, settings: Settings, max_model_len: int, block_size: int, token_bytes: int, weight_bytes: int
 ) -> Capabilities:
     """`token_bytes` is one token's keys and values."""
-    spare_bytes = plan.memory_bytes - weight_bytes
+    spare_bytes = share.memory_bytes - weight_bytes
     max_sequences = settings["option.max_rolling_batch_size"]
     if wanted := settings["option.max_batch_total_tokens"]:
         if wanted * token_bytes > spare_bytes:
@@ -45,11 +45,11 @@ def paged_capabilities(
             raise settings.error("option.max_batch_total_tokens", problem)
         num_blocks = max_idle_blocks = -(-wanted // block_size)
     else:
-        affordable = int(spare_bytes * plan.cache_share) // (token_bytes * block_size)
+        affordable = int(spare_bytes * share.cache_share) // (token_bytes * block_size)
         num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
         max_idle_blocks = max(_MIN_IDLE_BYTES, weight_bytes // 2) // (token_bytes * block_size)
     if num_blocks < 1:
-        raise ConfigError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
+        raise NoMemoryError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
     num_tokens = num_blocks * block_size
     if num_tokens < max_model_len:
         if settings[_LENGTH]:

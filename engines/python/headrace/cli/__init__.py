@@ -1,13 +1,29 @@
-"""The `headrace` command."""
+"""The `headrace` command, and `djl-serving` as another name for `headrace serve`."""
+
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from headrace.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command(no_args_is_help=True)(serve)
+_CONTEXT = {"help_option_names": ["-h", "--help"]}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, context_settings=_CONTEXT)
+app.command()(serve)
+
+djl_serving = typer.Typer(add_completion=False)
+djl_serving.command(context_settings=_CONTEXT)(serve)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(version("headrace"))
+        raise typer.Exit
 
 
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """A server for language models."""

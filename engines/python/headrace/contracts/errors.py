@@ -9,6 +9,14 @@ class ConfigError(HeadraceError):
     """The model cannot load. The message is complete: it needs no traceback."""
 
 
+class NoModelError(ConfigError):
+    """There is nothing at the place that was named."""
+
+
+class NoMemoryError(ConfigError):
+    """Memory ran out, so the same might succeed once another model has gone."""
+
+
 class InvalidRequestError(HeadraceError):
     """The request is refused before it runs."""
 
@@ -19,6 +27,10 @@ class InvalidRequestError(HeadraceError):
 
 class ContextLengthError(InvalidRequestError):
     """The prompt, or the prompt with its answer, is longer than the model's context."""
+
+
+class UntranslatableError(InvalidRequestError):
+    """A bad request for a task that DJL runs inside its JVM, whose clients expect another status."""
 
 
 class GenerationError(HeadraceError):

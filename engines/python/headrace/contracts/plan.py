@@ -1,12 +1,62 @@
-"""What preparation decides about a model before any worker loads it."""
+"""What is decided about a model before it is loaded."""
 
 from dataclasses import dataclass
+
+from headrace.contracts.settings import Setting
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """Where one copy of a model lies."""
+
+    kind: str = "cpu"
+    ids: tuple[int, ...] = ()  # Among the GPUs that the server sees.
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPlan:
+    """What every worker loads."""
+
+    model_dir: str | None
+    settings: list[Setting]
+    memory_bytes: int  # Available before any of them started.
+    num_models: int  # On this server.
+
+
+@dataclass(frozen=True, slots=True)
+class PoolPlan:
+    """The settings that the frontend acts on."""
+
+    python: str
+    environment: dict[str, str]
+    devices: list[Device]
+    min_workers: int  # These two are for each device.
+    max_workers: int
+    queue_size: int
+    batch_size: int
+    batch_delay_millis: int
+    idle_seconds: int
+    predict_seconds: int
+    load_seconds: int
+    retry_threshold: int
+    served_name: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One worker's part of the machine."""
+
+    num_threads: int
+    memory_bytes: int
+    cache_share: float  # Of the memory that the weights leave.
+    device: str = "cpu"  # As a `device_map` of `transformers`: "cpu", "cuda:0", or "auto" for every visible GPU.
 
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
+    """What a backend loads."""
+
     weights_dir: str
     backend: str
-    num_threads: int  # This and the memory are one worker's share.
-    memory_bytes: int
-    cache_share: float  # Of the memory that the weights leave.
+    quantizes: bool
+    share: Share

@@ -1,4 +1,4 @@
-"""Reads serving.properties, for when Python runs without the frontend."""
+"""Reads a file in Java's properties syntax."""
 
 from pathlib import Path
 
@@ -15,4 +15,6 @@ def read_properties(file: Path) -> list[Setting]:
         raise ConfigError(f"{file}: the file is not UTF-8 text; save it as UTF-8") from error
     except javaproperties.InvalidUEscapeError as error:
         raise ConfigError(f"{file}: \\u must be followed by four hex digits; write a backslash as \\\\") from error
+    except OSError as error:
+        raise ConfigError(f"{file}: cannot be read: {error.strerror}") from error
     return [Setting(key, value, str(file)) for key, value in pairs]

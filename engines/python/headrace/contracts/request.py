@@ -12,6 +12,7 @@ class Sampling:
     repetition_penalty: float = 1.0  # On tokens of the prompt and of the output.
     frequency_penalty: float = 0.0  # This one and the next count the output only.
     presence_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0  # No run of this many tokens comes twice.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -33,6 +34,7 @@ class Request:
     end_token_ids: frozenset[int] = frozenset()
     num_alternatives: int | None = None  # None asks for no log-probabilities, 0 for the chosen token's alone.
     scores_prompt: bool = False
+    sources: tuple[tuple[int, ...], ...] = ()  # What an encoder reads, for each prompt. The prompts are its decoder's.
 
     @property
     def num_choices(self) -> int:

@@ -23,6 +23,7 @@ class Chunk:
     start: int
     block_ids: Sequence[int]
     num_logits: int  # Logits are wanted for this many of the last tokens.
+    source: Sequence[int] = ()  # What the encoder reads, if the model has one.
 
     @property
     def end(self) -> int:
@@ -47,6 +48,8 @@ class Capabilities:
     max_idle_blocks: int = 0  # No more memory is touched while this many blocks hold only old prefixes.
     splits_prompts: bool = True
     mixes_prompts_with_decoding: bool = True
+    scores_prompts: bool = True
+    decoder_prompt: tuple[int, ...] = ()  # If the model has an encoder, that reads the prompt, and answers start so.
 
 
 class Runner(Protocol):

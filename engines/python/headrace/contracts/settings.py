@@ -1,17 +1,23 @@
-"""Gives a model's settings their types, as settings.json declares them."""
+"""Gives settings their types, as a settings.json declares them."""
 
+import ast
 import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
 from headrace.contracts.errors import ConfigError
 
-DECLARATIONS: list[dict[str, Any]] = json.loads(files(__package__).joinpath("settings.json").read_bytes())
-_BY_NAME = {name.lower(): each for each in DECLARATIONS for name in (each["key"], *each.get("aliases", ()))}
+Declarations = list[dict[str, Any]]
+
+DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())
+# Java's syntax has neither quotes nor comments after a value, but people write both.
+_DECORATED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|(.*?))(?:(?:^|\s+)#.*)?""", re.DOTALL)
+_AS_WRITTEN = ("verbatim", "list")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,48 +30,109 @@ class Setting:
 
 
 class Settings:
-    """Validated settings. Of two entries for one key the later wins, and an empty value means the default."""
+    """Of two entries for one key the later wins, and an empty value means the default.
 
-    def __init__(self, entries: Iterable[Setting] = ()) -> None:
-        self._entries: dict[str, Setting] = {}
+    A value is checked when it is read, because a handler may give a key a meaning of its own.
+    """
+
+    def __init__(self, entries: Iterable[Setting] = (), declarations: Declarations = DECLARATIONS) -> None:
+        self._declarations = {each["key"]: each for each in declarations}
+        self._keys = {
+            (prefix + name).lower(): prefix + each["key"]
+            for each in declarations
+            for name in (each["key"], *each.get("aliases", ()))
+            for prefix in (("", "cpu.", "gpu.") if each.get("by_device") else ("",))
+        }
+        self._values: dict[str, Any] = {}
+        self.entries: dict[str, Setting] = {}  # By the key's declared spelling, lowest rank first.
         for entry in entries:
-            name = entry.key.strip()
-            key = _BY_NAME[name.lower()]["key"] if name.lower() in _BY_NAME else name
-            self._entries[key] = Setting(name, entry.value.strip(), entry.source)
-        self._values = {each["key"]: self._read(each) for each in DECLARATIONS}
+            name, value = entry.key.strip(), entry.value.strip()
+            key = self._keys.get(name.lower(), name)
+            if self.knows(name) and self._declarations.get(key, {}).get("type") not in _AS_WRITTEN:
+                value = _undecorated(value)
+            self.entries.pop(key, None)
+            self.entries[key] = Setting(name, value, entry.source)
 
     def __getitem__(self, key: str) -> Any:
         """The typed value of a declared key, or None if it has neither a value nor a default."""
+        if key not in self._values:
+            self._values[key] = self._read(self._declarations[key])
         return self._values[key]
+
+    def knows(self, name: str) -> bool:
+        return name.lower() in self._keys
+
+    def check(self) -> None:
+        """Raises for any value that cannot be read."""
+        for key in self._declarations:
+            self[key]
+
+    def with_value(self, key: str, value: str) -> "Settings":
+        """For what has been worked out from the user's own value, whose spelling and source it keeps."""
+        entry = replace(self.entries.get(key, Setting(key, "", "the model's files")), value=value)
+        return Settings([*self.entries.values(), entry])
+
+    def on(self, device_kind: str) -> "Settings":
+        """With `gpu.minWorkers` in the place of `minWorkers`, and so on, among the entries of one source."""
+        sources = [each.source for each in self.entries.values()]
+        prefix = device_kind + "."
+        ranked = sorted(self.entries.items(), key=lambda each: (sources.index(each[1].source), prefix in each[0]))
+        return Settings(
+            replace(e, key=key.removeprefix(prefix)) if prefix in key and self.knows(key) else e for key, e in ranked
+        )
 
     def error(self, key: str, problem: str) -> ConfigError:
         """An error that names the source, key and value at fault."""
-        entry = self._entries.get(key)
+        entry = self.entries.get(key)
         return ConfigError(f"{entry.source}: {entry.key}={entry.value}: {problem}" if entry else f"{key}: {problem}")
 
-    def warnings(self) -> Iterator[str]:
-        """One message for each key that nothing reads."""
-        for key, entry in self._entries.items():
-            if key not in self._values:
-                # Without their shared prefix, or every option would be near every other.
-                names = {name.removeprefix("option."): each["key"] for name, each in _BY_NAME.items()}
-                near = difflib.get_close_matches(key.lower().removeprefix("option."), names, n=1, cutoff=0.85)
+    def warnings(self, has_handler: bool = False) -> Iterator[str]:
+        """One message for each key that nothing reads. A handler may read any, so there only for likely slips."""
+        # Without their shared prefix, or every option would be near every other.
+        names = {name.removeprefix("option."): key for name, key in self._keys.items()}
+        for key, entry in self.entries.items():
+            if self.knows(key):
+                continue
+            near = difflib.get_close_matches(key.lower().removeprefix("option."), names, n=1, cutoff=0.85)
+            if near or not has_handler:
                 hint = f" Did you mean {names[near[0]]}?" if near else ""
                 yield f"{entry.source}: {key} is not a setting of Headrace.{hint}"
+            if has_handler and _undecorated(entry.value) != entry.value:
+                yield f"{entry.source}: the handler gets {key} as it is written, with its quotes or its comment."
 
     def _read(self, declaration: dict[str, Any]) -> Any:
-        key = declaration["key"]
-        entry = self._entries.get(key)
+        key, kind = declaration["key"], declaration["type"]
+        entry = self.entries.get(key)
         text = entry.value if entry and entry.value else declaration.get("default")
-        if text is None or declaration["type"] == "text":
+        if text is None or kind in ("text", "verbatim"):
             return text
+        if kind == "list":
+            return self._read_list(key, text)
         word = text.lower()
-        if declaration["type"] == "count":
-            if not re.fullmatch(r"0*[1-9][0-9]{0,8}", word):
-                raise self.error(key, "expected a whole number from 1 to 999999999")
+        if kind == "word":
+            if not re.fullmatch(r"[\w*;,. -]+", word):
+                raise self.error(key, "expected a plain word")
+            return word
+        if kind in ("count", "amount"):
+            least = int(kind == "count")
+            if not re.fullmatch(r"0*[0-9]{1,9}", word) or int(word) < least:
+                raise self.error(key, f"expected a whole number from {least} to 999999999")
             return int(word)
         choices = declaration.get("choices", ["true", "false"])
         word = declaration.get("synonyms", {}).get(word, word)
         if word not in choices:
             raise self.error(key, f"expected one of {', '.join(choices)}")
-        return word == "true" if declaration["type"] == "flag" else word
+        return word == "true" if kind == "flag" else word
+
+    def _read_list(self, key: str, text: str) -> list[str]:
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text.replace("\n", "\\n"))  # The file's syntax has already turned \n into a break.
+            if isinstance(value, list) and all(isinstance(each, str) for each in value):
+                return value
+        raise self.error(key, 'expected a list of strings, such as ["a", "b"]')
+
+
+def _undecorated(value: str) -> str:
+    match = _DECORATED.fullmatch(value)
+    assert match
+    return next(group for group in match.groups() if group is not None).strip()

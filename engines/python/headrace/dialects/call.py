@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import Any, Protocol
+from urllib.parse import parse_qsl
 
 import msgspec
 
-from headrace.dialects.parsing import read_object
+from headrace.dialects.parsing import looks_like_json, read_object, read_text
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
 
@@ -18,8 +19,8 @@ class Call:
     """An HTTP request, with everything that its answer may depend on."""
 
     route: str
-    query: Mapping[str, str]
-    headers: Mapping[str, str]  # Names are in lower case.
+    query: str  # As it was in the URL.
+    headers: Mapping[str, str]
     body: bytes
     model_name: str
     answer_id: str
@@ -27,11 +28,17 @@ class Call:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
+        if self.header("content-type").lower().startswith("text/plain") and not looks_like_json(self.body):
+            return {"inputs": read_text(self.body)}
         return read_object(self.body)
+
+    def header(self, name: str) -> str:
+        """`name` is in lower case. Empty if there is no such header."""
+        return next((value for key, value in self.headers.items() if key.lower() == name), "")
 
     @property
     def asks_to_stream(self) -> bool:
-        return self.query.get("stream", "").lower() == "true"
+        return ("stream", "true") in parse_qsl(self.query.lower())
 
 
 class Framing(Enum):
@@ -40,6 +47,11 @@ class Framing(Enum):
     JSON = "application/json"
     LINES = "application/jsonlines"
     EVENTS = "text/event-stream"
+    UNSTATED = ""  # A user's formatter writes the body. An error is a line.
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"content-type": self.value} if self.value else {}
 
     def frame(self, value: Any) -> bytes:
         data = msgspec.json.encode(value)
@@ -48,7 +60,11 @@ class Framing(Enum):
         # JSON allows these line breaks raw, but clients that split with Unicode's rules would cut there.
         for character in ("\x85", "\u2028", "\u2029"):
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-        return data + b"\n" if self is Framing.LINES else b"data: " + data + b"\n\n"
+        return self.wrap(data)
+
+    def wrap(self, data: bytes) -> bytes:
+        """Makes it one event or line of a stream."""
+        return b"data: " + data + b"\n\n" if self is Framing.EVENTS else data + b"\n"
 
 
 class Answer(Protocol):
@@ -57,7 +73,7 @@ class Answer(Protocol):
     request: TextRequest
     framing: Framing
 
-    def progress(self, choice: Choice) -> bytes:
+    def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         """What to stream after each event. The choice has no pieces yet at its first. Unused under Framing.JSON."""
         ...
 

@@ -98,5 +98,5 @@ def token_label(token: Token) -> str:
 def _framing(call: Call, settings: Settings) -> Framing:
     """Outside /v1 a stream is JSON lines, as DJL's clients expect, unless the client or the model says otherwise."""
     configured = settings["option.output_formatter"] == "sse" or settings["option.tgi_compat"]
-    accepted = Framing.EVENTS.value in call.headers.get("accept", "").lower()
+    accepted = Framing.EVENTS.value in call.header("accept").lower()
     return Framing.EVENTS if call.route.startswith("/v1/") or configured or accepted else Framing.LINES

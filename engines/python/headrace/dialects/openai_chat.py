@@ -44,7 +44,7 @@ class ChatAnswer:
             num_alternatives=fields.top_logprobs if fields.logprobs or self._envelope.ranks_samples else None,
         )
 
-    def progress(self, choice: Choice) -> bytes:
+    def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         delta = {"content": choice.pieces[-1].text} if choice.pieces else {"role": "assistant", "content": ""}
         return self._envelope.chunk(
             {"index": choice.index, "delta": delta, **self._outcome(choice, choice.pieces[-1:])}

@@ -31,7 +31,7 @@ class TextAnswer:
         self._envelope = Envelope(call, fields, settings, "cmpl-", ("text_completion", "text_completion"))
         self.framing = self._envelope.framing
         self.request = fields.text_request(
-            _prompts(fields.prompt),
+            read_prompts(fields.prompt, "prompt"),
             prompt_field="prompt",
             **fields.length_limit(),
             default_max_tokens=16,
@@ -40,7 +40,7 @@ class TextAnswer:
             scores_prompt=fields.echo and fields.logprobs is not None,
         )
 
-    def progress(self, choice: Choice) -> bytes:
+    def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         echoes = self._fields.echo and not choice.pieces
         if not (echoes or choice.pieces or choice.finish):
             return b""
@@ -70,11 +70,11 @@ class TextAnswer:
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(choice)}
 
 
-def _prompts(given: str | list[Any]) -> list[Prompt]:
+def read_prompts(given: str | list[Any], field: str) -> list[Prompt]:
     if isinstance(given, str) or all(isinstance(each, int) for each in given):
         return [given]
     if any(isinstance(each, int) for each in given):
-        raise InvalidRequestError("`prompt` mixes token ids with whole prompts.", "prompt")
+        raise InvalidRequestError(f"`{field}` mixes token ids with whole prompts.", field)
     return given
 
 

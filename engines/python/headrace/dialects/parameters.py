@@ -42,6 +42,7 @@ class Parameters(Struct, kw_only=True):
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: dict[Any, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    no_repeat_ngram_size: Count = 0
     seed: int | None = None
     stop: Stops = []
     stop_token_ids: list[int] = []
@@ -58,6 +59,7 @@ class Parameters(Struct, kw_only=True):
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
             temperature=self.temperature,
             top_k=self.top_k if self.top_k > 0 else None,
             top_p=self.top_p,

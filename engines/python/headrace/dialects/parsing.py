@@ -14,14 +14,30 @@ T = TypeVar("T")
 _QUOTED_CHARACTERS = 80
 
 
-def read_object(body: bytes) -> dict[str, Any]:
+def looks_like_json(body: bytes) -> bool:
+    """Clients often send it under their default content type."""
+    return body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[{", b'["'))
+
+
+def read_text(body: bytes) -> str:
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"The body is not UTF-8 text: {error}") from error
+
+
+def read_json(body: bytes) -> Any:
     try:
         # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
         value = json.loads(body)
         msgspec.json.encode(value)  # Fails on half a surrogate pair, which is no text.
     except (ValueError, RecursionError, OverflowError) as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
+    return value
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    if not isinstance(value := read_json(body), dict):
         raise InvalidRequestError("The body must be a JSON object.")
     return value
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
-from headrace.dialects import lmi, openai
+from headrace.dialects import kserve, lmi, lmi_older, openai
 from headrace.dialects.call import Answer, Call
 from headrace.dialects.openai_chat import ChatAnswer
 from headrace.dialects.openai_text import TextAnswer
@@ -19,10 +19,21 @@ class Dialect:
     describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
 
 
-_LMI = Dialect(lmi.LmiAnswer, lmi.describe_error)
+def _refuse(call: Call, settings: Settings) -> Answer:
+    raise InvalidRequestError(
+        f"{call.model_name} generates text. Use /v1/completions, /v1/chat/completions or /invocations."
+    )
+
+
+_LMI = Dialect(lmi_older.answer_in_expected_form, lmi.describe_error)
 _TEXT = Dialect(TextAnswer, openai.describe_error)
 _CHAT = Dialect(ChatAnswer, openai.describe_error)
-_BY_ROUTE = {"/v1/completions": _TEXT, "/v1/chat/completions": _CHAT}
+_BY_ROUTE = {
+    "/v1/completions": _TEXT,
+    "/v1/chat/completions": _CHAT,
+    "/v1/embeddings": Dialect(_refuse, openai.describe_error),
+    kserve.ROUTE: Dialect(_refuse, kserve.describe_error),
+}
 _BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
 
 

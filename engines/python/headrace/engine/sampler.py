@@ -56,6 +56,9 @@ class Sampler:
         if (options.frequency_penalty or options.presence_penalty) and sequence.output_counts:
             counts = np.array(list(sequence.output_counts.values()), np.float32)
             row[list(sequence.output_counts)] -= counts * options.frequency_penalty + options.presence_penalty
+        if 0 < (size := options.no_repeat_ngram_size) <= len(sequence.token_ids):
+            runs = np.lib.stride_tricks.sliding_window_view(np.array(sequence.token_ids), size)
+            row[runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1]] = -_LARGEST  # Finite, in case no token is left.
         if sequence.num_output_tokens < request.min_tokens:
             row[list(request.end_token_ids)] = -np.inf
 

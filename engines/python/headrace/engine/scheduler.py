@@ -96,4 +96,4 @@ class Scheduler:
         num_logits = max(0, end - max(start, sequence.first_logit_position))
         sequence.num_computed_tokens = end
         self.ledger.publish(sequence)  # Now, so that the other samples of a prompt share it within this very step.
-        return sequence, Chunk(sequence.token_ids[start:end], start, sequence.block_ids, num_logits)
+        return sequence, Chunk(sequence.token_ids[start:end], start, sequence.block_ids, num_logits, sequence.source)

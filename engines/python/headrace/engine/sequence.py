@@ -17,6 +17,7 @@ class Sequence:
         self.choice = choice
         self.seed = (request.seed + sample_number * _SEED_STRIDE) % 2**64
         self.prompt = request.prompts[prompt_number]
+        self.source = request.sources[prompt_number] if request.sources else ()
         self.max_tokens = request.max_tokens[prompt_number]
         self.token_ids = list(self.prompt)
         self.output_counts: Counter[int] = Counter()

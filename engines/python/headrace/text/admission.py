@@ -11,6 +11,8 @@ from headrace.text.request import Chat, Prompt, TextRequest
 MAX_CHOICES = 1024
 MAX_PROMPT_LOGPROBS = 1_000_000
 
+_Rows = tuple[tuple[int, ...], ...]
+
 
 def admit(text: TextRequest, runner: Runner, request_id: int, default_seed: int) -> Request:
     """Safe to call from any thread."""
@@ -25,25 +27,40 @@ def admit(text: TextRequest, runner: Runner, request_id: int, default_seed: int)
         () if text.ignores_eos else (each for each in runner.tokenizer.end_token_ids if each < runner.vocab_size)
     )
     end_token_ids = frozenset([*model_ends, *text.stop_token_ids])
-    if text.min_tokens and len(end_token_ids) == runner.vocab_size:
+    if (text.min_tokens or text.min_length) and len(end_token_ids) == runner.vocab_size:
         raise InvalidRequestError("`stop_token_ids` leave no token for `min_tokens`.", "stop_token_ids")
-    prompts = tuple(_tokenise(prompt, text, runner) for prompt in text.prompts)
+    if text.scores_prompt and not runner.capabilities.scores_prompts:
+        raise InvalidRequestError(f"This model gives no log-probabilities of `{text.prompt_field}`.", text.prompt_field)
+    sources, prompts = _read_prompts(text, runner)
     num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_alternatives or 0))
     if text.scores_prompt and num_scores > MAX_PROMPT_LOGPROBS:
         message = f"Scoring `{text.prompt_field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
         raise InvalidRequestError(message, text.prompt_field)
+    max_tokens = tuple(_max_tokens(len(prompt), text, runner.capabilities.max_model_len) for prompt in prompts)
     return Request(
         id=request_id,
         prompts=prompts,
-        max_tokens=tuple(_max_tokens(len(prompt), text, runner.capabilities.max_model_len) for prompt in prompts),
+        sources=sources,
+        max_tokens=max_tokens,
         sampling=text.sampling,
         seed=default_seed if text.seed is None else text.seed,
         num_samples=text.num_samples,
-        min_tokens=text.min_tokens,
+        min_tokens=max(text.min_tokens, text.min_length - max(map(len, prompts))),
         end_token_ids=end_token_ids,
         num_alternatives=text.num_alternatives,
         scores_prompt=text.scores_prompt,
     )
+
+
+def _read_prompts(text: TextRequest, runner: Runner) -> tuple[_Rows, _Rows]:
+    """What the encoder reads, if there is one, and what the decoder continues."""
+    rows = tuple(_tokenise(prompt, text, runner) for prompt in text.prompts)
+    start, limit, field = runner.capabilities.decoder_prompt, runner.capabilities.max_model_len, text.prompt_field
+    if not start:
+        return (), rows
+    if (longest := max(map(len, rows))) > limit:
+        raise ContextLengthError(f"The {longest} tokens in `{field}` exceed context limit {limit}.", field)
+    return rows, (start,) * len(rows)
 
 
 def _tokenise(prompt: Prompt, text: TextRequest, runner: Runner) -> tuple[int, ...]:
@@ -70,7 +87,11 @@ def _max_tokens(num_prompt_tokens: int, text: TextRequest, limit: int) -> int:
     if text.max_tokens is not None and text.max_tokens > room:
         message = f"{prompt} and the {text.max_tokens} of `{text.max_tokens_field}` exceed context limit {limit}."
         raise ContextLengthError(message, text.max_tokens_field)
-    default = min(room, max(text.default_max_tokens or room, text.min_tokens))
+    default = min(room, max(text.default_max_tokens or room, text.min_tokens, text.min_length - num_prompt_tokens))
+    if text.max_tokens is None and text.max_length is not None:
+        default = min(room, text.max_length - num_prompt_tokens)
+        if default < 1:
+            raise InvalidRequestError(f"{prompt} leave no room within `max_length` {text.max_length}.", "max_length")
     max_tokens = default if text.max_tokens is None else text.max_tokens
     if text.min_tokens > max_tokens:
         raise InvalidRequestError(

@@ -26,6 +26,8 @@ class TextRequest:
     max_tokens_field: str
     max_tokens: int | None = None  # Refused if it does not fit.
     default_max_tokens: int | None = None  # Shortened to fit. None is all the room left.
+    max_length: int | None = None  # These two count the prompt too, as in `transformers`. `max_tokens` wins.
+    min_length: int = 0
     sampling: Sampling = field(default_factory=Sampling)
     seed: int | None = None
     num_samples: int = 1

@@ -1,6 +1,6 @@
 """Builds the text of a request's answers from the engine's events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,14 +56,17 @@ class PromptText:
 class Choice:
     """One answer so far."""
 
-    def __init__(self, index: int, prompt: PromptText, text: TextRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, prompt: PromptText, text: TextRequest, tokenizer: Tokenizer, continues: bool
+    ) -> None:
         self.index = index
         self.prompt = prompt
+        self.continues_prompt = continues  # An encoder-decoder's answer is a text of its own.
         self.pieces: list[Piece] = []
         self.finish: Finish | None = None
         self.num_cached_tokens = 0
         self._request = text
-        self._decoder = Decoder(tokenizer, prompt.token_ids[-1])
+        self._decoder = Decoder(tokenizer, prompt.token_ids[-1] if continues else None)
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
 
@@ -98,10 +101,11 @@ class Transcript:
 
     def __init__(self, text: TextRequest, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
-        pairs = zip(text.prompts, request.prompts, strict=True)
+        pairs = zip(text.prompts, request.sources or request.prompts, strict=True)
         prompts = [PromptText(given, token_ids, tokenizer, text.skips_special_tokens) for given, token_ids in pairs]
         self.choices = [
-            Choice(n, prompts[n // request.num_samples], text, tokenizer) for n in range(request.num_choices)
+            Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources)
+            for n in range(request.num_choices)
         ]
 
     @property
@@ -110,11 +114,18 @@ class Transcript:
 
     @property
     def num_prompt_tokens(self) -> int:
-        return sum(map(len, self.request.prompts))
+        return sum(map(len, self.request.sources or self.request.prompts))
 
     @property
     def num_generated_tokens(self) -> int:
         return sum(len(choice.pieces) for choice in self.choices)
+
+    def completed_steps(self, changed: Choice) -> Iterator[list[str]]:
+        """The texts, one for each choice, of the positions that every choice has passed since `changed` grew."""
+        others = [len(each.pieces) for each in self.choices if not each.finish and each is not changed]
+        longest, length = max(len(each.pieces) for each in self.choices), len(changed.pieces)
+        for step in range(min([*others, max(0, length - 1)]), min([*others, longest if changed.finish else length])):
+            yield [each.pieces[step].text if step < len(each.pieces) else "" for each in self.choices]
 
     def by_prompt(self) -> list[list[Choice]]:
         size = self.request.num_samples

@@ -5,14 +5,18 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import NoReturn
+from importlib import import_module
+from typing import TYPE_CHECKING, NoReturn
 
-from headrace.contracts.errors import ConfigError
-from headrace.contracts.settings import Settings
+from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.loading.memory import is_out_of_memory
+from headrace.loading.prepare import prepare
 from headrace.worker.channel import Channel, start_vital_thread
-from headrace.worker.frames import PROTOCOL_VERSION, Cancel, Load, LoadFailed, Prepare, Prepared, Submit
+from headrace.worker.frames import PROTOCOL_VERSION, Load, LoadFailed, Prepare, Prepared, Work
+from headrace.worker.seat import take_seat
+
+if TYPE_CHECKING:
+    from headrace.worker.built_in import Service
 
 log = logging.getLogger("headrace.worker")
 
@@ -22,7 +26,7 @@ class Worker:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._accept: Callable[[Submit | Cancel], None] | None = None
+        self._service: Service | None = None
 
     def run(self) -> None:
         first = self._channel.receive()
@@ -30,65 +34,59 @@ class Worker:
         try:
             if not isinstance(first, Prepare | Load) or first.protocol_version != PROTOCOL_VERSION:
                 raise ConfigError("The frontend and the worker are from different releases of Headrace.")
+            _configure_log(first.model_name)
             if isinstance(first, Prepare):
-                self._prepare(first)
+                self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
-            serve = self._load(first)
+            self._service = _load(first)
         except Exception as error:
-            if not isinstance(error, ConfigError):
-                log.exception("The model failed to load")
-            self._channel.send([LoadFailed(str(error) or type(error).__name__)])
+            self._channel.send([_describe(error)])
             return
-        try:
-            serve()
-        finally:
-            log.critical("The engine failed", exc_info=True)
-            os._exit(1)
-
-    def _prepare(self, frame: Prepare) -> None:
-        from headrace.backends.prepare import prepare
-
-        model_dir = Path(frame.model_dir) if frame.model_dir else None
-        self._channel.send(
-            [Prepared(prepare(model_dir, Settings(frame.settings), frame.num_workers, frame.num_models))]
-        )
-
-    def _load(self, frame: Load) -> Callable[[], NoReturn]:
-        settings = Settings(frame.settings)
-        if frame.plan.backend == "native" and not settings["option.trust_remote_code"]:
-            _hide_pytorch()
-        from headrace.backends import load_runner
-        from headrace.text.generator import Generator
-        from headrace.worker.generation import GenerationService
-
-        generator = Generator(load_runner(frame.plan, settings))
-        generator.warm_up()
-        service = GenerationService(self._channel, generator, frame.model_name, settings)
-        self._accept = service.accept
         gc.freeze()  # What has been loaded stays. Collections between steps need not walk it.
-        return service.run
+        self._service.run(self._channel)
 
     def _read(self) -> NoReturn:
         while True:
             frame = self._channel.receive()
-            if not (self._accept and isinstance(frame, Submit | Cancel)):
+            if not (self._service and isinstance(frame, Work)):
                 raise RuntimeError(f"The frontend sent {type(frame).__name__} out of turn")
-            self._accept(frame)
+            self._service.accept(frame)
 
 
-def _hide_pytorch() -> None:
-    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB. A tokenizer does without."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+def _load(frame: Load) -> "Service":
+    seat = take_seat(frame)
+    if seat.entry:
+        service: Service = import_module("djl_python.hosting").load(seat)
+        return service
+    from headrace.worker.built_in import built_in_service
+
+    return built_in_service(seat.model_dir, seat.name, seat.settings, seat.share)
+
+
+def _describe(error: Exception) -> LoadFailed:
+    if not isinstance(error, ConfigError):
+        log.error("The model failed to load", exc_info=error)
+    message = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+    cause = "MEMORY" if is_out_of_memory(error) else "MISSING" if isinstance(error, NoModelError) else "OTHER"
+    return LoadFailed(message.encode(errors="replace").decode(), cause)
+
+
+def _configure_log(model_name: str) -> None:
+    layout = f"%(asctime)s %(levelname)-5s {model_name.replace('%', '%%')}: %(message)s"
+    logging.basicConfig(format=layout, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.addLevelName(logging.WARNING, "WARN")
+    logging.getLogger("headrace").setLevel(logging.INFO)
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. The frontend decides.
-    logging.basicConfig(format="%(asctime)s %(levelname)-5s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.addLevelName(logging.WARNING, "WARN")
-    logging.getLogger("headrace").setLevel(logging.INFO)
-    Worker(Channel(sys.argv[1])).run()
-    os._exit(0)  # The reader thread is still inside the socket's buffer, which an orderly exit would wait for.
+    status = 1
+    try:
+        Worker(Channel(sys.argv[1])).run()
+        status = 0
+    except BaseException:  # Such as a handler's sys.exit().
+        log.critical("The worker failed", exc_info=True)
+    os._exit(status)  # The reader thread is still inside the socket's buffer, which an orderly exit would wait for.
 
 
 if __name__ == "__main__":

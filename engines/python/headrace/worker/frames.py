@@ -4,10 +4,12 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from headrace.contracts.plan import LoadPlan
+from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
+from headrace.dialects.call import Call
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+HEARTBEAT_SECONDS = 0.25
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True):
@@ -15,31 +17,45 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
 
 
 class Prepare(Frame, frozen=True):
-    """Asks a process of its own for the plan that every worker will load."""
+    """Asks a process of its own for the plans. The model's file ranks between the two lists of settings."""
 
     protocol_version: int
-    model_dir: str | None
-    settings: list[Setting]
-    num_workers: int
+    model_name: str
+    url: str
+    defaults: list[Setting]
+    overrides: list[Setting]
     num_models: int  # On this server.
 
 
 class Load(Frame, frozen=True):
     protocol_version: int
     model_name: str
-    settings: list[Setting]
-    plan: LoadPlan
+    model_version: str | None
+    plan: ModelPlan
+    device: Device
+    num_workers: int  # The most that the model may have.
 
 
 class Submit(Frame, frozen=True):
     request_id: int
     route: str
-    query: dict[str, str]
+    query: str
     headers: dict[str, str]
     body: bytes
     seed: int  # Used if the request names none.
     answer_id: str
     created: int
+
+    @property
+    def submits(self) -> "list[Submit]":
+        return [self]
+
+    def call(self, model_name: str) -> Call:
+        return Call(self.route, self.query, self.headers, self.body, model_name, self.answer_id, self.created)
+
+
+class Batch(Frame, frozen=True):
+    submits: list[Submit]
 
 
 class Cancel(Frame, frozen=True):
@@ -47,23 +63,27 @@ class Cancel(Frame, frozen=True):
 
 
 class Prepared(Frame, frozen=True):
-    plan: LoadPlan
+    plan: ModelPlan
+    pool: PoolPlan
 
 
 class Ready(Frame, frozen=True):
     capacity: int  # The frontend submits no more requests than this at a time.
-    max_model_len: int
+    max_model_len: int | None
+    takes_batches: bool  # If so it gets a Batch, and no other until each of its requests has ended.
 
 
 class LoadFailed(Frame, frozen=True):
     message: str
+    cause: str  # MISSING, MEMORY or OTHER.
 
 
 class Head(Frame, frozen=True):
     request_id: int
     status: int
+    reason: str  # Empty for the status's usual one.
     headers: dict[str, str]
-    abort: bytes  # What the frontend ends the stream with if this worker dies.
+    abort: bytes | None  # What the frontend ends the stream with if this worker dies. None: the body is one Chunk.
 
 
 class Chunk(Frame, frozen=True):
@@ -81,15 +101,16 @@ class End(Frame, frozen=True):
 
 
 class Heartbeat(Frame, frozen=True):
-    num_steps: int
-    num_running: int
-    num_waiting: int
-    num_used_blocks: int
-    num_blocks: int
-    num_preemptions: int
+    num_steps: int  # While this rises, the worker is not stuck.
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_blocks: int = 0
+    num_blocks: int = 0
+    num_preemptions: int = 0
 
 
-ToWorker = Prepare | Load | Submit | Cancel
+Work = Submit | Batch | Cancel
+ToWorker = Prepare | Load | Work
 FromWorker = Prepared | Ready | LoadFailed | Head | Chunk | End | Heartbeat
 
 

@@ -1,20 +1,23 @@
 """One generation request, from its parsed form to its last frame."""
 
+import logging
+
 from headrace.contracts.errors import GenerationError, HeadraceError
 from headrace.dialects.call import Answer, Framing
 from headrace.dialects.routing import Dialect
 from headrace.text.transcript import Choice, Transcript
 from headrace.worker.frames import FromWorker
-from headrace.worker.reply import Reply
+from headrace.worker.reply import WORKER_LOST, Reply
 
-_WORKER_LOST = GenerationError("The worker stopped before the answer was complete.")
+log = logging.getLogger(__name__)
 
 
 class Job:
-    """The status waits for the first token, so that a failure before it gets its true one."""
+    """The status waits for the first bytes, so that a failure before them gets its true one."""
 
     def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript) -> None:
         self.transcript = transcript
+        self.is_whole = answer.framing is Framing.JSON
         self._dialect = dialect
         self._answer = answer
         self._reply = Reply(transcript.request.id)
@@ -22,14 +25,14 @@ class Job:
     def advance(self, choice: Choice) -> list[FromWorker]:
         """The frames that follow from the change just recorded in `choice`."""
         answer, reply, is_finished = self._answer, self._reply, self.transcript.is_finished
-        if answer.framing is Framing.JSON:
-            return (
-                reply.whole(200, answer.framing.value, answer.ending(self.transcript)) + self.end()
-                if is_finished
-                else []
-            )
-        data = answer.progress(choice) + (answer.ending(self.transcript) if is_finished else b"")
-        head = [] if reply.is_open else reply.open_stream(answer.framing.value, self._error_event(_WORKER_LOST))
+        if self.is_whole:
+            if not is_finished:
+                return []
+            return reply.whole(200, answer.framing.headers, answer.ending(self.transcript)) + self.end()
+        data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
+        head = []
+        if not reply.is_open and (data or is_finished):
+            head = reply.open_stream(200, answer.framing.headers, self._error_event(GenerationError(WORKER_LOST)))
         return head + reply.write(data) + (self.end() if is_finished else [])
 
     def fail(self, error: HeadraceError) -> list[FromWorker]:
@@ -49,4 +52,11 @@ class Job:
 
 def refusal(reply: Reply, dialect: Dialect, error: HeadraceError) -> list[FromWorker]:
     status, body = dialect.describe_error(error)
-    return reply.whole(status, Framing.JSON.value, Framing.JSON.frame(body))
+    return reply.whole(status, Framing.JSON.headers, Framing.JSON.frame(body))
+
+
+def reportable(error: Exception) -> HeadraceError:
+    if isinstance(error, HeadraceError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return GenerationError(f"The request failed in the worker: {type(error).__name__}.")

@@ -1,6 +1,10 @@
 """Turns one request's output into frames, in the order that the frontend expects."""
 
+from collections.abc import Mapping
+
 from headrace.worker.frames import Chunk, End, FromWorker, Head
+
+WORKER_LOST = "The worker stopped before the answer was complete."
 
 
 class Reply:
@@ -10,14 +14,13 @@ class Reply:
         self._request_id = request_id
         self.is_open = False
 
-    def whole(self, status: int, content_type: str, body: bytes) -> list[FromWorker]:
-        headers = {"content-type": content_type, "content-length": str(len(body))}
-        return [Head(self._request_id, status, headers, b""), *self.write(body)]
+    def whole(self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "") -> list[FromWorker]:
+        return [Head(self._request_id, status, reason, dict(headers), None), *self.write(body)]
 
-    def open_stream(self, content_type: str, abort: bytes) -> list[FromWorker]:
+    def open_stream(self, status: int, headers: Mapping[str, str], abort: bytes, reason: str = "") -> list[FromWorker]:
         self.is_open = True
-        headers = {"content-type": content_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
-        return [Head(self._request_id, 200, headers, abort)]
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
+        return [Head(self._request_id, status, reason, headers, abort)]
 
     def write(self, data: bytes) -> list[FromWorker]:
         return [Chunk(self._request_id, data)] if data else []

@@ -14,7 +14,7 @@ from headrace.backends.native.cpu_model import CpuModel
 from headrace.backends.native.cpu_runner import CpuRunner
 from headrace.backends.native.rope import rotary_frequencies
 from headrace.backends.native.weights import Weights
-from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
+from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
@@ -28,27 +28,26 @@ log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
-    trusted = settings["option.trust_remote_code"]
-    config = AutoConfig.from_pretrained(plan.weights_dir, trust_remote_code=trusted)
+    config = AutoConfig.from_pretrained(plan.weights_dir, trust_remote_code=settings["option.trust_remote_code"])
     max_model_len = sizing.context_length(config, settings)
-    tokenizer = PretrainedTokenizer(plan.weights_dir, config, trusted)
+    tokenizer = load_tokenizer(plan.weights_dir, config, settings)
     architecture = describe(config)
     weights = Weights(Checkpoint(Path(plan.weights_dir)), architecture)
-    form = _weight_format(weights.layer(0).query.weight.dtype, settings)
+    form = formats.INT8 if plan.quantizes else _weight_format(weights.layer(0).query.weight.dtype, settings)
     log.info("Packing the weights as %s for the %s kernels, which compile at first use", form.name, ISA.name)
-    model = CpuModel(architecture, weights, form, plan.num_threads)
+    model = CpuModel(architecture, weights, form, plan.share.num_threads)
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
     token_bytes = 2 * len(model.layers) * model.heads.num_kv * model.heads.padded_size * cache_format.weight_bytes
-    capabilities = sizing.paged_capabilities(plan, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes)
+    capabilities = sizing.paged_capabilities(
+        plan.share, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes
+    )
     rotation = rotary_frequencies(config, architecture.head_size, capabilities.max_model_len)
-    return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.num_threads))
+    return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.share.num_threads))
 
 
 def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:
-    """Only `option.quantize` changes the weights. Widening them would take memory and change no result."""
+    """Widening the weights would take memory and change no result."""
     dtype = settings["option.dtype"]
-    if settings["option.quantize"] == "int8":
-        return formats.INT8
     form = formats.BF16 if stored == BFLOAT16 else formats.FP16 if stored == np.float16 else formats.FP32
     if dtype not in ("auto", "fp32", form.name):
         log.info(

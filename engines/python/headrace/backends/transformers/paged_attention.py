@@ -24,7 +24,9 @@ class PagedCache:
 
     def layer(self, number: int, *like: Tensor) -> tuple[Tensor, ...]:
         if number == len(self.layers):  # Left unwritten, the pages take no memory.
-            self.layers.append(tuple(torch.empty(self._num_slots, *each.shape[1:], dtype=self._dtype) for each in like))
+            self.layers.append(
+                tuple(each.new_empty(self._num_slots, *each.shape[1:], dtype=self._dtype) for each in like)
+            )
         return self.layers[number]
 
 
@@ -53,9 +55,13 @@ class PagedStep:
         queries = torch.split(query, [len(chunk.token_ids) for chunk in self._batch])
         for chunk, slots, own in zip(self._batch, self._slots, queries, strict=True):
             first = max(0, chunk.start + 1 - window) if window else 0
-            distance = torch.arange(chunk.start, chunk.end)[:, None] - torch.arange(first, chunk.end)
+            seen = torch.arange(first, chunk.end, device=query.device)
+            distance = seen[chunk.start - first :, None] - seen
             visible = (distance >= 0) & (distance < (window or chunk.end))
-            operands = (own, *(store.index_select(0, slots[first:]).to(query.dtype) for store in stores))
+            operands = (
+                own,
+                *(store.index_select(0, slots[first:].to(store.device)).to(query.dtype) for store in stores),
+            )
             q, k, v = (each.transpose(0, 1)[None] for each in operands)
             result = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
             results.append(result[0].transpose(0, 1))

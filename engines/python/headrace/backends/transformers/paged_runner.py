@@ -25,7 +25,7 @@ class PagedRunner:
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         # The head may scale or cap its logits, so it stays inside the model, and the batch is cut instead.
         for part in bounded_batches(batch):
-            yield _forward(self._model, part, self._cache).float().numpy()
+            yield _forward(self._model, part, self._cache).float().cpu().numpy()
 
 
 def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
@@ -36,7 +36,7 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
     if not model.is_backend_compatible() or not has_plain_layers(model) or rescales:
         return None
     with torch.inference_mode():
-        expected = model(input_ids=torch.tensor([[1, 2, 3, 4]])).logits[0, -1].float()
+        expected = model(input_ids=torch.tensor([[1, 2, 3, 4]], device=model.device)).logits[0, -1].float()
     model.set_attn_implementation(NAME)
     cache = PagedCache(2, cache_dtype)
     try:
@@ -60,8 +60,8 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
 @torch.inference_mode()
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     return model(
-        input_ids=torch.tensor([[token_id for chunk in batch for token_id in chunk.token_ids]]),
-        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None],
+        input_ids=torch.tensor([[token_id for chunk in batch for token_id in chunk.token_ids]], device=model.device),
+        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None].to(model.device),
         logits_to_keep=torch.tensor(next(logit_rows(batch), []), dtype=torch.long),
         use_cache=False,
         paged_step=PagedStep(batch, cache),

@@ -39,7 +39,7 @@ class SlotRunner:
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         for chunk in batch:
             for (part,) in bounded_batches([chunk], self._scoring_length):
-                yield self._forward(part)[-part.num_logits :].float().numpy()
+                yield self._forward(part)[-part.num_logits :].float().cpu().numpy()
 
     @torch.inference_mode()
     def _forward(self, chunk: Chunk) -> Any:
@@ -47,7 +47,9 @@ class SlotRunner:
         arguments = {self._cache_name: self._caches[slot] if chunk.start else None}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = chunk.num_logits
-        output = self._model(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **arguments)
+        output = self._model(
+            input_ids=torch.tensor([chunk.token_ids], device=self._model.device), use_cache=True, **arguments
+        )
         if self._cache_name not in output:
             raise ConfigError(f"{type(self._model).__name__} returns no cache, so it cannot generate step by step")
         self._caches[slot] = output[self._cache_name]

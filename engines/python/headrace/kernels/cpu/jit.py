@@ -1,7 +1,6 @@
 """Compiles kernels through a disk cache that is keyed on the CPU and on every kernel's source."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 import numba
 
+from headrace.contracts.caches import cache_dir
 from headrace.kernels.cpu.isa import TARGET
 
 # No reference counts, and IEEE division instead of exceptions. No fast-math either: sums keep their written order.
@@ -51,8 +51,7 @@ def _cache_directory() -> Path:
     digest = hashlib.sha256(repr((TARGET, numba.__version__)).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111  It never raises.
-    directory = root / "headrace" / "kernels" / digest.hexdigest()[:16]
+    directory = cache_dir("kernels") / digest.hexdigest()[:16]
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError:

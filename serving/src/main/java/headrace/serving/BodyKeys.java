@@ -4,11 +4,23 @@ import com.fasterxml.jackson.core.JsonFactory;
 import com.fasterxml.jackson.core.JsonParser;
 import com.fasterxml.jackson.core.JsonToken;
 import java.io.IOException;
+import java.nio.charset.StandardCharsets;
 import java.util.Optional;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 
-/** The little that the frontend needs from a JSON body: what routes it, and which shape its refusal takes. */
+/** The little that the frontend needs from a body: what routes it, and which shape its refusal takes. */
 record BodyKeys(Optional<String> model, boolean isOpenAi) {
     private static final JsonFactory JSON = new JsonFactory();
+    private static final Pattern FORM_FIELD = Pattern.compile(
+            "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
+                    + "|; name=\"model_name\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n");
+
+    /** The field {@code model_name} of a URL-encoded or a multipart form. */
+    static Optional<String> formsModelName(byte[] body) {
+        Matcher field = FORM_FIELD.matcher(new String(body, StandardCharsets.UTF_8));
+        return field.find() ? Optional.of(field.group(field.start(1) < 0 ? 2 : 1)) : Optional.empty();
+    }
 
     static BodyKeys of(byte[] body) {
         Optional<String> model = Optional.empty();

@@ -1,28 +1,30 @@
 package headrace.serving;
 
-import headrace.wlm.Launcher;
+import headrace.wlm.Clock;
+import headrace.wlm.Host;
 import headrace.wlm.Model;
 import headrace.wlm.ModelSource;
+import headrace.wlm.ModelStore;
+import headrace.wlm.Registry;
 import headrace.wlm.WorkerProcess;
-import headrace.wlm.settings.ConfigException;
 import io.vertx.core.Future;
 import io.vertx.core.VerticleBase;
-import io.vertx.core.http.HttpServer;
-import io.vertx.core.http.HttpServerOptions;
 import java.net.URLEncoder;
 import java.nio.charset.StandardCharsets;
-import java.time.Duration;
-import java.util.LinkedHashMap;
-import java.util.Map;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Optional;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Opens the port, then loads the models. Everything it makes lives on its one event loop, so nothing needs a lock. */
+/** Opens the ports, then loads the models. Everything it makes lives on its one event loop, so nothing needs a lock. */
 final class Frontend extends VerticleBase {
     private static final Logger LOG = LoggerFactory.getLogger(Frontend.class);
+    private static final int FAILED_FAST = 137;
 
     private final Launch launch;
-    private final Map<String, Model> models = new LinkedHashMap<>();
+    private Registry registry;
     private Future<?> ready;
 
     Frontend(Launch launch) {
@@ -31,60 +33,63 @@ final class Frontend extends VerticleBase {
 
     @Override
     public Future<?> start() {
-        Launcher launcher = WorkerProcess.launcher(vertx, launch.python());
-        for (String argument : launch.models()) {
-            ModelSource source = ModelSource.resolve(argument, launch.settings());
-            if (models.put(source.name(), new Model(source, launcher, this::schedule)) != null) {
-                throw new ConfigException("Two models have the name " + source.name());
-            }
+        Clock clock = Clock.of(vertx);
+        registry = new Registry(new Host(WorkerProcess.launcher(vertx), clock, launch.python()), this::onFailedModel);
+        Optional<ModelStore> store = Optional.ofNullable(launch.store()).map(folder ->
+                new ModelStore(Path.of(folder), registry, clock, url -> launch.source(url, null, null, List.of())));
+        List<ModelSource> sources = new ArrayList<>(launch.models());
+        store.ifPresent(each -> sources.addAll(each.open()));
+        if (sources.isEmpty() && launch.fallback() != null) {
+            sources.add(launch.fallback());
         }
-        HttpServerOptions options =
-                new HttpServerOptions().setHttp2ClearTextEnabled(false).setHandle100ContinueAutomatically(true);
-        return vertx.createHttpServer(options)
-                .requestHandler(Routes.create(vertx, models))
-                .exceptionHandler(error -> LOG.debug("A connection failed", error))
-                .listen(launch.port(), launch.host())
-                .recover(error -> Future.failedFuture(new ConfigException(
-                        "Cannot listen on %s:%d: %s".formatted(launch.host(), launch.port(), error.getMessage()))))
-                .map(server -> ready = loadModels(server));
+        Routes routes = new Routes(vertx, launch, registry);
+        Future<?> management = launch.sharesAddress()
+                ? Future.succeededFuture()
+                : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true))
+                        .onSuccess(url -> LOG.info("Management is on {}", url));
+        return management
+                .compose(ignored -> Listener.open(
+                        vertx, launch.inference(), launch.tls(), routes.create(true, launch.sharesAddress())))
+                .map(url -> {
+                    LOG.info("Listening on {}", url);
+                    ready = registry.loadAtStartup(sources).onSuccess(ignored -> {
+                        store.ifPresent(each -> each.watch(vertx));
+                        printExample(url);
+                    });
+                    return url;
+                });
     }
 
-    /** Completes when every model can answer. Only after the verticle has started. */
+    /** Completes when every start-up model can answer. Only after the verticle has started. */
     Future<?> ready() {
         return ready;
     }
 
     @Override
     public Future<?> stop() {
-        return Future.all(models.values().stream().map(Model::stop).toList());
+        return registry.stop();
     }
 
-    private Future<?> loadModels(HttpServer server) {
-        String host = launch.host().contains(":") ? "[" + launch.host() + "]" : launch.host();
-        String url = "http://" + host + ":" + server.actualPort();
-        LOG.info("Listening on {}", url);
-        // One after another, so that each sees the memory that the earlier ones' weights have left.
-        Future<Void> loaded = Future.succeededFuture();
-        for (Model model : models.values()) {
-            loaded = loaded.compose(ignored -> {
-                LOG.info("Loading {}", model.name());
-                return model.start(models.size());
-            });
+    private void onFailedModel() {
+        if (launch.failsFast()) {
+            new Thread(() -> System.exit(FAILED_FAST)).start(); // Exiting waits for the event loop.
         }
-        return loaded.onSuccess(ignored -> printExample(url));
     }
 
     private void printExample(String url) {
-        String name = URLEncoder.encode(models.keySet().iterator().next(), StandardCharsets.UTF_8).replace("+", "%20");
+        System.out.printf("%nHeadrace is serving at %s%n%n", url);
+        Optional<Model> first = registry.listed().findFirst();
+        if (first.isEmpty()) {
+            String where = launch.store() == null ? "" : "put a model's directory into " + launch.store() + ", or ";
+            System.out.printf("  It has no models: %sPOST /models?url=MODEL%n%n", where);
+            return;
+        }
+        String name = URLEncoder.encode(first.get().name(), StandardCharsets.UTF_8).replace("+", "%20");
         System.out.printf(
-                "%nHeadrace is serving at %s%n%n  curl -N %s%s -H 'Content-Type: application/json' -d '%s'%n%n",
-                url,
-                url,
-                models.size() == 1 ? "/invocations" : "/predictions/" + name,
-                "{\"inputs\": \"The capital of France is\", \"stream\": true}");
-    }
-
-    private void schedule(Duration delay, Runnable action) {
-        vertx.setTimer(Math.max(1, delay.toMillis()), ignored -> action.run());
+                "  curl -N %s%s -H 'Content-Type: application/json' -d '{\"inputs\": \"%s\"%s}'%n%n",
+                url.replaceFirst("^unix:(.*)", "--unix-socket $1 localhost"),
+                registry.names().size() == 1 ? "/invocations" : "/predictions/" + name,
+                "The capital of France is",
+                first.get().maxModelLen().isPresent() ? ", \"stream\": true" : "");
     }
 }

@@ -1,7 +1,9 @@
 package headrace.serving;
 
 import com.fasterxml.jackson.databind.ObjectMapper;
-import headrace.wlm.settings.ConfigException;
+import com.fasterxml.jackson.databind.PropertyNamingStrategies;
+import headrace.wlm.LoadException;
+import headrace.wlm.WorkerProcess;
 import io.vertx.core.Future;
 import io.vertx.core.Vertx;
 import io.vertx.core.VertxOptions;
@@ -16,29 +18,30 @@ public final class Main {
 
     private Main() {}
 
-    public static void main(String[] arguments) throws IOException {
+    public static void main(String[] arguments) {
         System.setProperty("vertx.disableDnsResolver", "true");
         // Both keep libraries off sun.misc.Unsafe, which newer JVMs warn about.
         System.setProperty("io.netty.noUnsafe", "true");
         System.setProperty("msgpack.universal-buffer", "true");
-        Launch launch = new ObjectMapper().readValue(arguments[0], Launch.class);
         FileSystemOptions noFileCache =
                 new FileSystemOptions().setClassPathResolvingEnabled(false).setFileCachingEnabled(false);
         Vertx vertx = Vertx.vertx(new VertxOptions().setEventLoopPoolSize(1).setFileSystemOptions(noFileCache));
-        Frontend frontend = new Frontend(launch);
         Runtime.getRuntime().addShutdownHook(new Thread(() -> vertx.close()
                 .toCompletionStage()
                 .toCompletableFuture()
                 .completeOnTimeout(null, STOP_SECONDS, TimeUnit.SECONDS)
                 .join()));
         try {
+            Frontend frontend = new Frontend(new ObjectMapper()
+                    .setPropertyNamingStrategy(PropertyNamingStrategies.SNAKE_CASE)
+                    .readValue(System.getenv(WorkerProcess.LAUNCH_VARIABLE), Launch.class));
             Future<?> ready = vertx.deployVerticle(frontend).compose(id -> frontend.ready());
             ready.toCompletionStage().toCompletableFuture().join();
-        } catch (CompletionException e) {
-            if (e.getCause() instanceof ConfigException cause) {
+        } catch (CompletionException | IOException e) {
+            if (e.getCause() instanceof LoadException cause) {
                 System.err.println("Error: " + cause.getMessage());
             } else {
-                e.getCause().printStackTrace();
+                e.printStackTrace();
             }
             System.exit(1);
         }

@@ -4,15 +4,18 @@ import headrace.wlm.Job;
 import headrace.wlm.Model;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
+import io.vertx.core.Future;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.ext.web.RoutingContext;
+import java.util.concurrent.TimeUnit;
 
 /** Writes one job's answer to its client, or cancels the job when the client has gone. */
 final class Relay implements Job.Listener {
-    /** A worker's socket is shared, so it cannot wait for one slow reader. That reader gets this much slack. */
-    static final int MAX_UNSENT_BYTES = 8 << 20;
+    /** A slow reader's slack. Past it, a worker that serves others drops that reader, and any other waits a while. */
+    private static final int MAX_UNSENT_BYTES = 8 << 20;
 
+    private static final int MAX_WAIT_SECONDS = 60;
     private static final int CLIENT_LEFT = 499;
 
     private final RoutingContext context;
@@ -20,7 +23,8 @@ final class Relay implements Job.Listener {
     private final Model model;
     private final Job job;
     private final Metrics metrics;
-    private byte[] abort;
+    private Head head;
+    private byte[] wholeBody = new byte[0];
     private long numUnsentBytes;
     private boolean isOver;
 
@@ -39,59 +43,76 @@ final class Relay implements Job.Listener {
     }
 
     @Override
-    public void onHead(Head head) {
-        if (!isOver) {
-            abort = head.abort();
-            response.setStatusCode(head.status()).setChunked(!head.headers().containsKey("content-length"));
-            response.headers().addAll(head.headers());
+    public void onHead(Head given) {
+        head = given;
+        if (!isOver && isStream()) {
+            applyHead().setChunked(true);
         }
     }
 
     @Override
-    public void onChunk(byte[] data) {
-        if (isOver) {
-            return;
+    public Future<Void> onChunk(byte[] data, boolean waits) {
+        if (!isStream()) {
+            wholeBody = data;
+        } else if (numUnsentBytes > MAX_UNSENT_BYTES && !waits) {
+            drop();
+        } else if (!isOver) {
+            numUnsentBytes += data.length;
+            Future<Void> sent = response.write(Buffer.buffer(data));
+            sent.onComplete(ignored -> numUnsentBytes -= data.length);
+            if (waits && numUnsentBytes > MAX_UNSENT_BYTES) {
+                return sent.timeout(MAX_WAIT_SECONDS, TimeUnit.SECONDS).onFailure(ignored -> drop());
+            }
         }
-        if (numUnsentBytes > MAX_UNSENT_BYTES) {
-            cancel();
-            response.reset();
-            return;
-        }
-        numUnsentBytes += data.length;
-        response.write(Buffer.buffer(data)).onComplete(ignored -> numUnsentBytes -= data.length);
+        return Future.succeededFuture();
     }
 
     @Override
     public void onEnd() {
         if (finish()) {
-            response.end();
+            (isStream() ? response : applyHead()).end(Buffer.buffer(wholeBody));
             metrics.countRequest(model, response.getStatusCode());
         }
     }
 
     @Override
     public void onFailure(Job.Failure failure) {
-        if (!finish()) {
-            return;
+        if (finish()) {
+            if (isStream()) {
+                response.end(Buffer.buffer(head.abort()));
+            } else {
+                refuse(failure);
+            }
+            metrics.countRequest(model, response.getStatusCode());
         }
-        if (abort == null) {
-            refuse(failure);
-        } else if (response.isChunked()) {
-            response.end(Buffer.buffer(abort));
-        } else {
-            response.reset(); // The promised length cannot be kept.
-        }
-        metrics.countRequest(model, response.getStatusCode());
+    }
+
+    private boolean isStream() {
+        return head != null && head.abort() != null;
+    }
+
+    private HttpServerResponse applyHead() {
+        head.headers().forEach(response::putHeader);
+        response.setStatusCode(head.status());
+        return head.reason().isEmpty() ? response : response.setStatusMessage(head.reason());
     }
 
     private void refuse(Job.Failure failure) {
         String message = switch (failure) {
             case QUEUE_FULL -> "The queue of " + model.name() + " is full. Try again shortly.";
             case WORKER_LOST -> "The worker stopped before the answer was complete.";
+            case TIMED_OUT -> "The worker did not answer within option.predict_timeout.";
             case MODEL_UNAVAILABLE -> model.name() + " is not available. The server's log says why.";
         };
         Refusal refusal = failure == Job.Failure.QUEUE_FULL ? Refusal.OVERLOADED : Refusal.UNAVAILABLE;
         refusal.send(context, job.submit().body(), message);
+    }
+
+    private void drop() {
+        if (!isOver) {
+            cancel();
+            response.reset();
+        }
     }
 
     private void cancel() {

@@ -2,6 +2,7 @@ package headrace.wlm;
 
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
+import io.vertx.core.Future;
 
 /** One request to a model, with the listener that its answer goes to. */
 public record Job(Submit submit, Listener listener) {
@@ -9,7 +10,8 @@ public record Job(Submit submit, Listener listener) {
     public interface Listener {
         void onHead(Head head);
 
-        void onChunk(byte[] data);
+        /** Completes when the client is ready for more. Unless it {@code waits}, the worker goes on regardless. */
+        Future<Void> onChunk(byte[] data, boolean waits);
 
         void onEnd();
 
@@ -20,6 +22,7 @@ public record Job(Submit submit, Listener listener) {
     public enum Failure {
         QUEUE_FULL,
         WORKER_LOST,
+        TIMED_OUT,
         MODEL_UNAVAILABLE
     }
 

@@ -1,32 +1,22 @@
 package headrace.wlm;
 
-import static java.util.Comparator.comparingInt;
-
 import headrace.wlm.frames.FromWorker;
-import headrace.wlm.frames.FromWorker.End;
-import headrace.wlm.frames.FromWorker.Heartbeat;
 import headrace.wlm.frames.FromWorker.LoadFailed;
 import headrace.wlm.frames.FromWorker.Prepared;
-import headrace.wlm.frames.FromWorker.Ready;
+import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker;
-import headrace.wlm.frames.ToWorker.Load;
 import headrace.wlm.frames.ToWorker.Prepare;
-import headrace.wlm.settings.ConfigException;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
-import java.nio.file.Path;
-import java.time.Duration;
-import java.util.ArrayList;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
-import java.util.function.BiConsumer;
-import java.util.function.ToLongFunction;
+import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Feeds one model's bounded queue to its workers, replacing those that die. For the event loop alone. */
+/** Feeds one model's bounded queue to its workers. For the event loop alone. */
 public final class Model {
     /** Requests are queued in every state but the last. */
     public enum State {
@@ -36,63 +26,77 @@ public final class Model {
         FAILED
     }
 
+    private record Waiting(Job job, long since) {}
+
     private static final Logger LOG = LoggerFactory.getLogger(Model.class);
+    private static final int TICK_MILLIS = 100;
+    private static final int QUEUE_SIZE_UNTIL_PREPARED = 1000;
 
     private final ModelSource source;
-    private final Launcher launcher;
-    private final BiConsumer<Duration, Runnable> timer;
-    private final Map<Long, Job> queue = new LinkedHashMap<>();
-    private final List<Worker> workers = new ArrayList<>();
+    private final Host host;
+    private final Totals totals;
+    private final Map<Long, Waiting> queue = new LinkedHashMap<>();
     private final Promise<Void> started = Promise.promise();
-    private final int numWorkers;
+    private final Promise<Void> failed = Promise.promise();
+    private final Promise<Void> stopped = Promise.promise();
     private Launcher.Link preparation;
-    private Load load;
-    private Optional<Integer> maxModelLen = Optional.empty();
+    private Pool pool;
+    private boolean isDraining;
     private boolean isStopped;
-    private long numRestarts;
-    private long numPastPreemptions;
-    private long numPromptTokens;
-    private long numCachedTokens;
-    private long numGeneratedTokens;
+    private boolean awaitsBatch;
 
-    public Model(ModelSource source, Launcher launcher, BiConsumer<Duration, Runnable> timer) {
+    Model(ModelSource source, Host host, Totals totals) {
         this.source = source;
-        this.launcher = launcher;
-        this.timer = timer;
-        this.numWorkers = source.settings().count("minWorkers");
+        this.host = host;
+        this.totals = totals;
+        started.future().onFailure(ignored -> stop());
     }
 
-    /** Completes when every worker is ready, or fails with a ConfigException. The server's models share memory. */
-    public Future<Void> start(int numModels) {
-        String directory = source.directory().map(Path::toString).orElse(null);
-        Prepare prepare =
-                new Prepare(ToWorker.PROTOCOL_VERSION, directory, source.settings().entries(), numWorkers, numModels);
-        preparation = launcher.launch(prepare, this::onPrepared, reason -> {
-            if (load == null) {
-                failToStart("The Python step that prepares " + name() + " " + reason);
-            }
-        });
+    /** Completes when the minimum of workers is ready, or fails with a LoadException. The models share memory. */
+    Future<Void> start(int numModels) {
+        if (!isStopped) {
+            LOG.info("Loading {}", source.label());
+            Prepare prepare = new Prepare(
+                    ToWorker.PROTOCOL_VERSION, name(), source.url(), source.defaults(), source.overrides(), numModels);
+            preparation = host.launcher().launch(host.python(), Map.of(), prepare, this::onPrepared, reason -> {
+                if (pool == null) {
+                    started.tryFail(new LoadException("The Python step that prepares " + name() + " " + reason));
+                }
+            });
+        }
         return started.future();
     }
 
+    /** Answers the jobs that it has, and then stops. */
+    Future<Void> drain() {
+        isDraining = true;
+        return started.future().isComplete() ? stopped.future() : stop();
+    }
+
     /** Fails every job, and completes when the processes are gone. */
-    public Future<?> stop() {
-        isStopped = true;
-        List<Job> queued = List.copyOf(queue.values());
-        queue.clear();
-        queued.forEach(job -> job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE));
-        List<Future<Void>> exits = new ArrayList<>(List.copyOf(workers).stream().map(Worker::kill).toList());
-        Optional.ofNullable(preparation).ifPresent(link -> exits.add(link.kill()));
-        return Future.all(exits);
+    Future<Void> stop() {
+        if (!isStopped) {
+            isStopped = true;
+            started.tryFail(new LoadException(source.label() + " was stopped while it loaded."));
+            take(queue.size()).forEach(job -> job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE));
+            Future<?> prepared = preparation == null ? Future.succeededFuture() : preparation.kill();
+            Future.all(prepared, pool == null ? prepared : pool.stop()).onComplete(ignored -> stopped.complete());
+        }
+        return stopped.future();
+    }
+
+    /** Completes if the model fails for good, after it has started. */
+    Future<Void> failed() {
+        return failed.future();
     }
 
     public void submit(Job job) {
         if (isStopped) {
             job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE);
-        } else if (queue.size() >= source.settings().count("job_queue_size")) {
+        } else if (isQueueFull()) {
             job.listener().onFailure(Job.Failure.QUEUE_FULL);
         } else {
-            queue.put(job.id(), job);
+            queue.put(job.id(), new Waiting(job, host.clock().millis()));
             dispatch();
         }
     }
@@ -100,16 +104,13 @@ public final class Model {
     /** Does nothing if the job has ended. */
     public void cancel(Job job) {
         if (queue.remove(job.id()) == null) {
-            workers.forEach(worker -> worker.cancel(job));
+            workers().forEach(worker -> worker.cancel(job));
         }
     }
 
-    public String name() {
-        return source.name();
-    }
-
-    public Optional<Integer> maxModelLen() {
-        return maxModelLen;
+    /** Only for a model that has started. Completes when the new minimum is running. */
+    public Future<Void> scale(Map<WorkerGroup, WorkerGroup.Limits> limits) {
+        return pool.resize(limits);
     }
 
     public State state() {
@@ -119,107 +120,105 @@ public final class Model {
         if (!started.future().isComplete()) {
             return State.LOADING;
         }
-        return numLoadedWorkers() == numWorkers ? State.READY : State.RECOVERING;
+        return pool.isWhole() ? State.READY : State.RECOVERING;
     }
 
-    public ModelStats stats() {
-        return new ModelStats(
-                queue.size(),
-                workers.stream().mapToInt(Worker::numJobs).sum(),
-                numLoadedWorkers(),
-                sum(Heartbeat::numRunning),
-                sum(Heartbeat::numUsedBlocks),
-                sum(Heartbeat::numBlocks),
-                sum(Heartbeat::numPreemptions) + numPastPreemptions,
-                numRestarts,
-                numPromptTokens,
-                numCachedTokens,
-                numGeneratedTokens);
+    public boolean canAnswer() {
+        return state() == State.READY || state() == State.RECOVERING;
+    }
+
+    public ModelSource source() {
+        return source;
+    }
+
+    public String name() {
+        return source.name();
+    }
+
+    /** The name that OpenAI's clients know it by. */
+    public String servedName() {
+        return plan().map(PoolPlan::servedName).orElse(name());
+    }
+
+    public Optional<PoolPlan> plan() {
+        return Optional.ofNullable(pool).map(Pool::plan);
+    }
+
+    public Optional<Integer> maxModelLen() {
+        return Optional.ofNullable(pool).map(Pool::maxModelLen);
+    }
+
+    public List<WorkerGroup> groups() {
+        return pool == null ? List.of() : pool.groups();
+    }
+
+    public Stream<Worker> workers() {
+        return pool == null ? Stream.empty() : pool.workers();
+    }
+
+    public int numQueued() {
+        return queue.size();
     }
 
     private void onPrepared(FromWorker frame) {
-        if (frame instanceof Prepared prepared) {
-            load = new Load(ToWorker.PROTOCOL_VERSION, name(), source.settings().entries(), prepared.plan());
-            for (int i = 0; i < numWorkers; i++) {
-                new Seat().fill();
-            }
-        } else {
-            failToStart(((LoadFailed) frame).message());
+        if (!(frame instanceof Prepared prepared)) {
+            started.tryFail(new LoadException((LoadFailed) frame));
+        } else if (!isStopped) {
+            pool = new Pool(source, prepared, host, totals, this::dispatch);
+            pool.failed().onSuccess(ignored -> {
+                stop();
+                failed.complete();
+            });
+            pool.start().onFailure(started::tryFail).onSuccess(ignored -> {
+                LOG.info("{} is ready", source.label());
+                started.complete();
+            });
+            host.clock().after(TICK_MILLIS, this::tick);
         }
     }
 
-    private void failToStart(String message) {
-        if (!isStopped) {
+    private void tick() {
+        if (isDraining && queue.isEmpty() && workers().allMatch(worker -> worker.numJobs() == 0)) {
             stop();
-            started.fail(new ConfigException(message));
+        } else if (!isStopped) {
+            pool.adjust(!queue.isEmpty() && pool.leastBusy().isEmpty());
+            host.clock().after(TICK_MILLIS, this::tick);
         }
     }
 
     private void dispatch() {
-        while (!queue.isEmpty()) {
-            Optional<Worker> leastBusy = workers.stream().filter(Worker::hasRoom).min(comparingInt(Worker::numJobs));
-            if (leastBusy.isEmpty()) {
+        while (pool != null && !queue.isEmpty()) {
+            Optional<Worker> worker = pool.leastBusy();
+            if (worker.isEmpty() || waitsToFill(worker.get().batchSize())) {
                 return;
             }
-            leastBusy.get().submit(queue.remove(queue.keySet().iterator().next()));
+            worker.get().submit(take(worker.get().batchSize()));
         }
     }
 
-    private int numLoadedWorkers() {
-        return (int) workers.stream().filter(Worker::hasLoaded).count();
+    private boolean waitsToFill(int batchSize) {
+        long waited = host.clock().millis() - queue.values().iterator().next().since();
+        long left = pool.plan().batchDelayMillis() - waited;
+        if (queue.size() >= batchSize || left <= 0 || isQueueFull()) {
+            return false;
+        }
+        if (!awaitsBatch) {
+            awaitsBatch = true;
+            host.clock().after(left, () -> {
+                awaitsBatch = false;
+                dispatch();
+            });
+        }
+        return true;
     }
 
-    private long sum(ToLongFunction<Heartbeat> figure) {
-        return workers.stream().map(Worker::load).mapToLong(figure).sum();
+    private boolean isQueueFull() {
+        return queue.size() >= (pool == null ? QUEUE_SIZE_UNTIL_PREPARED : pool.plan().queueSize());
     }
 
-    /** Keeps one worker running. */
-    private final class Seat implements Worker.Owner {
-        private int numFailedLoads;
-
-        void fill() {
-            if (!isStopped) {
-                workers.add(new Worker(launcher, load, this));
-            }
-        }
-
-        @Override
-        public void onReady(Ready ready) {
-            numFailedLoads = 0;
-            maxModelLen = Optional.of(ready.maxModelLen());
-            if (numLoadedWorkers() == numWorkers && !isStopped) {
-                LOG.info("{} is ready", name());
-                started.tryComplete();
-            }
-            dispatch();
-        }
-
-        @Override
-        public void onJobEnd(End end) {
-            numPromptTokens += end.numPromptTokens();
-            numCachedTokens += end.numCachedTokens();
-            numGeneratedTokens += end.numGeneratedTokens();
-            dispatch();
-        }
-
-        @Override
-        public void onExit(Worker worker, String reason) {
-            workers.remove(worker);
-            numPastPreemptions += worker.load().numPreemptions();
-            if (isStopped || !started.future().isComplete()) {
-                failToStart(reason);
-                return;
-            }
-            numFailedLoads += worker.hasLoaded() ? 0 : 1;
-            Optional<Duration> delay = RestartPolicy.delay(numFailedLoads, numLoadedWorkers());
-            if (delay.isPresent()) {
-                LOG.warn("{}: {}. Starting another.", name(), reason);
-                numRestarts++;
-                timer.accept(delay.get(), this::fill);
-            } else {
-                LOG.error("{}: {}. Giving up.", name(), reason);
-                stop();
-            }
-        }
+    private List<Job> take(int most) {
+        List<Job> jobs = queue.values().stream().limit(most).map(Waiting::job).toList();
+        jobs.forEach(job -> queue.remove(job.id()));
+        return jobs;
     }
 }

@@ -1,30 +1,45 @@
 package headrace.wlm;
 
-import headrace.wlm.settings.PropertiesFile;
-import headrace.wlm.settings.Setting;
-import headrace.wlm.settings.Settings;
-import java.nio.file.Files;
+import headrace.wlm.frames.Setting;
+import java.io.File;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.List;
 import java.util.Objects;
-import java.util.Optional;
+import java.util.regex.Pattern;
 
-/** A model as the user named it. One that was named by its Hub id has no directory. */
-public record ModelSource(String name, Optional<Path> directory, Settings settings) {
-    /** {@code overrides} rank above the directory's serving.properties. */
-    public static ModelSource resolve(String argument, List<Setting> overrides) {
-        Optional<Path> directory =
-                Optional.of(Path.of(argument).toAbsolutePath().normalize()).filter(Files::isDirectory);
-        List<Setting> entries = new ArrayList<>();
-        if (directory.isEmpty()) {
-            entries.add(new Setting("option.model_id", argument, "command line"));
+/** A model as the user named it. Its own file ranks between the two lists of settings. The version may be null. */
+public record ModelSource(String url, String name, String version, List<Setting> defaults, List<Setting> overrides) {
+    static final Pattern ARCHIVE = Pattern.compile("(?i)\\.(zip|tar\\.gz|tgz|tar|mar)$");
+
+    public ModelSource {
+        name = name == null ? nameOf(url) : name;
+        String label = name + Objects.toString(version, "");
+        if (name.isBlank() || label.length() > 256 || label.chars().anyMatch(Character::isISOControl)) {
+            throw new LoadException("A model's name, with its version, must be one line of 1 to 256 characters.");
         }
-        directory.map(path -> path.resolve("serving.properties"))
-                .filter(Files::exists)
-                .ifPresent(file -> entries.addAll(PropertiesFile.read(file)));
-        entries.addAll(overrides);
-        String name = directory.map(path -> Objects.toString(path.getFileName(), "model")).orElse(argument);
-        return new ModelSource(name, directory, new Settings(entries));
+    }
+
+    /** For logs and listings: a URL may carry a password, or a signature in its query. */
+    public String shownUrl() {
+        return withoutSecrets(url);
+    }
+
+    public String label() {
+        return version == null ? name : name + ":" + version;
+    }
+
+    /** The last part of a path or URL. A Hub id is its own name. */
+    private static String nameOf(String url) {
+        boolean isPath = new File(url).exists();
+        if (!isPath && !url.matches("(?s)([/~.]|\\w+:/).*")) {
+            return url;
+        }
+        String path = isPath ? Path.of(url).toAbsolutePath().normalize().toString() : withoutSecrets(url);
+        String last = ARCHIVE.matcher(path.replaceAll("/+$", "").replaceAll("(?s).*/", "")).replaceFirst("");
+        return last.isEmpty() ? "model" : last;
+    }
+
+    private static String withoutSecrets(String url) {
+        return url.contains("://") ? url.replaceAll("(?s)(?<=//)[^/]*@|\\?.*", "") : url;
     }
 }

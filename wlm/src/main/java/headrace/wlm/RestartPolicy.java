@@ -1,20 +1,43 @@
 package headrace.wlm;
 
 import java.time.Duration;
-import java.util.Optional;
+import java.util.ArrayDeque;
+import java.util.Deque;
 
-/** Decides when to start a worker in place of one that is gone. */
+/** Decides when a model's lost worker is replaced, and when the model has failed for good. */
 final class RestartPolicy {
     private static final int MAX_FAILED_LOADS = 3;
     private static final int MAX_DELAY_SECONDS = 60;
+    private static final Duration WINDOW = Duration.ofHours(1);
 
-    private RestartPolicy() {}
+    private final int threshold;
+    private final Deque<Long> crashes = new ArrayDeque<>();
+    private int numFailedLoads;
+    private long pausedUntil = Long.MIN_VALUE;
 
-    /** Empty means that the model has failed. {@code numFailedLoads} counts this worker's attempts in a row. */
-    static Optional<Duration> delay(int numFailedLoads, int numOthersLoaded) {
-        if (numFailedLoads >= MAX_FAILED_LOADS && numOthersLoaded == 0) {
-            return Optional.empty();
-        }
-        return Optional.of(Duration.ofSeconds(Math.min(numFailedLoads, MAX_DELAY_SECONDS)));
+    RestartPolicy(int threshold) {
+        this.threshold = threshold;
+    }
+
+    boolean allowsStart(long now) {
+        return now >= pausedUntil;
+    }
+
+    void recordLoad() {
+        numFailedLoads = 0;
+    }
+
+    /** False if the model has failed. */
+    boolean survivesFailedLoad(long now, boolean hasOtherWorkers) {
+        numFailedLoads++;
+        pausedUntil = now + 1000L * Math.min(numFailedLoads, MAX_DELAY_SECONDS);
+        return hasOtherWorkers || numFailedLoads < MAX_FAILED_LOADS;
+    }
+
+    /** False if the model has failed. */
+    boolean survivesCrash(long now) {
+        crashes.removeIf(time -> now - time > WINDOW.toMillis());
+        crashes.add(now);
+        return crashes.size() <= threshold;
     }
 }

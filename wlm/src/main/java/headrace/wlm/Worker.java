@@ -1,61 +1,111 @@
 package headrace.wlm;
 
 import headrace.wlm.frames.FromWorker;
+import headrace.wlm.frames.FromWorker.Cause;
 import headrace.wlm.frames.FromWorker.Chunk;
 import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.FromWorker.Heartbeat;
 import headrace.wlm.frames.FromWorker.LoadFailed;
 import headrace.wlm.frames.FromWorker.Ready;
+import headrace.wlm.frames.PoolPlan;
+import headrace.wlm.frames.ToWorker.Batch;
 import headrace.wlm.frames.ToWorker.Cancel;
 import headrace.wlm.frames.ToWorker.Load;
 import io.vertx.core.Future;
+import java.time.Instant;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 
 /** Tracks the jobs that one worker holds. A job counts until its End, even after it is cancelled. */
-final class Worker {
+public final class Worker {
+    /** Only a worker that is READY is given jobs. */
+    public enum State {
+        LOADING,
+        READY,
+        UNLOADING
+    }
+
     interface Owner {
         void onReady(Ready ready);
 
-        void onJobEnd(End end);
+        void onJobEnd();
 
-        void onExit(Worker worker, String reason);
+        /** {@code failure} is null if the worker was asked to go. */
+        void onExit(Worker worker, LoadFailed failure);
     }
 
+    private final int id;
+    private final Instant startTime = Instant.now();
+    private final PoolPlan plan;
+    private final Clock clock;
+    private final Totals totals;
     private final Owner owner;
     private final Launcher.Link link;
     private final Map<Long, Job> jobs = new HashMap<>();
-    private int capacity;
-    private Optional<String> loadFailure = Optional.empty();
+    private State state = State.LOADING;
+    private Ready ready;
+    private LoadFailed failure;
+    private Job.Failure fateOfJobs = Job.Failure.WORKER_LOST;
     private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0);
+    private Future<Void> client = Future.succeededFuture();
+    private boolean isRetired;
+    private long lastProgress;
 
-    Worker(Launcher launcher, Load firstFrame, Owner owner) {
+    Worker(int id, Load firstFrame, PoolPlan plan, Host host, Totals totals, Owner owner) {
+        this.id = id;
+        this.plan = plan;
+        this.clock = host.clock();
+        this.totals = totals;
         this.owner = owner;
-        this.link = launcher.launch(firstFrame, this::onFrame, this::onExit);
+        this.lastProgress = clock.millis();
+        this.link = host.launcher().launch(plan.python(), plan.environment(), firstFrame, this::onFrame, this::onExit);
     }
 
-    boolean hasLoaded() {
-        return capacity > 0;
+    public int id() {
+        return id;
     }
 
-    boolean hasRoom() {
-        return jobs.size() < capacity;
+    public Instant startTime() {
+        return startTime;
     }
 
-    int numJobs() {
+    public State state() {
+        return state;
+    }
+
+    public int numJobs() {
         return jobs.size();
     }
 
-    Heartbeat load() {
+    public Heartbeat load() {
         return load;
     }
 
-    void submit(Job job) {
-        jobs.put(job.id(), job);
-        link.send(job.submit());
+    boolean hasLoaded() {
+        return ready != null;
+    }
+
+    boolean hasRoom() {
+        return state == State.READY && (ready.takesBatches() ? jobs.isEmpty() : jobs.size() < ready.capacity());
+    }
+
+    /** How many jobs it would like to be given at once. */
+    int batchSize() {
+        return ready.takesBatches() ? ready.capacity() : 1;
+    }
+
+    boolean isIdleFor(int seconds) {
+        return state == State.READY && jobs.isEmpty() && isSilentFor(seconds);
+    }
+
+    void submit(List<Job> batch) {
+        if (jobs.isEmpty()) {
+            lastProgress = clock.millis();
+        }
+        batch.forEach(job -> jobs.put(job.id(), job));
+        link.send(batch.size() == 1 ? batch.get(0).submit() : new Batch(batch.stream().map(Job::submit).toList()));
     }
 
     void cancel(Job job) {
@@ -64,34 +114,77 @@ final class Worker {
         }
     }
 
+    /** It takes no more jobs, and goes when it has ended those that it has. */
+    void retire() {
+        state = State.UNLOADING;
+        isRetired = true;
+    }
+
+    /** To be called several times a second. */
+    void watch() {
+        if (isRetired && jobs.isEmpty()) {
+            kill();
+        } else if (!hasLoaded() && isSilentFor(plan.loadSeconds())) {
+            giveUp("did not load within option.model_loading_timeout, " + plan.loadSeconds());
+        } else if (!jobs.isEmpty() && client.isComplete() && isSilentFor(plan.predictSeconds())) {
+            giveUp("made no progress within option.predict_timeout, " + plan.predictSeconds());
+        }
+    }
+
     Future<Void> kill() {
+        state = State.UNLOADING;
         return link.kill();
     }
 
+    private void giveUp(String reason) {
+        failure = new LoadFailed("The worker " + reason + " s", Cause.OTHER);
+        fateOfJobs = Job.Failure.TIMED_OUT;
+        kill();
+    }
+
+    private boolean isSilentFor(int seconds) {
+        return clock.millis() - lastProgress >= 1000L * seconds;
+    }
+
     private void onFrame(FromWorker frame) {
+        if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && !jobs.isEmpty())) {
+            lastProgress = clock.millis();
+        }
         if (frame instanceof Chunk chunk) {
-            jobs.get(chunk.requestId()).listener().onChunk(chunk.data());
+            onChunk(chunk);
         } else if (frame instanceof Head head) {
             jobs.get(head.requestId()).listener().onHead(head);
         } else if (frame instanceof End end) {
+            totals.add(end);
             jobs.remove(end.requestId()).listener().onEnd();
-            owner.onJobEnd(end);
+            owner.onJobEnd();
         } else if (frame instanceof Heartbeat heartbeat) {
+            totals.numPreemptions += heartbeat.numPreemptions() - load.numPreemptions();
             load = heartbeat;
-        } else if (frame instanceof Ready ready) {
-            capacity = ready.capacity();
-            owner.onReady(ready);
-        } else if (frame instanceof LoadFailed failed) {
-            loadFailure = Optional.of(failed.message());
+        } else if (frame instanceof Ready announced) {
+            ready = announced;
+            state = state == State.LOADING ? State.READY : state;
+            owner.onReady(announced);
         } else {
-            throw new IllegalStateException("Unexpected " + frame);
+            failure = (LoadFailed) frame;
+        }
+    }
+
+    /** A worker that serves one request at a time can wait for its client. A shared one must not. */
+    private void onChunk(Chunk chunk) {
+        boolean waits = ready.capacity() == 1 || (ready.takesBatches() && jobs.size() == 1);
+        Future<Void> caughtUp = jobs.get(chunk.requestId()).listener().onChunk(chunk.data(), waits);
+        if (waits && !caughtUp.isComplete()) {
+            client = caughtUp.onComplete(ignored -> lastProgress = clock.millis());
+            link.pauseUntil(caughtUp);
         }
     }
 
     private void onExit(String reason) {
         List<Job> lost = List.copyOf(jobs.values());
         jobs.clear();
-        owner.onExit(this, loadFailure.orElse("The worker " + reason));
-        lost.forEach(job -> job.listener().onFailure(Job.Failure.WORKER_LOST));
+        boolean isAsked = isRetired && lost.isEmpty();
+        owner.onExit(this, isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER));
+        lost.forEach(job -> job.listener().onFailure(fateOfJobs));
     }
 }

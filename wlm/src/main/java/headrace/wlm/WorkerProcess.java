@@ -15,12 +15,17 @@ import java.io.IOException;
 import java.lang.ProcessBuilder.Redirect;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.List;
+import java.util.Map;
 import java.util.function.Consumer;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /** Owns one Python child process, which connects back to a Unix socket in a private directory. */
 public final class WorkerProcess implements Launcher.Link {
+    /** Tells the frontend what to do. It may hold a key, so workers do not inherit it. */
+    public static final String LAUNCH_VARIABLE = "HEADRACE_LAUNCH";
+
     private static final Logger LOG = LoggerFactory.getLogger(WorkerProcess.class);
     private static final long LAST_FRAMES_MILLIS = 500;
 
@@ -37,13 +42,13 @@ public final class WorkerProcess implements Launcher.Link {
         this.server = vertx.createNetServer();
     }
 
-    public static Launcher launcher(Vertx vertx, String python) {
-        return (firstFrame, onFrame, onExit) -> {
+    public static Launcher launcher(Vertx vertx) {
+        return (python, environment, firstFrame, onFrame, onExit) -> {
             WorkerProcess worker = new WorkerProcess(vertx);
             worker.exit.future().onSuccess(onExit::accept);
             worker.server.connectHandler(socket -> worker.connect(socket, firstFrame, onFrame));
             vertx.runOnContext(ignored -> worker.listen()
-                    .compose(listening -> worker.spawn(python))
+                    .compose(listening -> worker.spawn(python, environment))
                     .onComplete(result -> {
                         worker.stopListening();
                         worker.exit.complete(result.succeeded() ? result.result() : "did not start: " + result.cause());
@@ -55,6 +60,12 @@ public final class WorkerProcess implements Launcher.Link {
     @Override
     public void send(ToWorker frame) {
         socket.write(FrameCodec.encode(frame));
+    }
+
+    @Override
+    public void pauseUntil(Future<?> resumption) {
+        socket.pause();
+        resumption.onComplete(ignored -> socket.resume());
     }
 
     @Override
@@ -73,17 +84,22 @@ public final class WorkerProcess implements Launcher.Link {
     }
 
     /** Completes when the process has exited, and whatever it wrote last has been read. */
-    private Future<String> spawn(String python) {
+    private Future<String> spawn(String python, Map<String, String> environment) {
         try {
             // -P keeps the working directory off Python's path, where it could shadow a library.
-            process = new ProcessBuilder(python, "-P", "-m", "headrace.worker", socketFile.toString())
-                    .redirectOutput(Redirect.INHERIT)
-                    .redirectError(Redirect.INHERIT)
-                    .start();
+            ProcessBuilder builder = new ProcessBuilder(python, "-uP", "-m", "headrace.worker", socketFile.toString());
+            builder.environment().remove(LAUNCH_VARIABLE);
+            builder.environment().putAll(environment);
+            process = builder.redirectOutput(Redirect.INHERIT).redirectError(Redirect.INHERIT).start();
+            process.getOutputStream().close();
         } catch (IOException e) {
             return Future.failedFuture(e);
         }
-        closed.future().onSuccess(ignored -> process.destroyForcibly());
+        closed.future().onSuccess(ignored -> {
+            List<ProcessHandle> descendants = process.descendants().toList(); // Such as pip, or a handler's helpers.
+            process.destroyForcibly();
+            descendants.forEach(ProcessHandle::destroyForcibly);
+        });
         return Future.fromCompletionStage(process.onExit(), vertx.getOrCreateContext()).compose(ended -> {
             // The socket stays open if it was never connected, or if a child of the worker holds it.
             vertx.setTimer(LAST_FRAMES_MILLIS, ignored -> closed.tryComplete());

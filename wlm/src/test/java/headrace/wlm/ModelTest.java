@@ -2,188 +2,234 @@ package headrace.wlm;
 
 import static org.assertj.core.api.Assertions.assertThat;
 
+import headrace.wlm.frames.Device;
 import headrace.wlm.frames.FromWorker;
-import headrace.wlm.frames.LoadPlan;
 import headrace.wlm.frames.ToWorker;
-import headrace.wlm.settings.Setting;
-import headrace.wlm.settings.Settings;
 import io.vertx.core.Future;
-import java.time.Duration;
-import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
-import java.util.function.Consumer;
+import java.util.stream.LongStream;
 import org.junit.jupiter.api.Test;
 
 class ModelTest {
-    private final List<FakeWorker> workers = new ArrayList<>();
-    private final List<Duration> delays = new ArrayList<>();
-    private final List<String> heard = new ArrayList<>();
-    private Model model;
-    private Future<Void> started;
+    private final FakeHost fake = new FakeHost();
+    private final Totals totals = new Totals();
+    private final Model model = new Model(FakeHost.source("tiny", null), fake.host, totals);
+    private final Future<Void> started = model.start(1);
 
     @Test
     void aWorkerGetsNoMoreThanItsCapacityAndTheSurplusIsRefused() {
-        start(1).ready(1);
-        for (int id = 1; id <= 4; id++) {
-            submit(id);
-        }
-        assertThat(heard).containsExactly("4 QUEUE_FULL");
-        assertThat(last().sent).containsExactly("Submit 1");
-        last().end(1);
-        assertThat(last().sent).containsExactly("Submit 1", "Submit 2");
+        fake.prepare(1, 1).ready(1);
+        submit(1, 2, 3, 4, 5, 6);
+        assertThat(fake.heard).containsExactly("6 QUEUE_FULL");
+        assertThat(fake.last().sent).containsExactly("Submit 1");
+        fake.last().end(1);
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 2");
     }
 
     @Test
     void aJobCancelledInTheQueueNeverRuns() {
-        start(1).ready(1);
+        fake.prepare(1, 1).ready(1);
         submit(1);
-        model.cancel(submit(2));
+        model.cancel(fake.submit(model, 2));
         submit(3);
-        last().end(1);
-        assertThat(last().sent).containsExactly("Submit 1", "Submit 3");
+        fake.last().end(1);
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 3");
     }
 
     @Test
     void aCancelledJobHoldsItsPlaceUntilItsEndAndThenCannotBeCancelled() {
-        start(1).ready(1);
-        Job job = submit(1);
+        fake.prepare(1, 1).ready(1);
+        Job job = fake.submit(model, 1);
         model.cancel(job);
         submit(2);
-        assertThat(last().sent).containsExactly("Submit 1", "Cancel 1");
-        last().end(1);
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Cancel 1");
+        fake.last().end(1);
         model.cancel(job);
-        assertThat(last().sent).containsExactly("Submit 1", "Cancel 1", "Submit 2");
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Cancel 1", "Submit 2");
     }
 
     @Test
     void theLeastBusyWorkerIsChosen() {
-        start(2).ready(4);
+        fake.prepare(2, 2).ready(4);
         assertThat(model.state()).isEqualTo(Model.State.LOADING);
-        workers.get(1).ready(4);
-        submit(1);
-        submit(2);
-        last().end(2);
+        fake.workers.get(0).ready(4);
+        submit(1, 2);
+        fake.last().end(2);
         submit(3);
-        assertThat(last().sent).containsExactly("Submit 2", "Submit 3");
+        assertThat(fake.last().sent).containsExactly("Submit 2", "Submit 3");
+    }
+
+    @Test
+    void aBatchGoesWhenItIsFullOrItsFirstJobHasWaitedAndTheWorkerIsIdle() {
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true));
+        submit(1);
+        fake.pass(FakeHost.BATCH_DELAY_MILLIS - 1);
+        submit(2);
+        assertThat(fake.last().sent).isEmpty();
+        fake.pass(1);
+        submit(3, 4, 5, 6);
+        fake.last().end(1);
+        assertThat(fake.last().sent).containsExactly("Batch 1 2");
+        fake.last().end(2);
+        assertThat(fake.last().sent).containsExactly("Batch 1 2", "Batch 3 4 5");
+    }
+
+    @Test
+    void workersAreAddedOneAtATimeUnderABacklogAndGoWhenIdle() {
+        fake.prepare(1, 3).ready(1);
+        submit(1, 2, 3, 4);
+        for (int count = 2; count <= 3; count++) {
+            fake.pass(1000);
+            assertThat(fake.workers).hasSize(count);
+            fake.last().ready(1);
+        }
+        fake.pass(1000);
+        List.of(0, 1, 2).forEach(number -> fake.workers.get(number).end(number + 1));
+        fake.workers.get(0).end(4);
+        fake.pass(FakeHost.IDLE_SECONDS * 1000 - 500);
+        assertThat(model.workers()).hasSize(3);
+        fake.pass(1000);
+        assertThat(model.workers()).hasSize(1);
+        assertThat(totals.numRestarts).isZero();
+    }
+
+    @Test
+    void withAMinimumOfNoneARequestBringsAWorkerBack() {
+        fake.prepare(0, 1).ready(1);
+        fake.pass(FakeHost.IDLE_SECONDS * 1000 + 500);
+        assertThat(model.workers()).isEmpty();
+        submit(1);
+        fake.pass(500);
+        fake.last().ready(1);
+        assertThat(fake.last().sent).containsExactly("Submit 1");
+    }
+
+    @Test
+    void eachDeviceGetsItsMinimumAndAllShareTheCores() {
+        Device first = new Device("gpu", List.of(0));
+        Device second = new Device("gpu", List.of(1));
+        fake.prepare(1, 2, first, second);
+        List<ToWorker.Load> loads = fake.workers.stream().map(each -> (ToWorker.Load) each.first).toList();
+        assertThat(loads).map(ToWorker.Load::device).containsExactly(first, second);
+        assertThat(loads).map(ToWorker.Load::numWorkers).containsOnly(4);
+    }
+
+    @Test
+    void scalingDownLetsABusyWorkerFinish() {
+        fake.prepare(2, 2);
+        fake.workers.forEach(worker -> worker.ready(1));
+        submit(1, 2, 3);
+        scale(1, 1);
+        fake.pass(1000);
+        fake.workers.get(0).end(1);
+        fake.pass(1000);
+        fake.last().end(2);
+        assertThat(fake.workers).map(worker -> worker.isGone).containsExactly(true, false);
+        assertThat(fake.last().sent).containsExactly("Submit 2", "Submit 3");
+        assertThat(fake.heard).containsExactly("1 ended", "2 ended");
+    }
+
+    @Test
+    void scalingUpThatFailsLeavesTheOldLimits() {
+        fake.prepare(1, 1).ready(1);
+        Future<Void> scaled = scale(2, 2);
+        fake.last().onFrame.accept(new FromWorker.LoadFailed("Full", FromWorker.Cause.MEMORY));
+        fake.last().exit();
+        fake.pass(10_000);
+        assertThat(((LoadException) scaled.cause()).kind()).isEqualTo(FromWorker.Cause.MEMORY);
+        assertThat(fake.workers).hasSize(2);
+        assertThat(model.state()).isEqualTo(Model.State.READY);
+    }
+
+    @Test
+    void aWorkerWhoseStepsStopIsReplaced() {
+        fake.prepare(1, 1).ready(1);
+        submit(1);
+        for (int steps : new int[] {1, 2, 3, 3}) {
+            assertThat(fake.heard).isEmpty();
+            fake.workers.get(0).onFrame.accept(new FromWorker.Heartbeat(steps, 0, 0, 0, 0, 0));
+            fake.pass(FakeHost.PREDICT_SECONDS * 600);
+        }
+        assertThat(fake.heard).containsExactly("1 TIMED_OUT");
+        assertThat(fake.workers).hasSize(2);
+    }
+
+    @Test
+    void aLoadThatTakesTooLongFailsTheStart() {
+        fake.prepare(1, 1);
+        fake.pass(FakeHost.LOAD_SECONDS * 1000 + 500);
+        assertThat(started.cause()).hasMessageContaining("option.model_loading_timeout");
     }
 
     @Test
     void aDeadWorkersJobsFailAndTheQueueWaitsForItsReplacement() {
-        start(1).ready(1);
-        submit(1);
-        submit(2);
-        last().exit();
-        assertThat(heard).containsExactly("1 WORKER_LOST");
+        fake.prepare(1, 1).ready(1);
+        submit(1, 2);
+        fake.last().exit();
+        assertThat(fake.heard).containsExactly("1 WORKER_LOST");
         assertThat(model.state()).isEqualTo(Model.State.RECOVERING);
-        last().ready(1);
-        assertThat(last().sent).containsExactly("Submit 2");
+        fake.last().ready(1);
+        assertThat(fake.last().sent).containsExactly("Submit 2");
         assertThat(model.state()).isEqualTo(Model.State.READY);
-        assertThat(model.stats().numRestarts()).isEqualTo(1);
+        assertThat(totals.numRestarts).isEqualTo(1);
+    }
+
+    @Test
+    void crashesAreCountedOverWorkersAndForgottenAfterAnHour() {
+        fake.prepare(1, 1).ready(1);
+        for (int crash = 0; crash < 2 * FakeHost.RETRY_THRESHOLD; crash++) {
+            fake.pass(crash == FakeHost.RETRY_THRESHOLD ? 3_601_000 : 1000);
+            fake.last().exit();
+            fake.last().ready(1);
+        }
+        assertThat(model.state()).isEqualTo(Model.State.READY);
+        fake.last().exit();
+        assertThat(model.state()).isEqualTo(Model.State.FAILED);
     }
 
     @Test
     void replacementsThatNeverLoadBackOffAndThenFailTheModel() {
-        start(1).ready(1);
-        last().exit();
+        fake.prepare(1, 1).ready(1);
+        fake.last().exit();
         submit(1);
-        for (int attempt = 0; attempt < 3; attempt++) {
-            last().exit();
+        for (int attempt = 1; attempt <= 3; attempt++) {
+            fake.last().exit();
+            fake.pass(attempt * 1000 - 200);
+            assertThat(fake.workers).hasSize(1 + attempt);
+            fake.pass(400);
         }
         submit(2);
-        assertThat(delays).extracting(Duration::toSeconds).containsExactly(0L, 1L, 2L);
-        assertThat(heard).containsExactly("1 MODEL_UNAVAILABLE", "2 MODEL_UNAVAILABLE");
+        assertThat(fake.heard).containsExactly("1 MODEL_UNAVAILABLE", "2 MODEL_UNAVAILABLE");
         assertThat(model.state()).isEqualTo(Model.State.FAILED);
     }
 
     @Test
     void aWorkerIsRetriedForAsLongAsAnotherServes() {
-        start(2).ready(1);
-        workers.get(1).ready(1);
+        fake.prepare(2, 2);
+        fake.workers.forEach(worker -> worker.ready(1));
         for (int attempt = 0; attempt < 6; attempt++) {
-            last().exit();
+            fake.last().exit();
+            fake.pass(10_000);
         }
-        last().ready(1);
+        fake.last().ready(1);
         assertThat(model.state()).isEqualTo(Model.State.READY);
     }
 
     @Test
     void aFailedFirstLoadFailsTheStartWithTheWorkersMessage() {
-        start(1).onFrame.accept(new FromWorker.LoadFailed("No tokenizer"));
-        last().exit();
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.LoadFailed("No tokenizer", FromWorker.Cause.OTHER));
+        fake.last().exit();
+        fake.pass(10_000);
         assertThat(started.cause()).hasMessage("No tokenizer");
-        assertThat(delays).isEmpty();
+        assertThat(fake.workers).hasSize(1);
     }
 
-    private FakeWorker start(int numWorkers) {
-        Settings settings = new Settings(List.of(
-                new Setting("job_queue_size", "2", "test"), new Setting("minWorkers", "" + numWorkers, "test")));
-        Launcher launcher = (firstFrame, onFrame, onExit) -> {
-            workers.add(new FakeWorker(onFrame, onExit, new ArrayList<>()));
-            return last();
-        };
-        model = new Model(new ModelSource("tiny", Optional.empty(), settings), launcher, (delay, action) -> {
-            delays.add(delay);
-            action.run();
-        });
-        started = model.start(1);
-        workers.get(0).onFrame.accept(new FromWorker.Prepared(new LoadPlan("/tiny", "native", 1, 1, 0.5)));
-        workers.get(0).exit();
-        return last();
+    private Future<Void> scale(int min, int max) {
+        return model.scale(Map.of(model.groups().get(0), new WorkerGroup.Limits(min, max)));
     }
 
-    private FakeWorker last() {
-        return workers.get(workers.size() - 1);
-    }
-
-    private Job submit(long id) {
-        ToWorker.Submit submit = new ToWorker.Submit(id, "/invocations", Map.of(), Map.of(), new byte[0], 0, "", 0);
-        Job job = new Job(submit, new Job.Listener() {
-            @Override
-            public void onHead(FromWorker.Head head) {}
-
-            @Override
-            public void onChunk(byte[] data) {}
-
-            @Override
-            public void onEnd() {
-                heard.add(id + " ended");
-            }
-
-            @Override
-            public void onFailure(Job.Failure failure) {
-                heard.add(id + " " + failure);
-            }
-        });
-        model.submit(job);
-        return job;
-    }
-
-    private record FakeWorker(Consumer<FromWorker> onFrame, Consumer<String> onExit, List<String> sent)
-            implements Launcher.Link {
-        void ready(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128));
-        }
-
-        void end(long id) {
-            onFrame.accept(new FromWorker.End(id, 0, 0, 0));
-        }
-
-        void exit() {
-            onExit.accept("exited");
-        }
-
-        @Override
-        public void send(ToWorker frame) {
-            sent.add(frame instanceof ToWorker.Submit submit
-                    ? "Submit " + submit.requestId()
-                    : "Cancel " + ((ToWorker.Cancel) frame).requestId());
-        }
-
-        @Override
-        public Future<Void> kill() {
-            return Future.succeededFuture();
-        }
+    private void submit(long... ids) {
+        LongStream.of(ids).forEach(id -> fake.submit(model, id));
     }
 }

@@ -7,16 +7,24 @@ import java.util.Map;
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface FromWorker {
     /** Answers Prepare. */
-    record Prepared(LoadPlan plan) implements FromWorker {}
+    record Prepared(ModelPlan plan, PoolPlan pool) implements FromWorker {}
 
-    /** Answers Load. The worker takes {@code capacity} requests at a time. */
-    record Ready(int capacity, int maxModelLen) implements FromWorker {}
+    /** Answers Load. The worker takes {@code capacity} requests at a time: as they come, or as one Batch. */
+    record Ready(int capacity, Integer maxModelLen, boolean takesBatches) implements FromWorker {}
 
     /** Answers Prepare or Load. */
-    record LoadFailed(String message) implements FromWorker {}
+    record LoadFailed(String message, Cause cause) implements FromWorker {}
 
-    /** Opens an answer. {@code abort} ends it, in its own dialect, if the worker dies. */
-    record Head(long requestId, int status, Map<String, String> headers, byte[] abort) implements FromWorker {}
+    /** Why a load failed. */
+    enum Cause {
+        MISSING,
+        MEMORY,
+        OTHER
+    }
+
+    /** Opens an answer. {@code abort} ends a stream if the worker dies. Null means that the body is one Chunk. */
+    record Head(long requestId, int status, String reason, Map<String, String> headers, byte[] abort)
+            implements FromWorker {}
 
     /** Part of an answer's body. */
     record Chunk(long requestId, byte[] data) implements FromWorker {}
@@ -25,7 +33,7 @@ public sealed interface FromWorker {
     record End(long requestId, int numPromptTokens, int numCachedTokens, int numGeneratedTokens)
             implements FromWorker {}
 
-    /** The engine's load, a few times a second. */
+    /** The engine's load, a few times a second. While the steps rise, the worker is not stuck. */
     record Heartbeat(
             long numSteps, int numRunning, int numWaiting, int numUsedBlocks, int numBlocks, long numPreemptions)
             implements FromWorker {}

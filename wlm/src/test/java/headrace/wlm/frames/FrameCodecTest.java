@@ -5,7 +5,6 @@ import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
 
 import com.fasterxml.jackson.databind.ObjectMapper;
-import headrace.wlm.settings.Setting;
 import io.vertx.core.Handler;
 import io.vertx.core.buffer.Buffer;
 import java.io.File;
@@ -22,18 +21,22 @@ import org.junit.jupiter.params.provider.ValueSource;
 class FrameCodecTest {
     private static final List<Setting> SETTINGS =
             List.of(new Setting("option.model_id", "modèle", "serving.properties"));
-    private static final LoadPlan PLAN = new LoadPlan("/models/tiny", "native", 2, 8_000_000_000L, 0.25);
+    private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3);
+    private static final Device DEVICE = new Device("gpu", List.of(2, 3));
+    private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
+            Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000);
     private static final List<ToWorker> SENT = List.of(
-            new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, null, SETTINGS, 2, 3),
-            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", SETTINGS, PLAN),
-            new ToWorker.Submit(5_000_000_000L, "/invocations", Map.of("stream", "true"), Map.of("accept", "*/*"),
-                    new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000),
+            new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
+            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2),
+            SUBMIT,
+            new ToWorker.Batch(List.of(SUBMIT)),
             new ToWorker.Cancel(7));
     private static final List<FromWorker> RECEIVED = List.of(
-            new FromWorker.Prepared(PLAN),
-            new FromWorker.Ready(32, 8192),
-            new FromWorker.LoadFailed("No such 🦒"),
-            new FromWorker.Head(7, 200, Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),
+            new FromWorker.Prepared(
+                    PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, 4, 5, 6, 7, 8, 9, null)),
+            new FromWorker.Ready(32, null, true),
+            new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
+            new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),
             new FromWorker.Chunk(7, new byte[] {0, -1}),
             new FromWorker.End(7, 300, 256, 12),
             new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5));
@@ -58,8 +61,8 @@ class FrameCodecTest {
         for (int start = 0; start < stream.length(); start += pieceLength) {
             decoder.handle(stream.getBuffer(start, Math.min(stream.length(), start + pieceLength)));
         }
-        assertThat(decoded).hasSameSizeAs(FromWorker.class.getPermittedSubclasses());
-        assertThat(decoded).usingRecursiveComparison().withStrictTypeChecking().isEqualTo(new ArrayList<>(RECEIVED));
+        assertThat(decoded).map(Object::getClass).isEqualTo(List.of(FromWorker.class.getPermittedSubclasses()));
+        assertThat(decoded).usingRecursiveComparison().isEqualTo(RECEIVED);
     }
 
     @Test

@@ -1,0 +1,104 @@
+"""Runs an async handler's requests together on one event loop."""
+
+import asyncio
+import inspect
+import itertools
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+from djl_python.hosting.exchange import Exchange, Frames, body_of, envelope_of
+from djl_python.hosting.handler import Handler, as_output, finalize
+from djl_python.hosting.streams import relay
+from djl_python.inputs import Input
+from djl_python.outputs import Output, as_bytes
+from headrace.worker.channel import Channel
+from headrace.worker.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+
+
+class AsyncService:
+    """Its heartbeat comes from the loop, so `option.predict_timeout` is for a handler that blocks it."""
+
+    def __init__(self, handler: Handler, capacity: int) -> None:
+        self._handler = handler
+        self._capacity = capacity
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._loop = asyncio.new_event_loop()
+        handler.check_warm_up(self._loop.run_until_complete(self._call(handler.warm_up_input(), drains=True)))
+
+    def accept(self, frame: Work) -> None:
+        self._loop.call_soon_threadsafe(self._take, frame)
+
+    def run(self, channel: Channel) -> NoReturn:
+        self._channel = channel
+        channel.send([Ready(self._capacity, None, takes_batches=False)])
+        for number in itertools.count(1):
+            self._loop.run_until_complete(asyncio.sleep(HEARTBEAT_SECONDS))
+            channel.send([Heartbeat(number)])
+        raise AssertionError
+
+    def _take(self, frame: Work) -> None:
+        if isinstance(frame, Cancel):
+            if task := self._tasks.get(frame.request_id):
+                task.cancel()
+            return
+        for submit in frame.submits:
+            self._start(Exchange(submit, self._handler))
+
+    def _start(self, exchange: Exchange) -> None:
+        def retire(task: asyncio.Task[None]) -> None:  # Also for a task that was cancelled before it began.
+            del self._tasks[exchange.request_id]
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            self._channel.send(
+                exchange.answer(
+                    as_output(error) if isinstance(error, Exception) else Output().error("The request was cancelled.")
+                )
+                if error
+                else exchange.end()
+            )
+
+        self._tasks[exchange.request_id] = self._loop.create_task(self._answer(exchange))
+        self._tasks[exchange.request_id].add_done_callback(retire)
+
+    async def _answer(self, exchange: Exchange) -> None:
+        send = self._channel.send
+        if not isinstance(inputs := exchange.read(), Input):
+            send(inputs)
+            return
+        result = await self._call(inputs)
+        if inspect.isasyncgen(result):
+            output = await self._relay(exchange, result)
+        elif fields := envelope_of(output := as_output(result)):
+            send(exchange.unwrap(output, fields))
+        elif output.stream_content is None:
+            send(exchange.answer(output))
+        else:
+            for frames in relay(exchange, output, set()):
+                send(frames)
+                await asyncio.sleep(0)
+        send(exchange.close(output))
+        finalize(output)
+
+    async def _relay(self, exchange: Exchange, outputs: Any) -> Output:
+        """Returns the last Output."""
+        output = Output()
+        async with aclosing(outputs):
+            async for each in outputs:
+                output = as_output(each)
+                self._channel.send(_part(exchange, output))
+                if exchange.has_ended:
+                    break
+                await asyncio.sleep(0)  # In case the generator never waits.
+        return output
+
+    async def _call(self, inputs: Input, drains: bool = False) -> Any:
+        result = self._handler.call(inputs)
+        if drains and isinstance(result, AsyncIterator):
+            return next(iter([each async for each in result]), None)
+        return await result if inspect.isawaitable(result) else result
+
+
+def _part(exchange: Exchange, output: Output) -> Frames:
+    if fields := envelope_of(output):
+        return exchange.unwrap(output, fields)
+    return exchange.answer(output) if output.code >= 300 else exchange.write(output, bytes(as_bytes(body_of(output))))

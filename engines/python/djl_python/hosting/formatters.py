@@ -1,0 +1,124 @@
+"""Applies a model.py's formatters, under whichever of DJL's contracts each was written for."""
+
+import inspect
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from djl_python.hosting.formatted_answers import ResponseAnswer, TokenAnswer, format_response
+from djl_python.hosting.properties import properties_of
+from djl_python.hosting.requests import input_of
+from djl_python.inputs import Input
+from djl_python.request_io import TextInput
+from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
+from headrace.contracts.settings import Settings
+from headrace.dialects.call import Answer, Call
+from headrace.dialects.lmi_older import asks_for_rolling_batch
+from headrace.dialects.payloads import read_payload
+from headrace.worker.formatting import Formatter, Formatting
+
+log = logging.getLogger("headrace.handler")
+
+
+def find_formatters(module: object, settings: Settings) -> Formatter | None:
+    members = vars(module) if module else {}
+    before, after = (
+        next((each for each in members.values() if inspect.getattr_static(each, mark, False) is True), None)
+        for mark in ("is_input_formatter", "is_output_formatter")
+    )
+    after = after or members.get("custom_output_formatter")  # Before the decorators, this name was the mark.
+    if not (before or after):
+        return None
+    formatters = _Formatters(before, after, settings)
+    return lambda call, tokenizer: _UsersFormatting(call, tokenizer, formatters)
+
+
+class _Formatters:
+    def __init__(self, before: Any, after: Any, settings: Settings) -> None:
+        self.before = before
+        self.after = after
+        self.configs = type("Configs", (), properties_of(settings))()
+        self.is_rolling = asks_for_rolling_batch(settings)
+        parameters = list(inspect.signature(after).parameters.values()) if after else []
+        self.num_arguments = sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
+        first = str(parameters[0]) if parameters else ""  # Its name, and its annotation if it has one.
+        names_its_type = any(name in first for name in ("request_output", "RequestOutput", "TextGenerationOutput"))
+        self.takes_tokens = names_its_type or self.num_arguments >= 5
+        self.gives_index = [True]
+
+
+class _Request(dict[str, Any], Input):
+    """An input formatter takes an Input under one contract, and the decoded body under the other. This is both."""
+
+
+class _UsersFormatting(Formatting):
+    def __init__(self, call: Call, tokenizer: Any, formatters: _Formatters) -> None:
+        self._formatters = formatters
+        self._tokenizer = tokenizer
+        self._given: TextInput | None = None
+        super().__init__(self._reshape(call) if formatters.before else call)
+
+    def answer(self, answer: Answer) -> Answer:
+        formatters = self._formatters
+        if not formatters.after:
+            return answer
+        if not formatters.takes_tokens:
+            return ResponseAnswer(answer, self.call, _guarded(formatters.after))
+        fields = self.call.fields
+        parameters = (
+            (fields.get("parameters") or {}) | {"stream": bool(fields.get("stream"))} if "inputs" in fields else fields
+        )
+        given = self._given or TextInput(parameters=parameters)
+        given.request_id, given.tokenizer = self.call.header("requestid"), self._tokenizer
+        return TokenAnswer(answer, given, _guarded(formatters.after), formatters.num_arguments, formatters.gives_index)
+
+    def value(self, value: Any) -> Any:
+        return format_response(_guarded(self._formatters.after), value) if self._formatters.after else value
+
+    def _reshape(self, call: Call) -> Call:
+        request, formatters = _Request(), self._formatters
+        with _blamed_on("input", InvalidRequestError):
+            vars(request).update(vars(input_of(call)))
+            with suppress(InvalidRequestError, ValueError, TypeError):  # The formatter may read the bytes its own way.
+                request.update(read_payload(call.body, call.header("content-type")))
+            extras = {
+                "tokenizer": self._tokenizer,
+                "configs": formatters.configs,
+                "is_rolling_batch": formatters.is_rolling,
+            }
+            extras |= {"model_config": None, "rolling_batch": None, "adapter_registry": {}}
+            accepted = inspect.signature(formatters.before).parameters
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+            body = formatters.before(
+                request, **{name: each for name, each in extras.items() if takes_all or name in accepted}
+            )
+            if isinstance(body, TextInput):
+                self._given, body = (
+                    body,
+                    {"inputs": body.input_text, "parameters": body.parameters, "adapters": body.adapters},
+                )
+            if not isinstance(body, dict):
+                raise TypeError(f"it must return a dict or a TextInput, not {type(body).__name__}")
+            headers = {name: value for name, value in call.headers.items() if name.lower() != "content-type"}
+            return replace(call, headers=headers, body=json.dumps(body).encode())
+
+
+def _guarded(function: Any) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with _blamed_on("output", GenerationError):
+            return function(*arguments)
+
+    return call
+
+
+@contextmanager
+def _blamed_on(side: str, kind: type[HeadraceError]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "values to unpack (expected 3" not in str(error):  # TokenAnswer tries again.
+            log.exception("The %s formatter failed", side)
+        raise kind(f"The {side} formatter failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,87 @@
+"""A user's function, with the properties that it is called with."""
+
+import logging
+import os
+import socket
+from types import ModuleType
+from typing import Any
+
+from djl_python.hosting.properties import properties_of
+from djl_python.inputs import Input
+from djl_python.outputs import Output
+from headrace.contracts.errors import ConfigError, NoMemoryError
+from headrace.loading.memory import is_out_of_memory
+from headrace.worker.seat import Seat
+
+log = logging.getLogger("headrace.handler")
+
+_RANKED_ENGINES = ("mpi", "deepspeed", "fastertransformer")
+
+
+class Handler:
+    """Made before the user's module is imported, because that may read the variables of a rank."""
+
+    module: ModuleType
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.name: str = seat.settings["option.handler"]
+        self._configuration = {"engine": "Python", **properties_of(seat.settings)}
+        device_id = {"cpu": "-1", "auto": "0"}.get(seat.share.device) or seat.share.device.removeprefix("cuda:")
+        self.shared: dict[str, Any] = {"model_dir": str(seat.model_dir or ""), "device_id": device_id}
+        if seat.settings["option.tensor_parallel_degree"] == "max":
+            self._configuration["tensor_parallel_degree"] = str(len(seat.device.ids) or 1)
+        if seat.settings["engine"] in _RANKED_ENGINES or self._configuration.get("mpi_mode", "").lower() == "true":
+            self.shared["tensor_parallel_degree"] = 1
+            _become_the_only_rank()
+
+    @property
+    def function(self) -> Any:
+        return getattr(self.module, self.name)
+
+    def warm_up_input(self) -> Input:
+        inputs = Input()
+        inputs.function_name, inputs.properties = self.name, self._configuration | self.shared
+        return inputs
+
+    def call(self, inputs: Input) -> Any:
+        """What the function returns, or the exception that it raises."""
+        try:
+            return getattr(self.module, inputs.function_name or self.name)(inputs)
+        except Exception as error:
+            return error
+
+    @staticmethod
+    def check_warm_up(result: Any) -> None:
+        if isinstance(result, Exception):
+            raise result
+        if isinstance(result, Output) and result.code >= 300:
+            body = " ".join(b"".join(result.content.values).decode(errors="replace").split())
+            kind = NoMemoryError if result.code == 507 else ConfigError
+            raise kind(f"The handler's warm-up call gave {result.code} {result.message}. {body}".strip())
+
+
+def as_output(result: Any) -> Output:
+    """Whatever a call gave, as an answer."""
+    if isinstance(result, Output):
+        return result
+    if result is None:
+        return Output(204, "No Content")
+    if not isinstance(result, Exception):
+        return Output().error(f"The handler must return an Output or None, not {type(result).__name__}.")
+    log.error("The handler failed", exc_info=result)
+    return Output().error(str(result) or type(result).__name__, 507 if is_out_of_memory(result) else 424)
+
+
+def finalize(output: Output) -> None:
+    try:
+        output.execute_finalize()
+    except Exception:
+        log.exception("The handler's finalize function failed")
+
+
+def _become_the_only_rank() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), "0")
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), "1")

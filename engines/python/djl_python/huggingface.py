@@ -1,0 +1,163 @@
+"""Headrace's built-in services, for a model.py that wraps or subclasses them."""
+
+import inspect
+import itertools
+import json
+import os
+import secrets
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from djl_python.hosting.formatters import find_formatters
+from djl_python.hosting.properties import settings_of
+from djl_python.inputs import Input
+from djl_python.outputs import Output
+from djl_python.pair_list import PairList
+from headrace.backends.machine import share_out
+from headrace.backends.weights import find_weights
+from headrace.dialects.lmi_older import asks_for_rolling_batch
+from headrace.worker.built_in import load_model
+from headrace.worker.formatting import unformatted
+from headrace.worker.frames import Chunk, End, FromWorker, Head, Submit
+from headrace.worker.job import Job
+from headrace.worker.jobs import Jobs
+
+
+class HuggingFaceService:
+    def __init__(self) -> None:
+        self.initialized = False
+        self.tokenizer: Any = None
+        self._request_ids = itertools.count(1)
+        self._unread: dict[int, list[Head | Chunk | End]] = {}
+
+    def initialize(self, properties: Mapping[str, Any]) -> None:
+        self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
+        device_id, share = int(properties.get("device_id", -1)), share_out(self._settings)
+        device = "cpu" if device_id < 0 else "auto" if "tensor_parallel_degree" in properties else f"cuda:{device_id}"
+        self._share = replace(
+            share, device=device, num_threads=int(os.environ.get("OMP_NUM_THREADS", share.num_threads))
+        )
+        formatter = find_formatters(sys.modules.get("model"), self._settings) or unformatted
+        self._loaded = load_model(self._model_dir, self._model_dir.name, self._settings, self._share, formatter)
+        self.tokenizer = self._loaded.tokenizer
+        self.initialized = True
+
+    @cached_property
+    def model(self) -> Any:
+        """The `transformers` model. For one that generates it is a second copy, loaded when it is first asked for."""
+        if not self.initialized:
+            raise AttributeError("The service has no model before initialize().")
+        if not isinstance(self._loaded, Jobs):
+            return self._loaded.task.model
+        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+        from headrace.backends.transformers.pretrained import load_pretrained
+
+        kind = (
+            AutoModelForSeq2SeqLM if self._loaded.generator.runner.capabilities.decoder_prompt else AutoModelForCausalLM
+        )
+        return load_pretrained(kind, str(find_weights(self._model_dir, self._settings)), self._settings, self._share)
+
+    def inference(self, inputs: Input) -> Output:
+        submits = [self._submit(item) for item in inputs.get_batches()]
+        self._unread |= {each.request_id: [] for each in submits}
+        if not isinstance(self._loaded, Jobs):
+            self._deliver(self._loaded.answer(submits))
+            return self._gather(submits)
+        parsed = [self._loaded.parse(each) for each in submits]
+        self._deliver(self._loaded.start(parsed))
+        if len(parsed) > 1 or not isinstance(parsed[0], Job):
+            return self._gather(submits)
+        if parsed[0].is_whole and not asks_for_rolling_batch(self._settings):
+            return self._gather(submits)
+        output = _Pending() if parsed[0].is_whole else Output()
+        body = self._read(submits[0].request_id, output)
+        next(body)  # From here on, closing it cancels the request.
+        return output.add_stream_content(body, None)
+
+    def _submit(self, item: Input) -> Submit:
+        headers = {name: value for name, value in item.properties.items() if isinstance(value, str)}
+        body = bytes(item.get_as_bytes() or b"")
+        if hasattr(self, "parse_input"):
+            body, headers = self._parse_by_hand(item), {"content-type": "application/json"}
+        fresh = Submit(0, "/invocations", "", {}, b"", secrets.randbits(63), uuid.uuid4().hex, int(time.time()))
+        origin = item._submits[0] if item._submits else fresh
+        return msgspec.structs.replace(origin, request_id=next(self._request_ids), headers=headers, body=body)
+
+    def _parse_by_hand(self, item: Input) -> bytes:
+        """Before DJL had formatters, users replaced its `parse_input`, which took one argument and later three."""
+        parse = self.parse_input  # type: ignore[attr-defined]
+        texts, _, parameters, errors, *_ = parse(
+            *[item, self.tokenizer, None][: len(inspect.signature(parse).parameters)]
+        )
+        if errors:
+            raise ValueError(errors[0])
+        return json.dumps({"inputs": texts[0] if len(texts) == 1 else texts, "parameters": parameters[0]}).encode()
+
+    def _gather(self, submits: list[Submit]) -> Output:
+        output = Output()
+        for number, submit in enumerate(submits):
+            own = Output() if len(submits) > 1 else output
+            output.add(b"".join(self._read(submit.request_id, own)), "data", number if len(submits) > 1 else None)
+            if len(submits) > 1:
+                output._batch_codes[number] = own.code
+                output.properties |= {f"batch_{number}_{name}": value for name, value in own.properties.items()}
+        return output
+
+    def _read(self, request_id: int, output: Output) -> Iterator[bytes]:
+        """Steps the engine, for every request in it, whenever this one has nothing to give."""
+        frames = self._unread[request_id]
+        try:
+            yield b""
+            while True:
+                if not frames:
+                    assert isinstance(self._loaded, Jobs)
+                    self._deliver(self._loaded.step())
+                frame = frames.pop(0) if frames else None
+                if isinstance(frame, End):
+                    return
+                if isinstance(frame, Head):
+                    output.set_code(frame.status).properties.update(frame.headers)
+                else:
+                    yield frame.data if frame else b""
+        finally:
+            del self._unread[request_id]
+            if isinstance(self._loaded, Jobs):
+                self._loaded.cancel(request_id)
+
+    def _deliver(self, frames: list[FromWorker]) -> None:
+        for frame in frames:
+            assert isinstance(frame, Head | Chunk | End)
+            self._unread[frame.request_id].append(frame)
+
+
+class _Pending(Output):
+    """A whole answer that is generated after the handler returns, beside others, unless the handler looks at it."""
+
+    @property
+    def content(self) -> PairList:
+        if self.stream_content:
+            self._content.add("data", bytearray().join(self.stream_content))
+            self.stream_content = None
+        return self._content
+
+    @content.setter
+    def content(self, content: PairList) -> None:
+        self._content, self.stream_content = content, None
+
+
+_service = HuggingFaceService()
+
+
+def handle(inputs: Input) -> Output | None:
+    if not _service.initialized:
+        _service.initialize(inputs.get_properties())
+    return None if inputs.is_empty() else _service.inference(inputs)

@@ -1,0 +1,41 @@
+"""Loads weights into a `transformers` model."""
+
+import logging
+from itertools import chain
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import Share
+from headrace.contracts.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share) -> Any:
+    """`kind` is one of the library's Auto classes."""
+    try:
+        model = kind.from_pretrained(weights_dir, **loading_options(settings, share))
+    except SafetensorError as error:
+        raise ConfigError(f"{weights_dir}: a weights file is damaged or incomplete: {error}") from error
+    return detach_from_files(model).eval()
+
+
+def loading_options(settings: Settings, share: Share) -> dict[str, Any]:
+    torch.set_num_threads(share.num_threads)
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    dtype = dtypes.get(settings["option.dtype"], "auto")
+    if dtype == torch.float16 and share.device == "cpu":
+        log.info("option.dtype=fp16: on a CPU the weights stay as stored")
+        dtype = "auto"
+    return {"dtype": dtype, "device_map": share.device, "trust_remote_code": settings["option.trust_remote_code"]}
+
+
+def detach_from_files(model: Any) -> Any:
+    """The library leaves weights mapped, so that copying new ones over the file would change or crash the model."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()
+    return model

@@ -1,0 +1,40 @@
+"""Fills a cache folder once, however many processes want it."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from headrace.contracts.caches import cache_dir
+
+
+def download_root() -> Path:
+    chosen = os.environ.get("SERVING_DOWNLOAD_DIR") or os.environ.get("DJL_CACHE_DIR")
+    return Path(chosen).absolute() if chosen else cache_dir("models")
+
+
+def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path:
+    """`key` must change whenever the contents would. A folder that was not finished is made again."""
+    home = root / hashlib.sha256(repr(key).encode()).hexdigest()[:20]
+    folder, marker = home / "files", home / "complete"
+    home.mkdir(parents=True, exist_ok=True)
+    with (home / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (marker.exists() and folder.exists()):
+            marker.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                fill(folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            marker.touch()
+    return folder
+
+
+def stamp(file: Path) -> tuple[str, int, int]:
+    status = file.stat()
+    return str(file), status.st_size, status.st_ctime_ns

@@ -1,0 +1,58 @@
+"""Decides which devices a model's workers run on."""
+
+import logging
+import os
+import re
+import shutil
+
+from headrace.contracts.plan import Device
+from headrace.contracts.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_DEVICES = "load_on_devices"
+_DEGREE = "option.tensor_parallel_degree"
+
+
+def count_gpus() -> int:
+    if not shutil.which("nvidia-smi"):  # Spares every other machine the import.
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list[Device]:
+    """`prefers_all` spreads one copy over all the chosen GPUs, if no degree is set."""
+    degree = settings[_DEGREE]
+    if not re.fullmatch(r"max|0*[1-9]\d{0,3}", degree or "max"):
+        raise settings.error(_DEGREE, "expected a whole number from 1, or max")
+    gpus = _named_gpus(settings, num_gpus)
+    if not gpus or not num_gpus:
+        if gpus or degree not in (None, "1"):
+            log.info("The settings ask for GPUs. This model runs on the CPU, each copy in one process")
+        return [Device()]
+    if max(gpus) >= num_gpus:
+        raise settings.error(_DEVICES, f"there are only {num_gpus} GPUs, numbered from 0")
+    takes_all = degree == "max" or (degree is None and prefers_all)
+    size = len(gpus) if takes_all else int(degree or 1) * settings["option.pipeline_parallel_degree"]
+    if size > len(gpus):
+        raise settings.error(_DEGREE, f"each copy needs {size} GPUs, and there are {len(gpus)}")
+    return [Device("gpu", tuple(gpus[first : first + size])) for first in range(0, len(gpus) - size + 1, size)]
+
+
+def show_only(device: Device) -> None:
+    """Hides the other GPUs from this process. Only before CUDA starts."""
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[each] if visible else str(each) for each in device.ids)
+
+
+def _named_gpus(settings: Settings, num_gpus: int) -> list[int]:
+    names = re.split(r"\s*[;,]\s*", settings[_DEVICES].strip(";, "))
+    if names == ["*"]:
+        return list(range(num_gpus))
+    if set(names) <= {"cpu", "-1"}:
+        return []
+    if not all(re.fullmatch(r"(gpu)?\d{1,4}|gpu", name) for name in names):
+        raise settings.error(_DEVICES, "expected *, cpu, or GPUs such as 0;1")
+    return list(dict.fromkeys(int(name.removeprefix("gpu") or 0) for name in names))

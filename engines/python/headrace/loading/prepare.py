@@ -1,0 +1,78 @@
+"""The short step before a model's workers start: everything that needs a download, a library or the hardware."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from headrace.backends.machine import available_memory_bytes
+from headrace.backends.weights import find_weights
+from headrace.contracts.plan import Device, ModelPlan, PoolPlan
+from headrace.contracts.settings import Setting, Settings
+from headrace.dialects.lmi import FRAMINGS
+from headrace.loading.devices import choose_devices, count_gpus
+from headrace.loading.entry import find_entry
+from headrace.loading.model_files import open_model
+from headrace.loading.requirements import python_for, server_packages
+from headrace.loading.sources import fetch, is_url
+from headrace.loading.task import generates, with_task
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    source: str, defaults: Sequence[Setting], overrides: Sequence[Setting], num_models: int
+) -> tuple[ModelPlan, PoolPlan]:
+    model_dir, settings = open_model(source, defaults, overrides)
+    if is_url(entry_point := settings["option.entryPoint"] or ""):
+        settings = settings.with_value("option.entryPoint", str(fetch(entry_point)))
+    has_code = find_entry(model_dir, settings) is not None
+    for warning in settings.warnings(has_handler=has_code):
+        log.warning("%s", warning)
+    environment = _environment(settings)
+    if not has_code:
+        settings = _with_weights(model_dir, settings)
+        if model_dir and (model_dir / "requirements.txt").exists():  # Pins made for DJL's handlers would break ours.
+            paths = [environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), *server_packages()]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    devices = choose_devices(settings, count_gpus(), prefers_all=not has_code and generates(settings["option.task"]))
+    pool = _pool(settings.on(devices[0].kind), python_for(model_dir), environment, devices)
+    folder = str(model_dir) if model_dir else None
+    return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models), pool
+
+
+def _with_weights(model_dir: Path | None, settings: Settings) -> Settings:
+    settings.check()
+    if settings["option.output_formatter"] not in (None, *FRAMINGS):
+        log.warning("%s", settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}"))
+    weights_dir = find_weights(model_dir, settings)
+    return with_task(weights_dir, settings.with_value("option.model_id", str(weights_dir)))
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    pairs = [each.partition("=") for each in (settings["option.env"] or "").split(",") if each.strip()]
+    if not all(equals and name.strip().isidentifier() and "\0" not in value for name, equals, value in pairs):
+        raise settings.error("option.env", "expected NAME=value pairs, separated by commas")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _pool(settings: Settings, python: str, environment: dict[str, str], devices: list[Device]) -> PoolPlan:
+    min_workers = settings["minWorkers"]
+    max_workers = settings["maxWorkers"] or max(1, min_workers)
+    if max_workers < min_workers:
+        raise settings.error("maxWorkers", f"that is less than minWorkers, which is {min_workers}")
+    return PoolPlan(
+        python=python,
+        environment=environment,
+        devices=devices,
+        min_workers=min_workers,
+        max_workers=max_workers,
+        queue_size=settings["job_queue_size"],
+        batch_size=settings["batch_size"],
+        batch_delay_millis=settings["max_batch_delay"],
+        idle_seconds=settings["max_idle_time"],
+        predict_seconds=settings["option.predict_timeout"],
+        load_seconds=settings["option.model_loading_timeout"],
+        retry_threshold=settings["retry_threshold"],
+        served_name=settings["option.served_model_name"],
+    )

@@ -1,0 +1,67 @@
+"""Installs a model's requirements.txt into an environment of that model's own."""
+
+import logging
+import os
+import re
+import site
+import subprocess
+import sys
+import venv
+from collections.abc import Iterator
+from pathlib import Path
+
+from headrace.contracts.caches import cache_dir
+from headrace.contracts.errors import ConfigError
+from headrace.loading.cache import cached_folder, stamp
+
+log = logging.getLogger(__name__)
+
+_NUM_QUOTED_LINES = 8
+
+
+def python_for(model_dir: Path | None) -> str:
+    """The environment sees the server's packages behind its own, so PyTorch is not installed again."""
+    if model_dir is None or not (model_dir / "requirements.txt").is_file():
+        return sys.executable
+    key = (
+        sys.executable,
+        sys.version,
+        model_dir,
+        (model_dir / "requirements.txt").read_bytes(),
+        *_local_files(model_dir),
+    )
+    return str(cached_folder(cache_dir("environments"), key, lambda folder: _install(model_dir, folder)) / "bin/python")
+
+
+def server_packages() -> list[str]:
+    return [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
+
+
+def _install(model_dir: Path, folder: Path) -> None:
+    file, wheels = model_dir / "requirements.txt", model_dir / "requirements"
+    log.info("Installing %s", file)
+    venv.create(folder, symlinks=True)
+    lines = [f"import site; site.addsitedir({each!a})\n" for each in server_packages()]
+    (next(folder.glob("lib/*/site-packages")) / "zz-server.pth").write_text("".join(lines))
+    command = [str(folder / "bin/python"), "-P", "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
+    command += ["--quiet", "--requirement", str(file), *(["--find-links", str(wheels)] if wheels.is_dir() else [])]
+    if os.environ.get("DJL_OFFLINE", "").lower() == "true":
+        command.append("--no-index")
+    result = subprocess.run(command, cwd=model_dir, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    if result.returncode:
+        ending = result.stdout.decode(errors="replace").strip().splitlines()[-_NUM_QUOTED_LINES:]
+        raise ConfigError("\n  ".join([f"{file}: pip could not install it:", *ending]))
+
+
+def _local_files(model_dir: Path) -> Iterator[tuple[str, int, int]]:
+    """The wheels, packages and further lists that the requirements may draw on."""
+    words = re.split(r"[\s=]+", (model_dir / "requirements.txt").read_text(errors="replace"))
+    for word in dict.fromkeys(["requirements", *filter(re.compile(r"(\.{1,2}/)?\w[\w./+-]{0,200}").fullmatch, words)]):
+        path = model_dir / word
+        files = (each for each in sorted([path, *path.rglob("*")]) if each.is_file())
+        # pip builds a local package in place.
+        yield from (
+            stamp(each)
+            for each in files
+            if not re.search(r"/(build|__pycache__)/|egg-info/", str(each)[len(str(path)) :])
+        )

@@ -1,0 +1,69 @@
+"""Runs a dynamic batch of requests so that a bad one fails alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.call import Call
+from headrace.dialects.payloads import read_payload
+
+MAX_ITEMS = 2048  # In one request, as at OpenAI.
+MAX_ROWS = 32  # In one forward pass.
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One request."""
+
+    items: Sequence[Any]
+    answer: Callable[[list[Any]], Any]  # From the items' results to the JSON value.
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.items) <= MAX_ITEMS:
+            raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {len(self.items)}.")
+
+
+class Task(Protocol):
+    model: Any
+    tokenizer: Any
+
+    def read(self, call: Call) -> Work: ...
+
+    def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
+        """One result for each item."""
+        ...
+
+
+def run_batch(task: Task, works: dict[int, Work]) -> dict[int, Any]:
+    """Each request's JSON value, or its exception. Those with equal parameters run together."""
+    groups: dict[str, dict[int, Work]] = defaultdict(dict)
+    for request_id, work in works.items():
+        groups[repr(sorted(work.parameters.items()))][request_id] = work
+    return {key: outcome for group in groups.values() for key, outcome in _run_together(task, group).items()}
+
+
+def read_inputs(call: Call) -> tuple[Any, dict[str, Any]]:
+    """The `inputs` and `parameters` of DJL's pipeline schema. Without the first, the whole body is the input."""
+    if call.route.startswith(("/v1/", "/v2/")):
+        raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")
+    payload = read_payload(call.body, call.header("content-type"))
+    if not isinstance(payload, dict):
+        return payload, {}
+    parameters = payload.pop("parameters", None) or {}
+    if not isinstance(parameters, dict):
+        raise InvalidRequestError("`parameters` must be an object.", "parameters")
+    return payload.get("inputs", payload), parameters
+
+
+def _run_together(task: Task, works: dict[int, Work]) -> dict[int, Any]:
+    try:
+        parameters = next(iter(works.values())).parameters
+        results = iter(task.run([item for work in works.values() for item in work.items], dict(parameters)))
+        return {key: work.answer([next(results) for _ in work.items]) for key, work in works.items()}
+    except Exception as error:
+        if len(works) == 1:
+            return dict.fromkeys(works, error)
+    return {key: _run_together(task, {key: work})[key] for key, work in works.items()}

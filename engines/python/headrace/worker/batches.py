@@ -1,0 +1,32 @@
+"""Serves one dynamic batch at a time, on the main thread."""
+
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+from typing import NoReturn
+
+from headrace.worker.channel import Channel
+from headrace.worker.frames import Cancel, FromWorker, Ready, Submit, Work
+
+Answerer = Callable[[list[Submit], set[int]], Iterable[list[FromWorker]]]
+"""Gives a batch's frames as they are made. The set gains the ids of requests whose clients leave meanwhile."""
+
+
+class BatchService:
+    def __init__(self, answer: Answerer, batch_size: int) -> None:
+        self._answer = answer
+        self._batch_size = batch_size
+        self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
+        self._cancelled: set[int] = set()
+
+    def accept(self, frame: Work) -> None:
+        if isinstance(frame, Cancel):
+            self._cancelled.add(frame.request_id)
+        else:
+            self._cancelled = set()
+            self._inbox.put((frame.submits, self._cancelled))
+
+    def run(self, channel: Channel) -> NoReturn:
+        channel.send([Ready(self._batch_size, None, takes_batches=True)])
+        while True:
+            for frames in self._answer(*self._inbox.get()):
+                channel.send(frames)

@@ -1,0 +1,72 @@
+"""Loads a Hugging Face model into the service that its task calls for."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, Protocol
+
+from headrace.backends import load_runner
+from headrace.backends.choice import choose_backend
+from headrace.backends.weights import find_weights
+from headrace.contracts.plan import Share
+from headrace.contracts.settings import Settings
+from headrace.loading.task import generates, with_task
+from headrace.tasks import load_task
+from headrace.worker.batches import BatchService
+from headrace.worker.channel import Channel
+from headrace.worker.formatting import Formatter, unformatted
+from headrace.worker.frames import Work
+
+if TYPE_CHECKING:  # They bring Numba, which a handler does without.
+    from headrace.worker.jobs import Jobs
+    from headrace.worker.predictions import Predictions
+
+
+class Service(Protocol):
+    def accept(self, frame: Work) -> None:
+        """Called by the thread that reads the socket."""
+        ...
+
+    def run(self, channel: Channel) -> NoReturn:
+        """Sends Ready, then answers for ever. Called by the main thread."""
+        ...
+
+
+def built_in_service(
+    model_dir: Path | None, name: str, settings: Settings, share: Share, formatter: Formatter | None = None
+) -> Service:
+    from headrace.worker.generation import GenerationService
+    from headrace.worker.jobs import Jobs
+
+    model = load_model(model_dir, name, settings, share, formatter)
+    if isinstance(model, Jobs):
+        return GenerationService(model, settings["batch_size"])
+    return BatchService(lambda submits, _: [model.answer(submits)], settings["batch_size"])
+
+
+def load_model(
+    model_dir: Path | None, name: str, settings: Settings, share: Share, formatter: Formatter | None
+) -> "Jobs | Predictions":
+    """`formatter` is None if the process holds no code of the user's."""
+    from headrace.text.generator import Generator
+    from headrace.worker.jobs import Jobs
+    from headrace.worker.predictions import Predictions
+
+    settings.check()
+    weights_dir = find_weights(model_dir, settings)
+    settings = with_task(weights_dir, settings)
+    name = settings["option.served_model_name"] or name
+    if not generates(settings["option.task"]):
+        return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
+    plan = choose_backend(weights_dir, settings, share)
+    if plan.backend == "native" and not formatter and not settings["option.trust_remote_code"]:
+        _hide_pytorch()
+    generator = Generator(load_runner(plan, settings))
+    generator.warm_up()
+    return Jobs(generator, name, settings, formatter or unformatted)
+
+
+def _hide_pytorch() -> None:
+    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB. A tokenizer does without."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,66 @@
+"""Turns a dynamic batch of requests for a task into frames."""
+
+import base64
+import io
+import logging
+from typing import Any
+
+import msgspec
+
+from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError, NoMemoryError
+from headrace.dialects.call import Call, Framing
+from headrace.dialects.routing import dialect_of
+from headrace.loading.memory import is_out_of_memory
+from headrace.tasks.batching import Task, run_batch
+from headrace.worker.formatting import Formatter
+from headrace.worker.frames import FromWorker, Submit
+from headrace.worker.job import refusal
+from headrace.worker.reply import Reply
+
+log = logging.getLogger(__name__)
+
+
+class Predictions:
+    def __init__(self, task: Task, model_name: str, formatter: Formatter) -> None:
+        self.task = task
+        self.tokenizer = task.tokenizer
+        self._model_name = model_name
+        self._formatter = formatter
+
+    def answer(self, submits: list[Submit]) -> list[FromWorker]:
+        calls = {each.request_id: each.call(self._model_name) for each in submits}
+        formattings, works, frames = {}, {}, []
+        for request_id, call in calls.items():
+            try:
+                formattings[request_id] = self._formatter(call, self.tokenizer)
+                works[request_id] = self.task.read(formattings[request_id].call)
+            except Exception as error:
+                frames += _refuse(request_id, call, error)
+        for request_id, outcome in run_batch(self.task, works).items():
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                value = formattings[request_id].value(msgspec.to_builtins(outcome, enc_hook=_plain))
+                reply, body = Reply(request_id), value if isinstance(value, bytes) else Framing.JSON.frame(value)
+                frames += reply.whole(200, Framing.JSON.headers, body) + reply.end()
+            except Exception as error:
+                frames += _refuse(request_id, calls[request_id], error)
+        return frames
+
+
+def _refuse(request_id: int, call: Call, error: Exception) -> list[FromWorker]:
+    """The libraries check their input as they go, and report it with any kind of exception."""
+    if not isinstance(error, HeadraceError):
+        log.debug("A request failed", exc_info=error)
+        kind = InvalidRequestError if isinstance(error, ValueError | TypeError) else GenerationError
+        error = (NoMemoryError if is_out_of_memory(error) else kind)(str(error) or type(error).__name__)
+    reply = Reply(request_id)
+    return refusal(reply, dialect_of(call), error) + reply.end()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    picture = io.BytesIO()  # The one other thing that pipelines give: a mask or a depth map.
+    value.save(picture, "PNG")
+    return base64.b64encode(picture.getvalue()).decode()

@@ -1,0 +1,102 @@
+"""What the preparation step decides."""
+
+import json
+import os
+
+import pytest
+
+from driving import settings_of
+from headrace.backends.choice import choose_backend
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import Device, Share
+from headrace.contracts.settings import Setting, Settings
+from headrace.loading.devices import choose_devices, show_only
+from headrace.loading.model_files import open_model
+from headrace.loading.prepare import prepare
+from headrace.loading.task import with_task
+
+
+def settings(lines):
+    return Settings(Setting(*line.split("=", 1), "test") for line in lines.split())
+
+
+@pytest.mark.parametrize(
+    ("lines", "num_gpus", "prefers_all", "expected"),
+    [
+        ("", 0, True, [()]),
+        ("load_on_devices=0;1 option.tensor_parallel_degree=MAX", 0, True, [()]),
+        ("load_on_devices=-1", 2, True, [()]),
+        ("", 2, False, [(0,), (1,)]),
+        ("", 2, True, [(0, 1)]),
+        ("load_on_devices=GPU3;1", 4, False, [(3,), (1,)]),
+        ("option.tensor_parallel_degree=2", 5, True, [(0, 1), (2, 3)]),
+        ("option.tensor_parallel_degree=2 option.pipeline_parallel_degree=2", 4, False, [(0, 1, 2, 3)]),
+    ],
+)
+def test_devices(lines, num_gpus, prefers_all, expected):
+    assert [each.ids for each in choose_devices(settings(lines), num_gpus, prefers_all)] == expected
+
+
+@pytest.mark.parametrize("line", ["load_on_devices=2", "load_on_devices=tpu", "option.tensor_parallel_degree=4"])
+def test_devices_that_are_not_there_stop_the_load(line):
+    with pytest.raises(ConfigError, match=line):
+        choose_devices(settings(line), 2, False)
+
+
+def test_a_worker_sees_its_own_among_the_gpus_that_the_server_sees(monkeypatch):
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,7")
+    show_only(Device("gpu", (1, 2)))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-abc,7"
+
+
+def test_a_gpu_gets_the_transformers_backend_unless_native_is_named(tiny_llama):
+    share = Share(1, 1, 1, "cuda:0")
+    assert [
+        choose_backend(tiny_llama, each, share).backend for each in (settings_of(), settings_of(engine="native"))
+    ] == ["transformers", "native"]
+
+
+@pytest.mark.parametrize(
+    ("config", "lines", "task"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "", "text-generation"),
+        ({"architectures": ["BloomModel"]}, "", "text-generation"),
+        ({"architectures": ["MarianMTModel"], "is_encoder_decoder": True}, "", "text2text-generation"),
+        ({"architectures": ["BertModel"]}, "", "text-embedding"),
+        ({"architectures": ["BertForMaskedLM"]}, "option.task=Feature-Extraction", "text-embedding"),
+        ({"architectures": ["BertForSequenceClassification"]}, "reranking=true", "text-ranking"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "", "question-answering"),
+    ],
+)
+def test_tasks(tmp_path, config, lines, task):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert with_task(tmp_path, settings(lines))["option.task"] == task
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("workflow.yml", "", "workflows are not supported"),
+        ("MAR-INF/MANIFEST.json", "", "TorchServe archives are not supported"),
+        ("saved_model.pb", "", "TensorFlow engine, and engines that run inside DJL's JVM"),
+        ("serving.properties", "engine=Rust", "engine=Rust: engines that run inside DJL's JVM"),
+        ("serving.properties", "option.entryPoint=djl_python.stable-diffusion", "no such built-in handler"),
+        ("serving.properties", "option.entryPoint=absent.py", "there is no .*absent.py"),
+        ("serving.properties", "option.entryPoint=a\nminWorkers=3\nmaxWorkers=2", "less than minWorkers"),
+        ("serving.properties", "option.entryPoint=a\noption.env=A", "NAME=value"),
+        ("serving.properties", "option.model_id=gs://a/b", "expected a path, or a file:"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(tmp_path, name, text, message):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text)
+    (tmp_path / "README").touch()
+    with pytest.raises(ConfigError, match=message):
+        prepare(str(tmp_path), [], [], 1)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/0.0.1/all-MiniLM-L6-v2"])
+def test_a_model_of_djls_zoo_is_the_hubs(ending):
+    _, found = open_model(f"djl://ai.djl.huggingface.pytorch/sentence-transformers/all-MiniLM-L6-v2{ending}", [], [])
+    assert found["option.model_id"] == "sentence-transformers/all-MiniLM-L6-v2"

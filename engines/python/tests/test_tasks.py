@@ -1,0 +1,130 @@
+"""Tasks other than generation, in a dynamic batch and alone."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from driving import responses_of, settings_of, submit_of
+from headrace.backends.machine import share_out
+from headrace.contracts.errors import ConfigError
+from headrace.worker.built_in import load_model
+from headrace.worker.formatting import unformatted
+
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def tiny_bert(folder, head, **config):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SQUAD)
+    torch.manual_seed(0)
+    model = getattr(transformers, head)(
+        transformers.BertConfig(vocab_size=len(tokenizer), **SHAPE, initializer_range=0.5, **config)
+    )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def served(folder, **options):
+    model = load_model(folder, "m", settings_of(**options), share_out(settings_of()), unformatted)
+
+    def answer(*bodies, headers=None):
+        responses = responses_of(model.answer([submit_of(each, n, headers=headers) for n, each in enumerate(bodies)]))
+        return [json.loads(body) if status == 200 else status for _, (status, body) in sorted(responses.items())]
+
+    return answer
+
+
+def rounded(value):
+    return json.loads(
+        json.dumps(value, default=lambda each: each.item()),
+        parse_float=lambda text: pytest.approx(float(text), abs=1e-4),
+    )
+
+
+@pytest.mark.parametrize(
+    ("head", "task", "parameters"),
+    [
+        ("BertForSequenceClassification", "text-classification", {}),
+        ("BertForSequenceClassification", "text-classification", {"top_k": 2}),
+        ("BertForSequenceClassification", "zero-shot-classification", {"candidate_labels": ["sea", "town"]}),
+        ("BertForTokenClassification", "token-classification", {"aggregation_strategy": "simple"}),
+        ("BertForMaskedLM", "fill-mask", {"top_k": 2}),
+    ],
+)
+def test_each_request_gets_the_pipelines_own_json_alone_or_in_a_batch(tmp_path, head, task, parameters):
+    folder = tiny_bert(tmp_path, head, id2label={0: "no", 1: "entailment"}, label2id={"no": 0, "entailment": 1})
+    answer = served(folder, **({"task": task} if task.startswith("zero") else {}))
+    inputs = ["A [MASK].", ["Rivers run to the [MASK].", "[MASK] is far"]]
+    expected = [rounded(transformers.pipeline(task, str(folder))(each, **parameters)) for each in inputs]
+    bodies = [{"inputs": each, "parameters": parameters} for each in inputs]
+    assert [answer(each)[0] for each in bodies] == expected
+    assert answer(*bodies, b"{", {"inputs": 5}, {"inputs": "a", "parameters": 5}) == [*expected, 424, 424, 424]
+
+
+def test_a_pair_is_classified_or_with_one_label_ranked(tmp_path):
+    pair = {"text": "a", "text_pair": "b"}
+    (labelled,) = served(tiny_bert(tmp_path / "two", "BertForSequenceClassification"))({"inputs": pair})
+    score, labels = served(tiny_bert(tmp_path / "one", "BertForSequenceClassification", num_labels=1))(
+        pair, {"inputs": "a"}
+    )
+    assert (set(labelled[0]), len(score), set(labels[0])) == ({"label", "score"}, 1, {"label", "score"})
+
+
+def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):
+    transformers.ViTForImageClassification(transformers.ViTConfig(**SHAPE, image_size=32)).save_pretrained(tmp_path)
+    config = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    picture, data, answer = Image.new("RGB", (40, 30), "teal"), io.BytesIO(), served(tmp_path)
+    picture.save(data, "PNG")
+    picture.save(tmp_path / "private.png")
+    expected = rounded(transformers.pipeline("image-classification", str(tmp_path))(picture))
+    assert answer(data.getvalue(), data.getvalue(), b"no image", headers={"Content-Type": "image/png"}) == [
+        expected,
+        expected,
+        424,
+    ]
+    assert answer({"inputs": str(tmp_path / "private.png")}, {"inputs": ["http://127.0.0.1:1/a.png"]}) == [424, 424]
+
+
+def test_a_question_is_answered_from_anywhere_in_a_long_context():
+    answer = served(None, model_id=SQUAD)
+    short = {"question": "Where does the miller live?", "context": "The miller lives in Ely, by the river."}
+    long = short | {"context": "Water turns the wheel all day. " * 150 + short["context"]}
+    first, (second, third), several, bad = answer(
+        short, {"inputs": [long, short]}, short | {"parameters": {"top_k": 2}}, {"question": "a"}
+    )
+    assert (first["answer"], first["start"], first["end"], 0.5 < first["score"] <= 1) == ("Ely", 20, 23, True)
+    assert (long["context"][second["start"] : second["end"]], third, several[0], bad) == (
+        "Ely",
+        rounded(first),
+        rounded(first),
+        424,
+    )
+
+
+@pytest.mark.parametrize("pooling", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_embeddings_follow_the_files_that_sentence_transformers_saves(tmp_path, pooling):
+    encoder = modules.Transformer(str(tiny_bert(tmp_path / "bert", "BertModel")), max_seq_length=9)
+    reference = SentenceTransformer(
+        modules=[encoder, modules.Pooling(16, pooling), modules.Dense(16, 4)],
+        prompts={"q": "Ask: "},
+        default_prompt_name="q",
+        device="cpu",
+    )
+    reference.save(str(tmp_path / "saved"), create_model_card=False)
+    texts = ["Short", "A text that is longer than the nine tokens which the model reads."]
+    (vectors,) = served(tmp_path / "saved", normalize=False)({"inputs": texts})
+    np.testing.assert_allclose(vectors, reference.encode(texts), atol=1e-5)
+
+
+def test_an_unknown_task_stops_the_load(tiny_llama):
+    with pytest.raises(ConfigError, match=r"option\.task=painting: there is no such task"):
+        served(tiny_llama, task="painting")

@@ -1,0 +1,155 @@
+package headrace.serving;
+
+import ch.qos.logback.classic.Level;
+import ch.qos.logback.classic.Logger;
+import headrace.wlm.LoadException;
+import headrace.wlm.Model;
+import headrace.wlm.ModelSource;
+import headrace.wlm.Registry;
+import headrace.wlm.WorkerGroup;
+import headrace.wlm.WorkerGroup.Limits;
+import headrace.wlm.frames.Setting;
+import io.vertx.core.Future;
+import io.vertx.core.Handler;
+import io.vertx.core.json.JsonObject;
+import io.vertx.ext.web.RoutingContext;
+import java.util.ArrayList;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import java.util.concurrent.TimeUnit;
+import java.util.function.BiConsumer;
+import org.slf4j.LoggerFactory;
+
+/** Answers the management routes that load, scale and unload models. */
+final class Management {
+    private static final Logger LOG = (Logger) LoggerFactory.getLogger("headrace");
+    private static final List<String> NUMBERS =
+            List.of("batch_size", "max_batch_delay", "max_idle_time", "job_queue_size", "min_worker", "max_worker");
+    private static final int MAX_BODY_BYTES = 64 << 10;
+    private static final int MAX_WORKERS = 1024;
+    private static final int DRAIN_SECONDS = 10;
+
+    private final Launch launch;
+    private final Registry registry;
+    private final boolean isOpen;
+
+    Management(Launch launch, Registry registry) {
+        this.launch = launch;
+        this.registry = registry;
+        this.isOpen = launch.allowsRemoteManagement() || Listener.isLocal(launch.management());
+    }
+
+    /** Loading a model runs its code. So neither the network nor a page in the user's browser may ask for it. */
+    Handler<RoutingContext> guarded(BiConsumer<RoutingContext, Parameters> action) {
+        return context -> Bodies.read(context, MAX_BODY_BYTES, body -> {
+            String origin = context.request().getHeader("origin");
+            if (!isOpen) {
+                Refusal.FORBIDDEN.send(context, "Off loopback this route needs allow_remote_management=true.");
+            } else if (origin != null && !origin.equals(launch.corsHeaders().get("origin"))) {
+                Refusal.FORBIDDEN.send(context, "A web page may use this route only if cors_allowed_origin names it.");
+            } else {
+                action.accept(context, new Parameters(context, body));
+            }
+        });
+    }
+
+    void register(RoutingContext context, Parameters given) {
+        ModelSource source = source(given);
+        String status = "Model \"" + source.name() + "\" ";
+        if (registry.exactly(source).isPresent()) {
+            Refusal.CONFLICT.send(context, status + "is already registered.");
+            return;
+        }
+        Future<Void> loaded = registry.load(source);
+        loaded.onFailure(error -> LOG.error("{} is not served: {}", source.label(), error.getMessage()));
+        if (given.text("synchronous").filter("false"::equalsIgnoreCase).isPresent()) {
+            context.response().setStatusCode(202);
+            answer(context, Future.succeededFuture(), status + "registration scheduled.");
+        } else {
+            answer(context, loaded, status + "registered.");
+        }
+    }
+
+    void scale(RoutingContext context, Parameters given) {
+        Listing.withModels(context, registry, models -> {
+            if (!models.stream().allMatch(Model::canAnswer)) {
+                Refusal.UNAVAILABLE.send(context, "The model is not ready.");
+                return;
+            }
+            Map<Model, Map<WorkerGroup, Limits>> changes = new LinkedHashMap<>();
+            models.forEach(model -> changes.put(model, limits(model, given)));
+            Limits shown = changes.get(models.get(0)).values().iterator().next();
+            String status = "Workflow \"%s\" worker scaled. New Worker configuration min workers:%d max workers:%d"
+                    .formatted(models.get(0).name(), shown.min(), shown.max());
+            answer(context, Future.all(models.stream().map(each -> each.scale(changes.get(each))).toList()), status);
+        });
+    }
+
+    /** The answer waits a while for the memory to be free, since the caller may be making room. */
+    void unregister(RoutingContext context, Parameters given) {
+        Listing.withModels(context, registry, models -> answer(
+                context,
+                Future.all(models.stream().map(registry::unload).toList())
+                        .timeout(DRAIN_SECONDS, TimeUnit.SECONDS)
+                        .otherwiseEmpty(),
+                "Model or workflow \"" + models.get(0).name() + "\" unregistered"));
+    }
+
+    void setLogLevel(RoutingContext context, Parameters given) {
+        LOG.setLevel(given.text("level")
+                .map(name -> Level.toLevel(name, null))
+                .orElseThrow(() -> new Parameters.Invalid("Parameter level must be debug, info, warn or error.")));
+        answer(context, Future.succeededFuture(), "OK");
+    }
+
+    private ModelSource source(Parameters given) {
+        String url = given.text("url").orElseThrow(() -> new Parameters.Invalid("Parameter url is required."));
+        List<Setting> own = new ArrayList<>();
+        for (String key : NUMBERS) {
+            given.number(key).ifPresent(value -> own.add(new Setting(key, value.toString(), "POST /models")));
+        }
+        for (String key : List.of("engine", "device")) {
+            given.text(key).ifPresent(value -> own.add(new Setting(key, value, "POST /models")));
+        }
+        try {
+            String name = given.text("model_name").orElse(null);
+            return launch.source(url, name, given.text("model_version").orElse(null), own);
+        } catch (LoadException e) {
+            throw new Parameters.Invalid(e.getMessage());
+        }
+    }
+
+    /** A limit that is not given moves only as far as the other needs. */
+    private static Map<WorkerGroup, Limits> limits(Model model, Parameters given) {
+        Optional<Integer> min = given.number("min_worker");
+        Optional<Integer> max = given.number("max_worker");
+        Map<WorkerGroup, Limits> limits = new LinkedHashMap<>();
+        for (WorkerGroup group : model.groups()) {
+            int most = max.orElse(Math.max(group.limits().max(), min.orElse(0)));
+            int least = min.orElse(Math.min(group.limits().min(), most));
+            if (most < Math.max(1, least) || most > MAX_WORKERS) {
+                throw new Parameters.Invalid("max_worker must be 1 to " + MAX_WORKERS + ", and min_worker or more.");
+            }
+            if (given.text("device").map(group.device()::isNamed).orElse(true)) {
+                limits.put(group, new Limits(least, most));
+            }
+        }
+        if (limits.isEmpty()) {
+            throw new Parameters.Invalid("The model is not on that device.");
+        }
+        return limits;
+    }
+
+    private static void answer(RoutingContext context, Future<?> done, String status) {
+        done.onSuccess(ignored -> context.json(JsonObject.of("status", status))).onFailure(error -> {
+            Refusal refusal = switch (((LoadException) error).kind()) {
+                case MISSING -> Refusal.NO_MODEL;
+                case MEMORY -> Refusal.NO_MEMORY;
+                case OTHER -> Refusal.INTERNAL;
+            };
+            refusal.send(context, error.getMessage());
+        });
+    }
+}

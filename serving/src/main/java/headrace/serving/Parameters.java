@@ -1,0 +1,41 @@
+package headrace.serving;
+
+import io.vertx.core.buffer.Buffer;
+import io.vertx.core.json.DecodeException;
+import io.vertx.core.json.JsonObject;
+import io.vertx.ext.web.RoutingContext;
+import java.util.Optional;
+
+/** The parameters of a management call, from its query or its JSON body. */
+final class Parameters {
+    /** The call is refused with this message. */
+    static final class Invalid extends RuntimeException {
+        Invalid(String message) {
+            super(message);
+        }
+    }
+
+    private final JsonObject values;
+
+    Parameters(RoutingContext context, byte[] body) {
+        try {
+            values = body.length == 0 ? new JsonObject() : new JsonObject(Buffer.buffer(body));
+        } catch (DecodeException e) {
+            throw new Invalid("The body must be a JSON object, or empty.");
+        }
+        context.queryParams().forEach((name, value) -> values.put(name, value));
+    }
+
+    Optional<String> text(String name) {
+        return Optional.ofNullable(values.getValue(name)).map(Object::toString).filter(text -> !text.isBlank());
+    }
+
+    /** DJL's clients send -1 for "not set". */
+    Optional<Integer> number(String name) {
+        Optional<String> text = text(name).filter(each -> !"-1".equals(each));
+        if (text.isPresent() && !text.get().matches("[0-9]{1,9}")) {
+            throw new Invalid("Parameter " + name + " must be a whole number.");
+        }
+        return text.map(Integer::valueOf);
+    }
+}

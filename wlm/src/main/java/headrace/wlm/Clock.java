@@ -1,0 +1,26 @@
+package headrace.wlm;
+
+import io.vertx.core.Vertx;
+
+/** Time, as something that a test can stand in for. */
+public interface Clock {
+    /** From any fixed moment. */
+    long millis();
+
+    /** The action runs on the event loop. */
+    void after(long millis, Runnable action);
+
+    static Clock of(Vertx vertx) {
+        return new Clock() {
+            @Override
+            public long millis() {
+                return System.nanoTime() / 1_000_000;
+            }
+
+            @Override
+            public void after(long millis, Runnable action) {
+                vertx.setTimer(Math.max(1, millis), ignored -> action.run());
+            }
+        };
+    }
+}

@@ -1,0 +1,173 @@
+package headrace.wlm;
+
+import static java.util.Comparator.comparingInt;
+
+import headrace.wlm.WorkerGroup.Limits;
+import headrace.wlm.frames.FromWorker.LoadFailed;
+import headrace.wlm.frames.FromWorker.Prepared;
+import headrace.wlm.frames.FromWorker.Ready;
+import headrace.wlm.frames.PoolPlan;
+import headrace.wlm.frames.ToWorker;
+import io.vertx.core.Future;
+import io.vertx.core.Promise;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import java.util.stream.Stream;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/** Keeps the right number of a model's workers running on each of its devices. */
+final class Pool implements Worker.Owner {
+    private static final Logger LOG = LoggerFactory.getLogger(Pool.class);
+
+    private final ModelSource source;
+    private final Prepared prepared;
+    private final PoolPlan plan;
+    private final Host host;
+    private final Totals totals;
+    private final Runnable onRoom;
+    private final List<WorkerGroup> groups;
+    private final RestartPolicy restarts;
+    private final Promise<Void> started = Promise.promise();
+    private final Promise<Void> failed = Promise.promise();
+    private Promise<Void> resized = started;
+    private Integer maxModelLen;
+    private int lastWorkerId;
+    private boolean isStopped;
+
+    Pool(ModelSource source, Prepared prepared, Host host, Totals totals, Runnable onRoom) {
+        this.source = source;
+        this.prepared = prepared;
+        this.plan = prepared.pool();
+        this.host = host;
+        this.totals = totals;
+        this.onRoom = onRoom;
+        this.restarts = new RestartPolicy(plan.retryThreshold());
+        Limits limits = new Limits(plan.minWorkers(), plan.maxWorkers());
+        this.groups = plan.devices().stream().map(device -> new WorkerGroup(device, limits)).toList();
+    }
+
+    /** Even with a minimum of none a worker is started, to show that the model loads. */
+    Future<Void> start() {
+        adjust(true);
+        return started.future();
+    }
+
+    /** Completes when the model has failed for good. */
+    Future<Void> failed() {
+        return failed.future();
+    }
+
+    Future<?> stop() {
+        isStopped = true;
+        resized.tryFail(new LoadException(source.label() + " was stopped while it loaded."));
+        return Future.all(workers().toList().stream().map(Worker::kill).toList());
+    }
+
+    /** Completes when the minimum is running. If a new worker does not load, the old limits return. */
+    Future<Void> resize(Map<WorkerGroup, Limits> wanted) {
+        Map<WorkerGroup, Limits> before = new HashMap<>();
+        wanted.forEach((group, limits) -> {
+            before.put(group, group.limits);
+            group.limits = limits;
+        });
+        resized = resized.future().isComplete() ? Promise.promise() : resized;
+        adjust(false);
+        return resized.future().onFailure(error -> before.forEach((group, limits) -> group.limits = limits));
+    }
+
+    /** To be called several times a second. Under a backlog it adds one worker at a time. */
+    void adjust(boolean hasBacklog) {
+        if (isStopped) {
+            return;
+        }
+        groups.forEach(group -> group.shrink(plan.idleSeconds()));
+        workers().toList().forEach(Worker::watch);
+        if (restarts.allowsStart(host.clock().millis())) {
+            for (WorkerGroup group : groups) {
+                while (group.size() < group.limits.min()) {
+                    add(group);
+                }
+            }
+            if (hasBacklog && count(Worker.State.LOADING) == 0) {
+                Stream<WorkerGroup> open = groups.stream().filter(group -> group.size() < group.limits.max());
+                open.min(comparingInt(WorkerGroup::size)).ifPresent(this::add);
+            }
+        }
+        if (isWhole() && (resized != started || count(Worker.State.READY) > 0)) {
+            resized.tryComplete();
+        }
+    }
+
+    boolean isWhole() {
+        return groups.stream().allMatch(group -> group.count(Worker.State.READY) >= group.limits.min());
+    }
+
+    Optional<Worker> leastBusy() {
+        return workers().filter(Worker::hasRoom).min(comparingInt(Worker::numJobs));
+    }
+
+    PoolPlan plan() {
+        return plan;
+    }
+
+    List<WorkerGroup> groups() {
+        return groups;
+    }
+
+    Stream<Worker> workers() {
+        return groups.stream().flatMap(group -> group.workers.stream());
+    }
+
+    Integer maxModelLen() {
+        return maxModelLen;
+    }
+
+    @Override
+    public void onReady(Ready ready) {
+        maxModelLen = ready.maxModelLen();
+        restarts.recordLoad();
+        onRoom.run();
+        adjust(false);
+    }
+
+    @Override
+    public void onJobEnd() {
+        onRoom.run();
+    }
+
+    @Override
+    public void onExit(Worker worker, LoadFailed failure) {
+        groups.forEach(group -> group.workers.remove(worker));
+        if (failure == null || isStopped) {
+            return;
+        }
+        long now = host.clock().millis();
+        if (!resized.future().isComplete() && (resized == started || !worker.hasLoaded())) {
+            resized.fail(new LoadException(failure));
+        } else if (worker.hasLoaded()
+                ? restarts.survivesCrash(now)
+                : restarts.survivesFailedLoad(now, count(Worker.State.READY) > 0)) {
+            LOG.warn("{}: {}. It will be replaced.", source.label(), failure.message());
+            totals.numRestarts++;
+            adjust(false);
+        } else {
+            String why = worker.hasLoaded() ? "That is more crashes than retry_threshold" : "No worker loads any more";
+            LOG.error("{}: {}. {}, so the model has failed.", source.label(), failure.message(), why);
+            failed.tryComplete();
+        }
+    }
+
+    private void add(WorkerGroup group) {
+        int most = groups.stream().mapToInt(each -> each.limits.max()).sum();
+        ToWorker.Load load = new ToWorker.Load(
+                ToWorker.PROTOCOL_VERSION, source.name(), source.version(), prepared.plan(), group.device(), most);
+        group.workers.add(new Worker(++lastWorkerId, load, plan, host, totals, this));
+    }
+
+    private int count(Worker.State state) {
+        return groups.stream().mapToInt(group -> group.count(state)).sum();
+    }
+}

@@ -1,0 +1,169 @@
+package headrace.wlm;
+
+import io.vertx.core.Future;
+import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Objects;
+import java.util.Optional;
+import java.util.Set;
+import java.util.stream.Stream;
+
+/** Knows which models requests can reach, by name and version. */
+public final class Registry {
+    /** The versions under one name. */
+    private static final class Family {
+        private final List<Model> versions = new ArrayList<>();
+        private Totals totals;
+        private int turn;
+    }
+
+    private final Host host;
+    private final Runnable onFailedModel;
+    private final Map<String, Family> families = new LinkedHashMap<>();
+    private final Set<Model> unlisted = new HashSet<>(); // Loading beside another, or draining.
+    private final Set<String> startupNames = new HashSet<>();
+    private boolean hasStarted;
+
+    public Registry(Host host, Runnable onFailedModel) {
+        this.host = host;
+        this.onFailedModel = onFailedModel;
+    }
+
+    /** Lists them all at once, and loads one after another, so that each sees the memory that the others left. */
+    public Future<Void> loadAtStartup(List<ModelSource> sources) {
+        List<Model> models = sources.stream().map(this::list).toList();
+        models.forEach(model -> startupNames.add(model.name()));
+        Future<Void> loaded = Future.succeededFuture();
+        for (Model model : models) {
+            loaded = loaded.compose(ignored -> start(model));
+        }
+        return loaded.onSuccess(ignored -> hasStarted = true);
+    }
+
+    public boolean hasStarted() {
+        return hasStarted;
+    }
+
+    /** Requests queue for it while it loads. If it does not load, it is taken off the list again. */
+    public Future<Void> load(ModelSource source) {
+        Model model = list(source);
+        return start(model).onFailure(ignored -> unload(model));
+    }
+
+    /** The model of the same name and version, if any, serves until this one can, and stays if this one cannot. */
+    public Future<Void> replace(ModelSource source) {
+        Totals totals = families.containsKey(source.name()) ? totals(source.name()) : new Totals();
+        Model model = new Model(source, host, totals);
+        unlisted.add(model);
+        return start(model).onFailure(ignored -> unload(model)).onSuccess(ignored -> {
+            Optional<Model> old = exactly(source);
+            unlisted.remove(model);
+            family(source.name(), totals).versions.add(model);
+            old.ifPresent(this::unload);
+        });
+    }
+
+    /** New requests no longer reach it. Completes when it has answered the others, and its workers are gone. */
+    public Future<Void> unload(Model model) {
+        families.values().forEach(family -> family.versions.remove(model));
+        families.values().removeIf(family -> family.versions.isEmpty());
+        unlisted.add(model);
+        return model.drain().onComplete(ignored -> unlisted.remove(model));
+    }
+
+    public Future<?> stop() {
+        return Future.all(running().toList().stream().map(Model::stop).toList());
+    }
+
+    public Optional<Model> exactly(ModelSource source) {
+        return listed().filter(model -> model.name().equals(source.name()))
+                .filter(model -> Objects.equals(model.source().version(), source.version()))
+                .findFirst();
+    }
+
+    /** {@code path} is a name, which may have slashes, or a name and a version. */
+    public List<Model> find(String path) {
+        Optional<Family> family = lookUp(path);
+        int slash = path.lastIndexOf('/');
+        if (family.isPresent() || slash < 0) {
+            return family.map(each -> List.copyOf(each.versions)).orElse(List.of());
+        }
+        return lookUp(path.substring(0, slash)).stream()
+                .flatMap(each -> each.versions.stream())
+                .filter(model -> path.substring(slash + 1).equals(model.source().version()))
+                .toList();
+    }
+
+    /** Versions take turns, among those that can answer if any can. */
+    public Optional<Model> pick(String path) {
+        List<Model> found = find(path);
+        if (found.size() < 2) {
+            return found.stream().findFirst();
+        }
+        List<Model> able = found.stream().filter(Model::canAnswer).toList();
+        List<Model> candidates = able.isEmpty() ? found : able;
+        return Optional.of(candidates.get(Math.floorMod(families.get(found.get(0).name()).turn++, candidates.size())));
+    }
+
+    /** The name that a request means if it gives none: the only one, or the only one that was there at the start. */
+    public Optional<String> defaultName() {
+        List<String> names = names().stream().filter(name -> families.size() == 1 || isFromStartup(name)).toList();
+        return names.size() == 1 ? Optional.of(names.get(0)) : Optional.empty();
+    }
+
+    public boolean isFromStartup(String name) {
+        return startupNames.contains(name);
+    }
+
+    public Set<String> names() {
+        return families.keySet();
+    }
+
+    public Stream<Model> listed() {
+        return families.values().stream().flatMap(family -> family.versions.stream());
+    }
+
+    /** With those that are on their way in or out. */
+    public Stream<Model> running() {
+        return Stream.concat(listed(), unlisted.stream());
+    }
+
+    public Totals totals(String name) {
+        return families.get(name).totals;
+    }
+
+    private Model list(ModelSource source) {
+        if (exactly(source).isPresent()) {
+            throw new LoadException("Two models have the name " + source.label());
+        }
+        Family family = family(source.name(), new Totals());
+        family.versions.add(new Model(source, host, family.totals));
+        return family.versions.get(family.versions.size() - 1);
+    }
+
+    private Family family(String name, Totals totalsIfNew) {
+        Family family = families.computeIfAbsent(name, ignored -> new Family());
+        family.totals = Objects.requireNonNullElse(family.totals, totalsIfNew);
+        return family;
+    }
+
+    private Future<Void> start(Model model) {
+        model.failed().onSuccess(ignored -> onFailedModel.run());
+        return model.start((int) Math.max(1, listed().count()));
+    }
+
+    /** DJL turns what is not a letter or a digit into an underscore, so its clients spell names that way. */
+    private Optional<Family> lookUp(String name) {
+        return Optional.ofNullable(families.get(name)).or(() -> listed()
+                .filter(model -> model.servedName().equals(name) || isDjlSpelling(model.name(), name))
+                .findFirst()
+                .map(model -> families.get(model.name())));
+    }
+
+    private static boolean isDjlSpelling(String one, String other) {
+        return one.replaceAll("\\W", "_").equals(other) || other.replaceAll("\\W", "_").equals(one);
+    }
+}
