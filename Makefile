@@ -34,8 +34,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 
 bench: setup
-	$(if $(PEER),,$(error Usage: make bench PEER=/path/to/llama.cpp/build/bin/llama-server; see docs/performance.md))
-	$(BIN)/python -m benchmarks $(PEER) $(ARGS)
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 
 clean:
 	rm -rf .venv .tools .gradle build serving/build wlm/build engines/python/build $(JAR)

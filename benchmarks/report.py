@@ -8,7 +8,6 @@ from statistics import median
 from matplotlib.figure import Figure
 
 STREAMS = (1, 16)
-_MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
 
 
 @dataclass
@@ -67,8 +66,12 @@ def tables(contests: list[Contest], kl: dict[str, float], setting: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def rewrite(page: Path, mark: str, text: str) -> None:
+    page.write_text(re.sub(f"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", lambda _: text, page.read_text()))
+
+
 def publish(page: Path, text: str, contests: list[Contest]) -> None:
-    page.write_text(_MARKED.sub(lambda _: text, page.read_text()))
+    rewrite(page, "results", text)
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     bars = [(contest, name) for contest in contests for name in (contest.ours, *contest.peers)]
     colours = ["#1f6f8b" if name == contest.ours else "#b0b7bd" for contest, name in bars]

@@ -16,6 +16,7 @@ from benchmarks import load
 
 WORK_DIR = Path("build/benchmark")
 _START_SECONDS = 300
+_HEADRACE = [str(Path(sys.executable).with_name("headrace")), "serve"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +35,13 @@ class Server:
 
 @contextmanager
 def headrace(model_dir: Path, quantize: str) -> Iterator[Server]:
-    command = [str(Path(sys.executable).with_name("headrace")), "serve", str(model_dir)]
-    with _serve([*command, "-o", f"option.quantize={quantize}"], "/ping") as server:
+    with _serve([*_HEADRACE, str(model_dir), "-o", f"option.quantize={quantize}"], "/ping") as server:
+        yield server
+
+
+@contextmanager
+def headrace_handler(model_dir: Path) -> Iterator[Server]:
+    with _serve([*_HEADRACE, str(model_dir)], "/ping", generates=False) as server:
         yield server
 
 
@@ -48,7 +54,7 @@ def llama_server(binary: Path, gguf: Path, num_streams: int, num_threads: int) -
 
 
 @contextmanager
-def _serve(command: list[str], health_route: str) -> Iterator[Server]:
+def _serve(command: list[str], health_route: str, generates: bool = True) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     log = WORK_DIR / "servers.log"
@@ -60,7 +66,8 @@ def _serve(command: list[str], health_route: str) -> Iterator[Server]:
             if process.poll() is not None or time.perf_counter() - start > _START_SECONDS:
                 raise RuntimeError(f"{command[0]} did not start: see {log}")
             time.sleep(0.1)
-        load.complete(port, [100, 101, 102], 1)
+        if generates:
+            load.complete(port, [100, 101, 102], 1)
         yield Server(port, process.pid, time.perf_counter() - start)
     finally:
         process.terminate()

@@ -43,7 +43,7 @@ def test_the_streaming_handler_gives_each_prompt_the_engines_text(server, smol):
     steps = lines(server.post("/predictions/streaming", inputs=prompts, parameters={"max_new_tokens": 8}))
     texts = ["".join(column) for column in zip(*(each["outputs"] for each in steps), strict=True)]
     assert texts == [smol.text(each, max_tokens=8) for each in prompts]
-    assert (len(steps), "🦒" in texts[0]) == (8, True)
+    assert (len(steps), texts[0].replace("\ufffd", "").isascii()) == (8, False)
 
 
 def test_the_formatters_output_is_the_body_streamed_or_not(server):

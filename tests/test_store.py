@@ -25,7 +25,7 @@ def server(store):
 
 
 def said(server, name):
-    return server.http.post(f"/predictions/{name}", json={"inputs": "a", "parameters": {"details": True}})
+    return server.http.post(f"/predictions/{name}", json={"inputs": "a"})
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +34,7 @@ class HuggingFaceService:
     def __init__(self) -> None:
         self.initialized = False
         self.tokenizer: Any = None
+        self._model: Any = None
         self._request_ids = itertools.count(1)
         self._unread: dict[int, list[Head | Chunk | End]] = {}
 
@@ -50,11 +50,21 @@ class HuggingFaceService:
         self.tokenizer = self._loaded.tokenizer
         self.initialized = True
 
-    @cached_property
+    @property
     def model(self) -> Any:
         """The `transformers` model. For one that generates it is a second copy, loaded when it is first asked for."""
-        if not self.initialized:
-            raise AttributeError("The service has no model before initialize().")
+        if self._model is None and self.initialized:
+            self._model = self._load_pretrained()
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        if model is not None:
+            raise NotImplementedError(
+                "The service cannot run a model that it is given. Call that one from the handler."
+            )
+
+    def _load_pretrained(self) -> Any:
         if not isinstance(self._loaded, Jobs):
             return self._loaded.task.model
         from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM

@@ -77,8 +77,8 @@ class Output:
         self.stream_content, self.stream_output_formatter = stream_content, output_formatter
         return self
 
-    def finalize(self, fn: Callable[..., Any], *args: Any) -> Self:
-        self._finalize = lambda: fn(*args)
+    def finalize(self, finalize_function: Callable[..., Any], *args: Any) -> Self:
+        self._finalize = lambda: finalize_function(*args)
         return self
 
     def execute_finalize(self) -> Any:

@@ -25,8 +25,10 @@ class Sequence:
     top_tokens: list[list[Token]] = field(default_factory=list)
     finish_reason: str | None = None
     cumulative_log_prob: float = 0.0
+    stop_reason: str | None = None
     _num_read: int = 0
-    _gives_index: bool = True  # Formatters from before DJL 0.32 unpack three values.
+    _num_top_read: int = 0
+    _gives_index: bool = True  # Formatters for DJL's earlier releases unpack three values.
 
     def has_next_token(self) -> bool:
         return self._num_read < len(self.tokens)
@@ -37,6 +39,15 @@ class Sequence:
         self._num_read += token is not None
         is_last = token is not None and self.finish_reason is not None and not self.has_next_token()
         return (token, *([index] if self._gives_index else []), index == 0, is_last)
+
+    def has_next_top_tokens(self) -> bool:
+        return self._num_top_read < len(self.top_tokens)
+
+    def get_next_top_tokens(self) -> list[Token] | None:
+        if not self.has_next_top_tokens():
+            return None
+        self._num_top_read += 1
+        return self.top_tokens[self._num_top_read - 1]
 
     def get_last_token(self) -> Token | None:
         return self.tokens[-1] if self.finish_reason and self.tokens else None
@@ -74,6 +85,9 @@ class TextGenerationOutput(RequestOutput):
 
     def get_tokens_as_dict(self, sequence_index: int = 0) -> list[dict[str, Any]]:
         return [token.as_dict() for token in self.sequences[sequence_index].tokens]
+
+    def get_top_tokens_as_dict(self, sequence_index: int = 0) -> list[list[dict[str, Any]]]:
+        return [[token.as_dict() for token in best] for best in self.sequences[sequence_index].top_tokens]
 
     def get_prompt_tokens_as_dict(self) -> list[dict[str, Any]]:
         return [token.as_dict() for token in self.prompt_tokens_details]

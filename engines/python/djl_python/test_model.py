@@ -78,8 +78,8 @@ def create_request(input_files: Iterable[str], parameters: Iterable[str] | None 
     return request
 
 
-def create_json_request(json_obj: Any, key: str | None = None) -> Input:
-    return _request(json.dumps(json_obj), "application/json", key)
+def create_json_request(json_data: Any, key: str | None = None) -> Input:
+    return _request(json.dumps(json_data), "application/json", key)
 
 
 def create_text_request(text: str, key: str | None = None) -> Input:

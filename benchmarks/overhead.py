@@ -1,0 +1,71 @@
+"""`python -m benchmarks.overhead`: what the frontend and a worker cost a request whose handler does nothing."""
+
+import argparse
+import selectors
+import socket
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median, quantiles
+
+from benchmarks import report, servers
+
+_HANDLER = 'from djl_python import Output\n\n\ndef handle(inputs):\n    return Output().add("done")\n'
+_CALL = b"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}"
+_PING = b"GET /ping HTTP/1.1\r\nHost: x\r\n\r\n"
+_CASES = {
+    "Handler, 1 connection": (_CALL, b"done", 1),
+    "Handler, 16 connections": (_CALL, b"done", 16),
+    "`/ping`, which needs no worker, 1 connection": (_PING, b"}}", 1),
+}
+_ROUND_SECONDS = 2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
+    arguments = parser.parse_args()
+    (model_dir := servers.WORK_DIR / "nothing").mkdir(parents=True, exist_ok=True)
+    (model_dir / "model.py").write_text(_HANDLER)
+    with servers.headrace_handler(model_dir) as server:
+        # The first round warms the JVM up.
+        _, *rounds = ([_measure(server.port, *case) for case in _CASES.values()] for _ in range(arguments.rounds + 1))
+    lines = ["| | Median | 99th percentile | Requests a second |", "|---|---|---|---|"]
+    for name, samples in zip(_CASES, zip(*rounds, strict=True), strict=True):
+        millis, rates = (
+            [1000 * each for sample in samples for each in sample],
+            [len(each) / _ROUND_SECONDS for each in samples],
+        )
+        rate = f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+        lines.append(f"| {name} | {median(millis):.2f} ms | {quantiles(millis, n=100)[-1]:.2f} ms | {rate} |")
+    print(text := "\n".join(lines) + "\n")
+    if not arguments.dry_run:
+        report.rewrite(Path("docs/performance.md"), "overhead", text)
+
+
+def _measure(port: int, request: bytes, ending: bytes, num_connections: int) -> list[float]:
+    """Each request's seconds. A connection sends its next when it has the answer."""
+    seconds = []
+    with ExitStack() as stack, selectors.DefaultSelector() as selector:
+        started = {
+            stack.enter_context(socket.create_connection(("127.0.0.1", port))): 0.0 for _ in range(num_connections)
+        }
+        for connection in started:
+            selector.register(connection, selectors.EVENT_READ, connection)
+            started[connection] = time.perf_counter()
+            connection.sendall(request)
+        deadline = time.perf_counter() + _ROUND_SECONDS
+        while time.perf_counter() < deadline:
+            for connection in (key.data for key, _ in selector.select()):
+                answer = connection.recv(4096)
+                if not (answer.startswith(b"HTTP/1.1 200") and answer.endswith(ending)):
+                    raise RuntimeError(f"Not the whole answer: {answer!r}")
+                seconds.append((now := time.perf_counter()) - started[connection])
+                started[connection] = now
+                connection.sendall(request)
+    return seconds
+
+
+if __name__ == "__main__":
+    main()
