@@ -56,8 +56,10 @@ def test_only_the_warm_up_call_carries_the_settings(server, store):
 
 
 def test_a_client_cannot_set_the_servers_properties(server, store):
-    seen = describe(server, headers={"batch_size": "9", "model_dir": "/", ATTRIBUTES: "device_id=3;batch_000.x=1"})
-    assert not {"batch_size", "batch_000.x"} & seen["properties"].keys()
+    seen = describe(
+        server, headers={"batch_size": "9", "model_dir": "/", "MODEL_DIR": "/", ATTRIBUTES: "device_id=3;batch_000.x=1"}
+    )
+    assert not {"batch_size", "batch_000.x", "MODEL_DIR"} & seen["properties"].keys()
     assert (seen["properties"]["model_dir"], seen["properties"]["device_id"]) == (str(store / "probe"), "-1")
     for headers in ({"handler": "describe"}, {ATTRIBUTES: "handler=describe"}):
         assert server.act("probe", "describe", headers=headers).status_code == 400
@@ -91,8 +93,11 @@ def test_queries_forms_and_bodies_become_content(server, options, content):
     assert [(key, value.encode("latin-1")) for key, value in describe(server, **options)["content"]] == content
 
 
-def test_a_broken_form_is_refused(server):
-    response = server.act("probe", "describe", content="a", headers={"content-type": "multipart/form-data; boundary=x"})
+@pytest.mark.parametrize("rest", ["", "; a*", "; " + "(" * 600])
+def test_a_broken_form_is_refused(server, rest):
+    response = server.act(
+        "probe", "describe", content="a", headers={"content-type": f"multipart/form-data; boundary=x{rest}"}
+    )
     assert (response.status_code, response.json()["type"]) == (400, "BadRequestException")
 
 
@@ -282,6 +287,17 @@ def test_a_tensor_that_cannot_be_read_is_refused(server, change, word):
         "/v2/models/probe/infer", inputs=[{"name": "a", "shape": [2], "datatype": "INT8", "data": [1, 2]} | change]
     )
     assert (response.status_code, word in strict_json(response.content)["error"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "answer", ["Output().add('PKx')", "Output().add_as_npz([['cat']])", "Output().add_stream_content('a')"]
+)
+def test_an_answer_that_is_no_list_of_tensors_is_an_error(server, answer):
+    tensor = {"name": "a", "shape": [1], "datatype": "INT8", "data": [1]}
+    response = server.http.post(
+        "/v2/models/probe/infer", json={"inputs": [tensor]}, headers={"x-do": "evaluate", "x-code": answer}
+    )
+    assert (response.status_code, list(response.json())) == (424, ["error"])
 
 
 @pytest.mark.parametrize(

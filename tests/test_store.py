@@ -73,6 +73,13 @@ def test_weights_may_be_copied_over_those_in_use(server, store, tmp_path, backen
     assert len(set(answers)) == 2
 
 
+def test_mending_a_model_whose_load_hangs_starts_it_again(server, store):
+    folder = model_dir(store / "stuck", code="import time\ntime.sleep(9999)")
+    server.wait_for_log("Loading stuck")
+    (folder / "model.py").write_text(saying("mended"))
+    wait_until(lambda: said(server, "stuck").text == "mended")
+
+
 def test_a_directory_that_is_still_being_copied_waits(server, store):
     folder = model_dir(store / "slow", code=saying("slow"))
     model_dir(store / "quick", code=saying("quick"))

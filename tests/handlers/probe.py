@@ -39,7 +39,7 @@ def obey(inputs):
 
 
 def evaluate(inputs):
-    return eval(inputs.get_as_string())
+    return eval(inputs.get_property("x-code") or inputs.get_as_string())
 
 
 def fail(error):

@@ -48,6 +48,13 @@ def test_an_input_formatter_takes_the_body_or_the_input(ask):
     assert "The input formatter failed: KeyError: 'ask'" in ask(of_async_mode, status=424)
 
 
+def test_an_error_may_quote_half_a_surrogate_pair(ask):
+    def refuse(request):
+        raise ValueError(request.get_as_json()["language"])
+
+    assert "ud83d" in ask(input_formatter(refuse), body={"language": "\ud83d"}, status=424)
+
+
 def test_a_per_token_formatter_may_unpack_four_values_or_three_or_take_six(ask):
     @output_formatter
     def four(output: TextGenerationOutput):

@@ -49,6 +49,13 @@ def test_a_handlers_own_keys_warn_only_of_likely_slips():
     ]
 
 
+def test_a_value_loses_its_quotes_only_once():
+    once = settings_of(model_id='"/data/run #2"')
+    assert [each["option.model_id"] for each in (once.on("cpu"), once.with_value("engine", "MPI"))] == [
+        "/data/run #2"
+    ] * 2
+
+
 def test_a_devices_key_wins_over_the_plain_one_of_its_own_rank_only():
     file = [Setting("gpu.minWorkers", "3", "file"), Setting("minWorkers", "2", "file")]
     assert [Settings(file).on(kind)["minWorkers"] for kind in ("gpu", "cpu")] == [3, 2]

@@ -66,7 +66,13 @@ def test_each_request_gets_the_pipelines_own_json_alone_or_in_a_batch(tmp_path, 
     expected = [rounded(transformers.pipeline(task, str(folder))(each, **parameters)) for each in inputs]
     bodies = [{"inputs": each, "parameters": parameters} for each in inputs]
     assert [answer(each)[0] for each in bodies] == expected
-    assert answer(*bodies, b"{", {"inputs": 5}, {"inputs": "a", "parameters": 5}) == [*expected, 424, 424, 424]
+    bad = [
+        b"{",
+        {"inputs": 5},
+        {"inputs": "a", "parameters": 5},
+        {"inputs": " " * 10**6 + "[MASK]", "parameters": parameters},
+    ]
+    assert answer(*bodies, *bad) == [*expected, 424, 424, 424, 424]
 
 
 def test_a_pair_is_classified_or_with_one_label_ranked(tmp_path):

@@ -48,14 +48,10 @@ class AsyncService:
     def _start(self, exchange: Exchange) -> None:
         def retire(task: asyncio.Task[None]) -> None:  # Also for a task that was cancelled before it began.
             del self._tasks[exchange.request_id]
-            error = asyncio.CancelledError() if task.cancelled() else task.exception()
-            self._channel.send(
-                exchange.answer(
-                    as_output(error) if isinstance(error, Exception) else Output().error("The request was cancelled.")
-                )
-                if error
-                else exchange.end()
-            )
+            if task.cancelled():
+                self._channel.send(exchange.answer(Output().error("The request was cancelled.")))
+            elif error := task.exception():
+                self._channel.send(exchange.answer(as_output(error)))
 
         self._tasks[exchange.request_id] = self._loop.create_task(self._answer(exchange))
         self._tasks[exchange.request_id].add_done_callback(retire)

@@ -48,9 +48,10 @@ class Exchange:
                 inputs.content = PairList(["data"], [bytearray(write_ndlist(self._tensors.inputs))])
                 inputs.properties |= {"Content-Type": "tensor/ndlist", "content-type": "tensor/ndlist"}
             inputs.function_name = self._function_name(inputs.get_property("handler"))
-        except (InvalidRequestError, ValueError) as error:
-            return self.refuse(400, "BadRequestException", str(error))
-        inputs.properties |= {**handler.shared, "handler": inputs.function_name}
+        except Exception as error:  # The parsers of forms raise all kinds.
+            return self.refuse(400, "BadRequestException", f"The request cannot be read: {error}")
+        ours = {**handler.shared, "handler": inputs.function_name}
+        inputs.properties = {name: each for name, each in inputs.properties.items() if name.lower() not in ours} | ours
         inputs._submits = [self._submit]
         return inputs
 
@@ -78,7 +79,7 @@ class Exchange:
                 status, (headers, data) = 200, self._tensors.answer(read_ndlist(data))
         except InvalidRequestError as error:
             return self.refuse(400, "", str(error))
-        except (ValueError, TypeError) as error:
+        except Exception as error:  # The Output is the handler's, and may hold anything.
             return self.answer(as_output(error))
         return self._whole(status, headers, b"" if status in (204, 304) else data, reason)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from djl_python.outputs import as_bytes
 from djl_python.request_io import Sequence, TextGenerationOutput, TextInput, Token
-from headrace.contracts.errors import GenerationError, InvalidRequestError
+from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.call import Answer, Call, Framing
 from headrace.dialects.openai import finish_reason
 from headrace.text import decoder
@@ -21,9 +21,7 @@ class TokenAnswer:
 
     framing = Framing.UNSTATED
 
-    def __init__(
-        self, answer: Answer, given: TextInput, function: Function, num_arguments: int, gives_index: list[bool]
-    ) -> None:
+    def __init__(self, answer: Answer, given: TextInput, function: Function, num_arguments: int) -> None:
         self.request = replace(answer.request, num_alternatives=answer.request.num_alternatives or 0)
         if len(self.request.prompts) * self.request.num_samples > 1:
             raise InvalidRequestError("This model's output formatter takes one of `inputs`, and `n` of 1.", "inputs")
@@ -31,7 +29,6 @@ class TokenAnswer:
         self._output = TextGenerationOutput(given.request_id, given, sequences={0: self._sequence})
         self._function = function
         self._num_arguments = num_arguments
-        self._gives_index = gives_index  # Shared by all requests, and learnt by the first.
 
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         output, sequence = self._output, self._sequence
@@ -47,21 +44,11 @@ class TokenAnswer:
         )
         sequence.cumulative_log_prob += piece.token.logprob or 0.0
         sequence.finish_reason, output.finished = choice.finish and choice.finish.value, choice.finish is not None
-        result = self._call() if self._num_arguments < 5 else self._call_with_token(choice)
+        result = self._function(output) if self._num_arguments < 5 else self._call_with_token(choice)
         return Framing.LINES.frame(result) if isinstance(result, dict | list) else bytes(as_bytes(result or b""))
 
     def ending(self, transcript: Transcript) -> bytes:
         return b""
-
-    def _call(self) -> Any:
-        num_read, self._sequence._gives_index = self._sequence._num_read, self._gives_index[0]
-        try:
-            return self._function(self._output)
-        except GenerationError as error:
-            if not self._gives_index[0] or "too many values to unpack (expected 3" not in str(error):
-                raise
-        self._gives_index[0], self._sequence._num_read = False, num_read
-        return self._call()
 
     def _call_with_token(self, choice: Choice) -> Any:
         """The oldest form."""

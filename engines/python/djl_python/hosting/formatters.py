@@ -3,7 +3,8 @@
 import inspect
 import json
 import logging
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from djl_python.hosting.formatted_answers import ResponseAnswer, TokenAnswer, fo
 from djl_python.hosting.properties import properties_of
 from djl_python.hosting.requests import input_of
 from djl_python.inputs import Input
-from djl_python.request_io import TextInput
+from djl_python.request_io import TextGenerationOutput, TextInput
 from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Answer, Call
@@ -47,7 +48,33 @@ class _Formatters:
         first = str(parameters[0]) if parameters else ""  # Its name, and its annotation if it has one.
         names_its_type = any(name in first for name in ("request_output", "RequestOutput", "TextGenerationOutput"))
         self.takes_tokens = names_its_type or self.num_arguments >= 5
-        self.gives_index = [True]
+        self._gives_index = True
+        self._lock = threading.Lock()  # Requests are parsed on several threads, and DJL has only one.
+
+    def call_before(self, request: Input, extras: dict[str, Any]) -> Any:
+        accepted = inspect.signature(self.before).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+        with self._lock:
+            return self.before(
+                request, **{name: each for name, each in extras.items() if takes_all or name in accepted}
+            )
+
+    def call_after(self, *arguments: Any) -> Any:
+        with _blamed_on("output", GenerationError):
+            first = arguments[0]
+            return self._call_for_token(first) if isinstance(first, TextGenerationOutput) else self.after(*arguments)
+
+    def _call_for_token(self, output: TextGenerationOutput) -> Any:
+        """Nothing but its first failure shows that a formatter unpacks `get_next_token` without the index."""
+        sequence = output.sequences[0]
+        num_read, sequence._gives_index = sequence._num_read, self._gives_index
+        try:
+            return self.after(output)
+        except ValueError as error:
+            if not self._gives_index or "too many values to unpack (expected 3" not in str(error):
+                raise
+        self._gives_index, sequence._num_read = False, num_read
+        return self._call_for_token(output)
 
 
 class _Request(dict[str, Any], Input):
@@ -66,17 +93,17 @@ class _UsersFormatting(Formatting):
         if not formatters.after:
             return answer
         if not formatters.takes_tokens:
-            return ResponseAnswer(answer, self.call, _guarded(formatters.after))
+            return ResponseAnswer(answer, self.call, formatters.call_after)
         fields = self.call.fields
         parameters = (
             (fields.get("parameters") or {}) | {"stream": bool(fields.get("stream"))} if "inputs" in fields else fields
         )
         given = self._given or TextInput(parameters=parameters)
         given.request_id, given.tokenizer = self.call.header("requestid"), self._tokenizer
-        return TokenAnswer(answer, given, _guarded(formatters.after), formatters.num_arguments, formatters.gives_index)
+        return TokenAnswer(answer, given, formatters.call_after, formatters.num_arguments)
 
     def value(self, value: Any) -> Any:
-        return format_response(_guarded(self._formatters.after), value) if self._formatters.after else value
+        return format_response(self._formatters.call_after, value) if self._formatters.after else value
 
     def _reshape(self, call: Call) -> Call:
         request, formatters = _Request(), self._formatters
@@ -90,28 +117,14 @@ class _UsersFormatting(Formatting):
                 "is_rolling_batch": formatters.is_rolling,
             }
             extras |= {"model_config": None, "rolling_batch": None, "adapter_registry": {}}
-            accepted = inspect.signature(formatters.before).parameters
-            takes_all = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-            body = formatters.before(
-                request, **{name: each for name, each in extras.items() if takes_all or name in accepted}
-            )
+            body = formatters.call_before(request, extras)
             if isinstance(body, TextInput):
-                self._given, body = (
-                    body,
-                    {"inputs": body.input_text, "parameters": body.parameters, "adapters": body.adapters},
-                )
+                self._given = body
+                body = {"inputs": body.input_text, "parameters": body.parameters, "adapters": body.adapters}
             if not isinstance(body, dict):
                 raise TypeError(f"it must return a dict or a TextInput, not {type(body).__name__}")
             headers = {name: value for name, value in call.headers.items() if name.lower() != "content-type"}
             return replace(call, headers=headers, body=json.dumps(body).encode())
-
-
-def _guarded(function: Any) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        with _blamed_on("output", GenerationError):
-            return function(*arguments)
-
-    return call
 
 
 @contextmanager
@@ -119,6 +132,5 @@ def _blamed_on(side: str, kind: type[HeadraceError]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if "values to unpack (expected 3" not in str(error):  # TokenAnswer tries again.
-            log.exception("The %s formatter failed", side)
+        log.exception("The %s formatter failed", side)
         raise kind(f"The {side} formatter failed: {type(error).__name__}: {error}") from error

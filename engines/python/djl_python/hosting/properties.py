@@ -23,4 +23,5 @@ def settings_of(properties: Mapping[str, Any]) -> Settings:
             return name if value.lower() in ("deepspeed", "fastertransformer", "onnxruntime") else _OPTION + name
         return name if known.knows(name) else _OPTION + name
 
-    return Settings(Setting(key_of(name, str(value)), str(value), "properties") for name, value in properties.items())
+    entries = (Setting(key_of(name, str(value)), str(value), "properties") for name, value in properties.items())
+    return Settings(entries, are_tidy=True)

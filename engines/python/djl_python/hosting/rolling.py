@@ -89,13 +89,11 @@ class RollingService:
         frames: Frames = []
         try:
             if output.code < 300:
-                output.content.keys = [
-                    f"batch_{number}.data" for number in range(output.content.size())
-                ]  # By position.
+                # Its entries count by position, whatever their keys.
+                output.content.keys = [f"batch_{number}.data" for number in range(output.content.size())]
                 for exchange, part in zip(self._stepped, split_batch(output, len(self._stepped)), strict=True):
-                    frames += exchange.unwrap(
-                        part, envelope_of(part) or {"error": "The handler's answer is no envelope."}
-                    )
+                    fields = envelope_of(part) or {"error": "The handler's answer is no envelope."}
+                    frames += exchange.unwrap(part, fields)
         except (ValueError, TypeError) as error:
             output = as_output(error)
         for exchange, inputs in list(self._stepped.items()):

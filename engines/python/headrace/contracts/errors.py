@@ -4,6 +4,9 @@
 class HeadraceError(Exception):
     """The base of every error that Headrace raises on purpose."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote half a surrogate pair.
+
 
 class ConfigError(HeadraceError):
     """The model cannot load. The message is complete: it needs no traceback."""

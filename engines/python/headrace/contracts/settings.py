@@ -35,7 +35,10 @@ class Settings:
     A value is checked when it is read, because a handler may give a key a meaning of its own.
     """
 
-    def __init__(self, entries: Iterable[Setting] = (), declarations: Declarations = DECLARATIONS) -> None:
+    def __init__(
+        self, entries: Iterable[Setting] = (), declarations: Declarations = DECLARATIONS, *, are_tidy: bool = False
+    ) -> None:
+        """Entries that have been through here `are_tidy`: any quotes or # that they still have are meant."""
         self._declarations = {each["key"]: each for each in declarations}
         self._keys = {
             (prefix + name).lower(): prefix + each["key"]
@@ -48,7 +51,7 @@ class Settings:
         for entry in entries:
             name, value = entry.key.strip(), entry.value.strip()
             key = self._keys.get(name.lower(), name)
-            if self.knows(name) and self._declarations.get(key, {}).get("type") not in _AS_WRITTEN:
+            if not are_tidy and self.knows(name) and self._declarations.get(key, {}).get("type") not in _AS_WRITTEN:
                 value = _undecorated(value)
             self.entries.pop(key, None)
             self.entries[key] = Setting(name, value, entry.source)
@@ -70,16 +73,15 @@ class Settings:
     def with_value(self, key: str, value: str) -> "Settings":
         """For what has been worked out from the user's own value, whose spelling and source it keeps."""
         entry = replace(self.entries.get(key, Setting(key, "", "the model's files")), value=value)
-        return Settings([*self.entries.values(), entry])
+        return Settings([*self.entries.values(), entry], are_tidy=True)
 
     def on(self, device_kind: str) -> "Settings":
         """With `gpu.minWorkers` in the place of `minWorkers`, and so on, among the entries of one source."""
         sources = [each.source for each in self.entries.values()]
         prefix = device_kind + "."
         ranked = sorted(self.entries.items(), key=lambda each: (sources.index(each[1].source), prefix in each[0]))
-        return Settings(
-            replace(e, key=key.removeprefix(prefix)) if prefix in key and self.knows(key) else e for key, e in ranked
-        )
+        plain = [replace(e, key=key.removeprefix(prefix)) if self.knows(key) else e for key, e in ranked]
+        return Settings(plain, are_tidy=True)
 
     def error(self, key: str, problem: str) -> ConfigError:
         """An error that names the source, key and value at fault."""

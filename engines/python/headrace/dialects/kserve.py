@@ -58,6 +58,8 @@ class Inference:
         wanted = self._body.outputs or [_Output(f"output{number}") for number in range(len(arrays))]
         if len(wanted) != len(arrays):
             raise InvalidRequestError(f"`outputs` names {len(wanted)} tensors, and the model gave {len(arrays)}.")
+        if others := [each.dtype for each in arrays if each.dtype not in _DATATYPES]:
+            raise ValueError(f"A tensor must hold numbers, not {others[0]}.")
         outputs, binary = [], []
         for output, array in zip(wanted, arrays, strict=True):
             entry = {"name": output.name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}

@@ -1,7 +1,7 @@
 """Runs a dynamic batch of requests so that a bad one fails alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from headrace.dialects.call import Call
 from headrace.dialects.payloads import read_payload
 
 MAX_ITEMS = 2048  # In one request, as at OpenAI.
+MAX_CHARACTERS = 1_000_000  # In one request, for the tasks that do not cut their texts first.
 MAX_ROWS = 32  # In one forward pass.
 
 
@@ -56,6 +57,11 @@ def read_inputs(call: Call) -> tuple[Any, dict[str, Any]]:
     if not isinstance(parameters, dict):
         raise InvalidRequestError("`parameters` must be an object.", "parameters")
     return payload.get("inputs", payload), parameters
+
+
+def limit_text(texts: Iterable[str]) -> None:
+    if (count := sum(map(len, texts))) > MAX_CHARACTERS:
+        raise InvalidRequestError(f"The request has {count} characters; the limit is {MAX_CHARACTERS}.", "inputs")
 
 
 def _run_together(task: Task, works: dict[int, Work]) -> dict[int, Any]:

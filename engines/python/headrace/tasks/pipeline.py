@@ -12,7 +12,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import quote
-from headrace.tasks.batching import MAX_ROWS, Work, read_inputs
+from headrace.tasks.batching import MAX_ROWS, Work, limit_text, read_inputs
 
 _TEXT_TASKS = ("text-classification", "token-classification", "ner", "fill-mask", "zero-shot-classification")
 _SERVERS_PARAMETERS = ("batch_size", "num_workers")
@@ -47,6 +47,8 @@ class Pipeline:
             _refuse_locations([items, parameters])
         elif wrong := [each for each in items if not self._is_text(each)]:
             raise InvalidRequestError(f"`inputs` must be text, or a list of texts. It has {quote(wrong[0])}.", "inputs")
+        else:
+            limit_text(text for each in items for text in (each.values() if isinstance(each, dict) else [each]))
         is_list = isinstance(inputs, list) or (self._task == "text-classification" and "top_k" not in parameters)
         return Work(items, lambda results: results if is_list else results[0], parameters)
 
@@ -63,5 +65,5 @@ def _refuse_locations(value: Any) -> None:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             _refuse_locations(each)
-    elif isinstance(value, str) and (value.startswith(("http://", "https://")) or os.path.isfile(value)):  # noqa: PTH113  It never raises.
+    elif isinstance(value, str) and (value.startswith(("http://", "https://")) or os.path.exists(value)):  # noqa: PTH110  It never raises.
         raise InvalidRequestError("Send the image or sound itself, not its URL or path.", "inputs")

@@ -13,7 +13,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import read_fields
-from headrace.tasks.batching import MAX_ROWS, Work, read_inputs
+from headrace.tasks.batching import MAX_ROWS, Work, limit_text, read_inputs
 
 _Text = Annotated[str, Meta(pattern=r"\S")]
 
@@ -43,6 +43,7 @@ class QuestionAnswering:
         if not all(isinstance(each, dict) for each in objects):
             raise InvalidRequestError('`inputs` must be {"question", "context"}, or a list of those.', "inputs")
         items = [read_fields(each, _Question) for each in objects]
+        limit_text(text for each in items for text in (each.question, each.context))
         return Work(items, lambda results: results if isinstance(inputs, list) else results[0], parameters)
 
     @torch.inference_mode()

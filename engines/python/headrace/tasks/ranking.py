@@ -7,7 +7,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call
 from headrace.loading.task import RANKING
-from headrace.tasks.batching import Work, read_inputs
+from headrace.tasks.batching import Work, limit_text, read_inputs
 from headrace.tasks.pipeline import Pipeline
 
 _SHAPES = '{"query", "texts"}, {"text", "text_pair"} or {"key", "value"}, or a list of pairs'
@@ -31,6 +31,7 @@ class Classification(Pipeline):
             raise UntranslatableError(str(error)) if self._only_ranks else error from None
         if pairs is None or not (self._only_ranks or self.model.config.num_labels == 1):
             return self._work(inputs, parameters)
+        limit_text(text for pair in pairs for text in pair.values())
         is_list = isinstance(inputs, list) or "texts" in inputs
         labels = [label for _, label in sorted(self.model.config.id2label.items())]
 

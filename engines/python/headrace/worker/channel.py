@@ -4,8 +4,8 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from headrace.worker import frames
@@ -38,11 +38,14 @@ class Channel:
 def start_vital_thread(name: str, loop: Callable[[], NoReturn]) -> None:
     """If the loop fails the process ends, and the frontend replaces it."""
 
-    def run() -> None:
-        try:
-            loop()
-        finally:
-            log.critical("The %s thread failed", name, exc_info=True)
-            os._exit(1)
+    threading.Thread(target=vital(name)(loop), name=name, daemon=True).start()
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+
+@contextmanager
+def vital(name: str) -> Iterator[None]:
+    """For work whose failure would otherwise leave a request without its end."""
+    try:
+        yield
+    except BaseException:
+        log.critical("The %s thread failed", name, exc_info=True)
+        os._exit(1)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from queue import SimpleQueue
 from typing import NoReturn
 
-from headrace.worker.channel import Channel, start_vital_thread
+from headrace.worker.channel import Channel, start_vital_thread, vital
 from headrace.worker.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Submit, Work
 from headrace.worker.jobs import Jobs, Parsed
 
@@ -46,6 +46,7 @@ class GenerationService:
                 channel.send(jobs.cancel(message.request_id) if isinstance(message, Cancel) else jobs.start(message))
             channel.send(jobs.step())
 
+    @vital("parser")
     def _parse(self, submits: list[Submit]) -> None:
         self._inbox.put([self._jobs.parse(each) for each in submits])
 

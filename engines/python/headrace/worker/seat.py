@@ -27,7 +27,7 @@ class Seat:
 def take_seat(frame: Load) -> Seat:
     """Only before a numerical library is imported, because they read their thread counts once."""
     plan, device = frame.plan, frame.device
-    model_dir, settings = Path(plan.model_dir) if plan.model_dir else None, Settings(plan.settings)
+    model_dir, settings = Path(plan.model_dir) if plan.model_dir else None, Settings(plan.settings, are_tidy=True)
     entry = find_entry(model_dir, settings)
     share = share_out(settings, frame.num_workers, plan.num_models, plan.memory_bytes)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):

@@ -9,12 +9,13 @@ import java.util.regex.Pattern;
 
 /** A model as the user named it. Its own file ranks between the two lists of settings. The version may be null. */
 public record ModelSource(String url, String name, String version, List<Setting> defaults, List<Setting> overrides) {
+    static final int MAX_NAME_LENGTH = 256;
     static final Pattern ARCHIVE = Pattern.compile("(?i)\\.(zip|tar\\.gz|tgz|tar|mar)$");
 
     public ModelSource {
         name = name == null ? nameOf(url) : name;
         String label = name + Objects.toString(version, "");
-        if (name.isBlank() || label.length() > 256 || label.chars().anyMatch(Character::isISOControl)) {
+        if (name.isBlank() || label.length() > MAX_NAME_LENGTH || label.chars().anyMatch(Character::isISOControl)) {
             throw new LoadException("A model's name, with its version, must be one line of 1 to 256 characters.");
         }
     }

@@ -1,15 +1,13 @@
 package headrace.wlm;
 
+import io.vertx.core.Future;
 import io.vertx.core.Vertx;
 import java.nio.file.Path;
 import java.util.HashMap;
-import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
-import java.util.Set;
 import java.util.function.Function;
-import java.util.regex.Pattern;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -18,9 +16,6 @@ public final class ModelStore {
     private static final Logger LOG = LoggerFactory.getLogger(ModelStore.class);
     private static final int POLL_MILLIS = 500;
     private static final int QUIET_MILLIS = 2000;
-    private static final Pattern NEVER_COUNTS = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
-    private static final Pattern ALWAYS_COUNTS = Pattern.compile(
-            ".*(\\.(py|properties|safetensors|bin|onnx|gguf|jinja|whl)|requirements\\.txt|config\\.json)");
 
     private final Path folder;
     private final Registry registry;
@@ -40,9 +35,11 @@ public final class ModelStore {
         Map<Path, Map<Path, String>> found = StoreScan.scan(folder, false);
         found.forEach((path, files) -> {
             Entry entry = new Entry(path);
-            entry.seen = files;
-            entry.tried = files;
-            entry.own.addAll(files.keySet());
+            entry.changes.see(files);
+            entry.changes.startLoad();
+            entry.changes.endLoad(true);
+            entry.hasServed = true;
+            entry.changedAt = clock.millis();
             entries.put(path, entry);
         });
         return found.keySet().stream().map(path -> sourceOf.apply(path.toString())).toList();
@@ -50,7 +47,7 @@ public final class ModelStore {
 
     public void watch(Vertx vertx) {
         long start = clock.millis();
-        boolean holdsSeveral = entries.values().stream().anyMatch(e -> !e.path.equals(folder) && !e.own.isEmpty());
+        boolean holdsSeveral = entries.values().stream().anyMatch(e -> !e.path.equals(folder) && e.hasServed);
         vertx.executeBlocking(() -> StoreScan.scan(folder, holdsSeveral)).onComplete(result -> {
             // A store of very many files is looked at less often.
             clock.after(Math.max(POLL_MILLIS, 10 * (clock.millis() - start)), () -> watch(vertx));
@@ -64,72 +61,59 @@ public final class ModelStore {
     /** One directory or archive. */
     private final class Entry {
         private final Path path;
-        /** The files that it was loaded with. A handler may write others, and that is no change. */
-        private final Set<Path> own = new HashSet<>();
-        private Map<Path, String> seen = Map.of();
-        private Map<Path, String> tried = Map.of();
+        private final Changes changes = new Changes();
         private long changedAt;
         private boolean isLoading;
+        private boolean hasServed;
 
         Entry(Path path) {
             this.path = path;
         }
 
         void update(Map<Path, String> files) {
-            if (!counted(files).equals(counted(seen))) {
+            if (changes.see(files)) {
                 changedAt = clock.millis();
             }
-            seen = files;
-            if (isLoading || clock.millis() - changedAt < QUIET_MILLIS) {
+            if (clock.millis() - changedAt < QUIET_MILLIS) {
                 return;
             }
-            try {
-                if (counted(files).isEmpty()) {
-                    remove();
-                } else if (!counted(files).equals(counted(tried))) {
-                    tried = files;
-                    load(sourceOf.apply(path.toString()), counted(files).keySet());
+            if (isLoading) {
+                if (changes.isEmpty() || changes.hasNewCode()) { // That load may be stuck on what has just been mended.
+                    mine().stream().filter(model -> model.state() == Model.State.LOADING).forEach(registry::unload);
                 }
-            } catch (LoadException e) {
-                LOG.error("{} is not served: {}", path, e.getMessage());
+            } else if (changes.isEmpty()) {
+                entries.remove(path);
+                LOG.info("{} has left the store, and stops once its requests are answered", path);
+                mine().forEach(registry::unload);
+            } else if (changes.isPending()) {
+                load();
             }
         }
 
-        private void remove() {
-            entries.remove(path);
-            registry.listed().filter(this::isMine).toList().forEach(model -> {
-                LOG.info("{} has left the store, and stops once its requests are answered", model.name());
-                registry.unload(model);
-            });
-        }
-
-        private void load(ModelSource source, Set<Path> files) {
-            Optional<Model> old = registry.exactly(source);
-            if (old.isPresent() && !isMine(old.get())) {
-                throw new LoadException(old.get().source().shownUrl() + " has the same name");
-            }
+        private void load() {
             isLoading = true;
-            registry.replace(source).onComplete(result -> {
+            changes.startLoad();
+            Future.succeededFuture().compose(ignored -> replace(sourceOf.apply(path.toString()))).onComplete(result -> {
                 isLoading = false;
-                if (result.succeeded()) {
-                    own.addAll(files);
-                } else {
-                    String outcome = old.isPresent() ? "keeps its old version" : "is not served";
-                    LOG.error("{} {}: {}", source.name(), outcome, result.cause().getMessage());
+                hasServed |= result.succeeded();
+                changes.endLoad(result.succeeded());
+                if (result.failed()) {
+                    boolean hasOld = mine().stream().anyMatch(Model::canAnswer);
+                    String outcome = hasOld ? "keeps its old version" : "is not served";
+                    LOG.error("{} {}: {}", path, outcome, result.cause().getMessage());
                 }
             });
         }
 
-        private boolean isMine(Model model) {
-            return model.source().url().equals(path.toString());
+        private Future<Void> replace(ModelSource source) {
+            Optional<Model> other = registry.exactly(source).filter(model -> !mine().contains(model));
+            return other.isEmpty()
+                    ? registry.replace(source)
+                    : Future.failedFuture(other.get().source().shownUrl() + " has the same name");
         }
 
-        /** Until the first load everything counts, so that a copy is not taken for finished. */
-        private Map<Path, String> counted(Map<Path, String> files) {
-            Map<Path, String> counted = new HashMap<>(files);
-            counted.keySet().removeIf(file -> !own.isEmpty() && (NEVER_COUNTS.matcher(file.toString()).matches()
-                    || !(own.contains(file) || ALWAYS_COUNTS.matcher(file.toString()).matches())));
-            return counted;
+        private List<Model> mine() {
+            return registry.running().filter(model -> model.source().url().equals(path.toString())).toList();
         }
     }
 }

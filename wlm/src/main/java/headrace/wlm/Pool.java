@@ -10,7 +10,6 @@ import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -68,17 +67,19 @@ final class Pool implements Worker.Owner {
 
     /** Completes when the minimum is running. If a new worker does not load, the old limits return. */
     Future<Void> resize(Map<WorkerGroup, Limits> wanted) {
-        Map<WorkerGroup, Limits> before = new HashMap<>();
-        wanted.forEach((group, limits) -> {
-            before.put(group, group.limits);
-            group.limits = limits;
-        });
-        resized = resized.future().isComplete() ? Promise.promise() : resized;
+        if (resized.future().isComplete()) {
+            resized = Promise.promise();
+            for (WorkerGroup group : groups) {
+                Limits before = group.limits;
+                resized.future().onFailure(error -> group.limits = before);
+            }
+        }
+        wanted.forEach((group, limits) -> group.limits = limits);
         adjust(false);
-        return resized.future().onFailure(error -> before.forEach((group, limits) -> group.limits = limits));
+        return resized.future();
     }
 
-    /** To be called several times a second. Under a backlog it adds one worker at a time. */
+    /** To be called several times a second. A device loads one worker at a time, so that each sees the memory left. */
     void adjust(boolean hasBacklog) {
         if (isStopped) {
             return;
@@ -87,7 +88,7 @@ final class Pool implements Worker.Owner {
         workers().toList().forEach(Worker::watch);
         if (restarts.allowsStart(host.clock().millis())) {
             for (WorkerGroup group : groups) {
-                while (group.size() < group.limits.min()) {
+                if (group.size() < group.limits.min() && group.count(Worker.State.LOADING) == 0) {
                     add(group);
                 }
             }

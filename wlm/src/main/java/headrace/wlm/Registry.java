@@ -38,7 +38,9 @@ public final class Registry {
         models.forEach(model -> startupNames.add(model.name()));
         Future<Void> loaded = Future.succeededFuture();
         for (Model model : models) {
-            loaded = loaded.compose(ignored -> start(model));
+            // One that has been unloaded meanwhile is no failure.
+            loaded = loaded.compose(ignored -> start(model).recover(error ->
+                    listed().anyMatch(model::equals) ? Future.failedFuture(error) : Future.succeededFuture()));
         }
         return loaded.onSuccess(ignored -> hasStarted = true);
     }
@@ -157,6 +159,9 @@ public final class Registry {
 
     /** DJL turns what is not a letter or a digit into an underscore, so its clients spell names that way. */
     private Optional<Family> lookUp(String name) {
+        if (name.length() > ModelSource.MAX_NAME_LENGTH) {
+            return Optional.empty();
+        }
         return Optional.ofNullable(families.get(name)).or(() -> listed()
                 .filter(model -> model.servedName().equals(name) || isDjlSpelling(model.name(), name))
                 .findFirst()

@@ -53,7 +53,7 @@ class ModelTest {
     void theLeastBusyWorkerIsChosen() {
         fake.prepare(2, 2).ready(4);
         assertThat(model.state()).isEqualTo(Model.State.LOADING);
-        fake.workers.get(0).ready(4);
+        fake.last().ready(4);
         submit(1, 2);
         fake.last().end(2);
         submit(3);
@@ -117,8 +117,8 @@ class ModelTest {
 
     @Test
     void scalingDownLetsABusyWorkerFinish() {
-        fake.prepare(2, 2);
-        fake.workers.forEach(worker -> worker.ready(1));
+        fake.prepare(2, 2).ready(1);
+        fake.last().ready(1);
         submit(1, 2, 3);
         scale(1, 1);
         fake.pass(1000);
@@ -206,8 +206,8 @@ class ModelTest {
 
     @Test
     void aWorkerIsRetriedForAsLongAsAnotherServes() {
-        fake.prepare(2, 2);
-        fake.workers.forEach(worker -> worker.ready(1));
+        fake.prepare(2, 2).ready(1);
+        fake.last().ready(1);
         for (int attempt = 0; attempt < 6; attempt++) {
             fake.last().exit();
             fake.pass(10_000);

@@ -42,6 +42,14 @@ class RegistryTest {
     }
 
     @Test
+    void unloadingAStartupModelWhileItLoadsDoesNotFailTheStart() {
+        registry.loadAtStartup(List.of(source("slow", null), source("m", null)));
+        registry.unload(registry.pick("slow").orElseThrow());
+        fake.prepare(1, 1).ready(1);
+        assertThat(registry.hasStarted()).isTrue();
+    }
+
+    @Test
     void versionsThatCanAnswerTakeTurns() {
         load("org/m", "1");
         load("org/m", "2");

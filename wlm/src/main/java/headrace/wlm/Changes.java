@@ -1,0 +1,96 @@
+package headrace.wlm;
+
+import static java.util.stream.Collectors.toSet;
+
+import java.nio.file.Path;
+import java.util.HashSet;
+import java.util.Map;
+import java.util.Objects;
+import java.util.Set;
+import java.util.regex.Pattern;
+import java.util.stream.Stream;
+
+/** Tells the user's changes to a model's files from what its handler writes among them. */
+final class Changes {
+    private static final Pattern LITTER = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
+    /** An archive is one file, with an empty name. */
+    private static final Pattern CODE = Pattern.compile(".*(\\.py|\\.properties|\\.whl|requirements\\.txt)|");
+    private static final Pattern WEIGHTS = Pattern.compile(
+            ".*(\\.(safetensors|bin|pt|pth|onnx|gguf|pkl|joblib|jinja)|(config|tokenizer|index)\\.json)");
+
+    private final Set<Path> handlers = new HashSet<>();
+    private final Set<Path> newDuringLoad = new HashSet<>();
+    private Set<Path> changedByLastLoad = Set.of();
+    private Map<Path, String> seen = Map.of();
+    private Map<Path, String> tried = Map.of();
+    private boolean hasLoaded;
+    private boolean isLoading;
+    private boolean isInUse;
+    private boolean hasJustLoaded;
+
+    /** Takes a stamp for each file. True if the user has changed any since the last call. */
+    boolean see(Map<Path, String> files) {
+        Set<Path> sinceLoad = differences(files, tried);
+        if (hasJustLoaded) { // A file that changes during two loads in a row would otherwise cause loads for ever.
+            sinceLoad.stream()
+                    .filter(file -> changedByLastLoad.contains(file) && !is(CODE, file))
+                    .forEach(handlers::add);
+            changedByLastLoad = sinceLoad;
+            hasJustLoaded = false;
+        }
+        // While the model's code runs and nothing else is changing, a new file of no model's kind is the handler's.
+        if (isInUse && differences(files, tried).stream().allMatch(this::mayBeOutput)) {
+            newDuringLoad.addAll(isLoading ? sinceLoad : Set.of());
+            handlers.addAll(sinceLoad);
+        }
+        boolean hasChanged = !differences(files, seen).isEmpty();
+        seen = files;
+        return hasChanged;
+    }
+
+    boolean isEmpty() {
+        return differences(seen, Map.of()).isEmpty();
+    }
+
+    boolean isPending() {
+        return !differences(seen, tried).isEmpty();
+    }
+
+    boolean hasNewCode() {
+        return differences(seen, tried).stream().anyMatch(file -> is(CODE, file));
+    }
+
+    void startLoad() {
+        tried = seen;
+        isLoading = true;
+        isInUse = true;
+        newDuringLoad.clear();
+    }
+
+    /** After a failure any new file may be what was missing. */
+    void endLoad(boolean succeeded) {
+        isLoading = false;
+        isInUse = succeeded;
+        hasLoaded |= succeeded;
+        hasJustLoaded = succeeded;
+        if (!succeeded) {
+            handlers.removeAll(newDuringLoad);
+        }
+    }
+
+    private boolean mayBeOutput(Path file) {
+        return !tried.containsKey(file) && !is(CODE, file) && !is(WEIGHTS, file);
+    }
+
+    /** Until the first load even litter counts, because that is how rsync names a file that it is copying. */
+    private Set<Path> differences(Map<Path, String> one, Map<Path, String> other) {
+        return Stream.concat(one.keySet().stream(), other.keySet().stream())
+                .filter(file -> !Objects.equals(one.get(file), other.get(file)))
+                .filter(file -> !handlers.contains(file) && !(hasLoaded && is(LITTER, file)))
+                .collect(toSet());
+    }
+
+    private static boolean is(Pattern kind, Path file) {
+        return kind.matcher(file.toString()).matches();
+    }
+}
