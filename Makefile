@@ -3,12 +3,13 @@ MODEL ?= examples/smollm2
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SLOW_BACKENDS := .venv/installed-gguf .tools/xla/installed
 JAR := engines/python/headrace/headrace.jar
 JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.kts gradle/*.toml)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup run test test-all lint format bench clean
+.PHONY: setup run test test-all lint format bench bench-backends clean
 
 setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 
@@ -17,10 +18,10 @@ run: setup
 
 test: lint
 	gradle/run test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow_install' $(ARGS)
 
-# No backend needs a slow install, so this adds nothing to `test`.
-test-all: test
+test-all: test $(SLOW_BACKENDS)
+	$(BIN)/pytest -m slow_install $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
@@ -37,6 +38,9 @@ bench: setup
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 
+bench-backends: setup $(SLOW_BACKENDS)
+	$(BIN)/python -m benchmarks.backends $(ARGS)
+
 clean:
 	rm -rf .venv .tools .gradle build serving/build wlm/build engines/python/build $(JAR)
 
@@ -44,6 +48,18 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable 'engines/python[dev]'
+	touch $@
+
+# llama.cpp is compiled for this machine, which takes several minutes.
+.venv/installed-gguf: $(INSTALLED)
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/uv pip install --quiet --python $(BIN)/python --editable 'engines/python[gguf]'
+	touch $@
+
+# PyTorch/XLA needs an older PyTorch than ours.
+.tools/xla/installed: | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/xla
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
+		'transformers>=5.27,<6' accelerate javaproperties msgspec numba psutil
 	touch $@
 
 $(JAR): $(JAR_SOURCES)

@@ -52,9 +52,9 @@ def main() -> None:
 
 
 def _measure_footprint(contest: Contest, model_dir: Path) -> None:
-    with servers.headrace(model_dir, contest.quantize):
+    with servers.headrace(model_dir, f"quantize={contest.quantize}"):
         pass  # Fills the caches.
-    with servers.headrace(model_dir, contest.quantize) as server:
+    with servers.headrace(model_dir, f"quantize={contest.quantize}") as server:
         load.measure_throughput(server.port, load.make_prompts(max(STREAMS), next(_SEEDS)), max(STREAMS))
         contest.first_token_seconds, contest.private_bytes = server.first_token_seconds, server.private_bytes()
 
@@ -63,7 +63,7 @@ def _race(
     contest: Contest, model_dir: Path, engine: InProcess, peer: Peer, files: dict[str, Path], streams: int, rounds: int
 ) -> None:
     with ExitStack() as stack:
-        running = {contest.ours: stack.enter_context(servers.headrace(model_dir, contest.quantize))}
+        running = {contest.ours: stack.enter_context(servers.headrace(model_dir, f"quantize={contest.quantize}"))}
         for name, gguf in files.items():
             running[name] = stack.enter_context(servers.llama_server(peer.server_binary, gguf, streams, allowed_cpus()))
         runners: dict[str, Callable[[list[list[int]], int], float]] = {contest.engine_alone: engine.measure_throughput}

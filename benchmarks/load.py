@@ -16,11 +16,13 @@ def make_prompts(count: int, seed: int) -> list[list[int]]:
     return [[generator.randrange(100, 49_000) for _ in range(NUM_PROMPT_TOKENS)] for _ in range(count)]
 
 
-def measure_throughput(port: int, prompts: list[list[int]], num_streams: int) -> float:
+def measure_throughput(
+    port: int, prompts: list[list[int]], num_streams: int, num_tokens: int = NUM_NEW_TOKENS
+) -> float:
     """Output tokens a second, from the first request to the last byte, reading of prompts included."""
     start = time.perf_counter()
     with ThreadPoolExecutor(num_streams) as clients:
-        counts = list(clients.map(lambda prompt: complete(port, prompt, NUM_NEW_TOKENS), prompts))
+        counts = list(clients.map(lambda prompt: complete(port, prompt, num_tokens), prompts))
     return sum(counts) / (time.perf_counter() - start)
 
 

@@ -28,7 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
     (model_dir := servers.WORK_DIR / "nothing").mkdir(parents=True, exist_ok=True)
     (model_dir / "model.py").write_text(_HANDLER)
-    with servers.headrace_handler(model_dir) as server:
+    with servers.headrace(model_dir, generates=False) as server:
         # The first round warms the JVM up.
         _, *rounds = ([_measure(server.port, *case) for case in _CASES.values()] for _ in range(arguments.rounds + 1))
     lines = ["| | Median | 99th percentile | Requests a second |", "|---|---|---|---|"]

@@ -70,6 +70,13 @@ def rewrite(page: Path, mark: str, text: str) -> None:
     page.write_text(re.sub(f"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", lambda _: text, page.read_text()))
 
 
+def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
+    def changed(row: re.Match[str]) -> str:
+        return _row(*[each.strip() for each in row[0].split("|")[1:-1]][: -len(last_cells)], *last_cells)
+
+    page.write_text(re.sub(rf"(?m)^\| {re.escape(first_cell)}.*", changed, page.read_text(), count=1))
+
+
 def publish(page: Path, text: str, contests: list[Contest]) -> None:
     rewrite(page, "results", text)
     figure = Figure(figsize=(9, 2.8), layout="constrained")

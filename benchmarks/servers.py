@@ -6,7 +6,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import psutil
 from benchmarks import load
 
 WORK_DIR = Path("build/benchmark")
-_START_SECONDS = 300
+_START_SECONDS = 600
 _HEADRACE = [str(Path(sys.executable).with_name("headrace")), "serve"]
 
 
@@ -33,16 +33,9 @@ class Server:
         return 1024 * sum(int(words[1]) for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmSwap:"))
 
 
-@contextmanager
-def headrace(model_dir: Path, quantize: str) -> Iterator[Server]:
-    with _serve([*_HEADRACE, str(model_dir), "-o", f"option.quantize={quantize}"], "/ping") as server:
-        yield server
-
-
-@contextmanager
-def headrace_handler(model_dir: Path) -> Iterator[Server]:
-    with _serve([*_HEADRACE, str(model_dir)], "/ping", generates=False) as server:
-        yield server
+def headrace(model_dir: Path, *options: str, generates: bool = True) -> AbstractContextManager[Server]:
+    flags = [word for each in options for word in ("-o", f"option.{each}")]
+    return _serve([*_HEADRACE, str(model_dir), *flags], "/ping", generates)
 
 
 @contextmanager

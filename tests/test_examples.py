@@ -21,7 +21,7 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("tasks")
     model_dir(root / "ranker", f"option.model_id={RANKER}", "reranking=true", "batch_size=4", "max_batch_delay=5")
     model_dir(root / "classifier", f"option.model_id={CLASSIFIER}", "batch_size=3", "max_batch_delay=240000")
-    examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name != "smollm2"]
+    examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name not in ("smollm2", "backends")]
     with Server([*examples, "-s", root]) as server:
         yield server.ready()
         assert "WARN " not in server.log
@@ -69,6 +69,23 @@ def test_flan_t5s_stream_joins_to_its_whole_text_which_is_that_of_transformers(s
     first = server.streamed_text(BRIDGE, model="flan_t5", max_tokens=1)
     assert (first, expected.startswith(first)) == (tokens[0]["token"]["text"], True)
     assert_refused(server.post(TEXT, model="flan-t5", prompt="a", echo=True, logprobs=1), "log-probabilities")
+
+
+def test_flan_t5_takes_text_csv_and_fastertransformers_parameters(server):
+    def post(content, content_type):
+        return server.http.post("/predictions/flan-t5", content=content, headers={"content-type": content_type})
+
+    whole = server.json("/predictions/flan-t5", inputs=BRIDGE)
+    assert (post(BRIDGE, "text/plain").json(), post(f"inputs\n{BRIDGE}\n{BRIDGE}", "text/csv").json()) == (
+        whole,
+        whole * 2,
+    )
+    assert_refused(post("inputs\na, b", "text/csv"), "quotes", status=424)
+    (short,) = server.json("/predictions/flan-t5", inputs=BRIDGE, parameters={"max_seq_len": 3})
+    assert 0 < len(short["generated_text"].split()) <= 2
+    assert_refused(
+        server.post("/predictions/flan-t5", inputs=BRIDGE, parameters={"beam_width": 4}), "beam_width", status=424
+    )
 
 
 def test_of_four_requests_to_flan_t5_only_the_malformed_one_is_refused(server):

@@ -18,7 +18,7 @@ def store(tmp_path_factory, tiny_dir):
     root = tmp_path_factory.mktemp("handlers")
     options = ["option.Colour=rouge é", "option.dtype='my own' # why", "option.s3url=here", "option.env=A=1, B=x=y"]
     model_dir(root / "probe", "engine=Python", "minWorkers=1", *options, code="probe.py")
-    model_dir(root / "ranked", "engine=DeepSpeed", "option.tensor_parallel_degree=4", code="probe.py")
+    model_dir(root / "ranked", "engine=DeepSpeed", "option.tensor_parallel_degree=max", code="probe.py")
     model_dir(root / "batched", "batch_size=3", "max_batch_delay=240000", code="batched.py")
     model_dir(root / "lonely", "batch_size=3", "max_batch_delay=1", code="batched.py")
     model_dir(root / "async", "option.async_mode=true", code="asynchronous.py")

@@ -106,7 +106,7 @@ def test_the_server_and_the_python_api_read_an_untidy_file_alike(tiny_dir, tmp_p
             "{file}: option.model_id=nobody/nothing: there is no such folder, and the Hub",
         ),
         ("option.max_model_len=999999", "{file}: option.max_model_len=999999: the model has only 100000 positions"),
-        ("option.model_id=", "{folder}: there is no model here: looked for config.json, model.py, and a serving"),
+        ("option.model_id=", "{folder}: there is no model here: looked for config.json, model.py, a .gguf"),
     ],
 )
 def test_a_bad_setting_stops_the_start_with_one_plain_message(line, message, tiny_dir, tmp_path):

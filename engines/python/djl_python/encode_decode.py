@@ -7,7 +7,8 @@ from typing import Any
 
 from djl_python.inputs import Input
 from djl_python.outputs import Output
-from headrace.dialects.payloads import media_type, read_payload
+from headrace.dialects.parsing import media_type
+from headrace.dialects.payloads import read_payload
 
 
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:

@@ -35,11 +35,17 @@ class HuggingFaceService:
         self.initialized = False
         self.tokenizer: Any = None
         self._model: Any = None
+        self._is_passive = False
         self._request_ids = itertools.count(1)
         self._unread: dict[int, list[Head | Chunk | End]] = {}
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
+        if os.environ.get("WORLD_SIZE", "1") != "1":  # Under a handler's ranks it runs on the first alone.
+            self._settings = self._settings.with_value("engine", "Python")
+            self.initialized = self._is_passive = os.environ["RANK"] != "0"
+            if self._is_passive:
+                return
         device_id, share = int(properties.get("device_id", -1)), share_out(self._settings)
         device = "cpu" if device_id < 0 else "auto" if "tensor_parallel_degree" in properties else f"cuda:{device_id}"
         self._share = replace(
@@ -53,7 +59,7 @@ class HuggingFaceService:
     @property
     def model(self) -> Any:
         """The `transformers` model. For one that generates it is a second copy, loaded when it is first asked for."""
-        if self._model is None and self.initialized:
+        if self._model is None and self.initialized and not self._is_passive:
             self._model = self._load_pretrained()
         return self._model
 
@@ -77,6 +83,8 @@ class HuggingFaceService:
         return load_pretrained(kind, str(find_weights(self._model_dir, self._settings)), self._settings, self._share)
 
     def inference(self, inputs: Input) -> Output:
+        if self._is_passive:
+            return Output()
         submits = [self._submit(item) for item in inputs.get_batches()]
         self._unread |= {each.request_id: [] for each in submits}
         if not isinstance(self._loaded, Jobs):

@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from PIL import Image
 from djl_python import Input, Output, PairList, test_model
 from djl_python.encode_decode import decode, encode
 from djl_python.np_util import from_nd_list, to_nd_list
+from headrace import InvalidRequestError
 
 NUMBERS = st.one_of(arrays.boolean_dtypes(), arrays.integer_dtypes(), arrays.floating_dtypes())
 
@@ -109,7 +111,7 @@ def test_decode(body, content_type, expected):
 
 def test_a_csv_needs_a_header_unless_it_is_numbers():
     assert decode(request(b"1,2\n3,4"), "text/csv", require_csv_headers=False) == {"inputs": [[1, 2], [3, 4]]}
-    with pytest.raises(ValueError, match="first row"):
+    with pytest.raises(InvalidRequestError, match="first row"):
         decode(request(b"1,2"), "text/csv")
 
 
@@ -167,8 +169,14 @@ def test_a_test_handler_drives_the_built_in_service_alone_and_in_a_batch(tiny_ll
 
 
 def test_a_handlers_imports_bring_no_heavy_library():
-    code = "import sys, djl_python.hosting, djl_python.encode_decode; print(*{'torch', 'transformers', 'numba'} & {*sys.modules})"
+    code = "import sys, djl_python.hosting, djl_python.encode_decode\n"
+    code += "print(*{'torch', 'transformers', 'numba'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"\n"
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "fastertransformer", "transformers_neuronx", "tensorrt_llm"])
+def test_djls_other_built_in_handlers_are_the_same_service(name):
+    assert import_module(f"djl_python.{name}").handle is import_module("djl_python.huggingface").handle
 
 
 def test_sessions_are_refused_by_name():

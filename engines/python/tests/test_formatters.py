@@ -59,7 +59,8 @@ def test_a_per_token_formatter_may_unpack_four_values_or_three_or_take_six(ask):
     @output_formatter
     def four(output: TextGenerationOutput):
         token, index, is_first, is_last = output.sequences[output.best_sequence_index].get_next_token()
-        return f"{output.input.input_text * is_first}{token.text}{index}{output.sequences[0].finish_reason if is_last else ''}"
+        ending = output.sequences[0].finish_reason if is_last else ""
+        return f"{output.input.input_text * is_first}{token.text}{index}{ending}"
 
     def custom_output_formatter(request_output):
         token, is_first, is_last = request_output.sequences[0].get_next_token()

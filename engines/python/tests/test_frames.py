@@ -12,12 +12,12 @@ from headrace.worker import frames
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
-PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3)
+PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3, 2)
 DEVICE = Device("gpu", (2, 3))
 SUBMIT = frames.Submit(5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000)
 FRAMES = [
     frames.Prepare(2, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(2, "tiny", None, PLAN, DEVICE, 2),
+    frames.Load(2, "tiny", None, PLAN, DEVICE, 2, 1),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),

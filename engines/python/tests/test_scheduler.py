@@ -37,7 +37,7 @@ class FakeRunner:
 
     def run(self, batch):
         self._check(batch)
-        self.batches.append(batch)
+        self.batches.append([replace(each, block_ids=[*each.block_ids]) for each in batch])
         for chunk in batch:
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 self.cells[self._cell(chunk, position)] = token_id
@@ -60,7 +60,10 @@ class FakeRunner:
         )
         if not can.splits_prompts:
             assert all(each.num_logits and (each.start == 0 or len(each.token_ids) == 1) for each in batch)
-        if not can.mixes_prompts_with_decoding:
+        if can.mixes_prompts_with_decoding:  # None that goes on was absent from the last batch.
+            ends = {(each.block_ids[0], each.end) for each in (self.batches or [[]])[-1]}
+            assert can.shares_blocks or all((each.block_ids[0], each.start) in ends for each in batch if each.start)
+        else:
             assert len({each.start == 0 for each in batch}) == 1
 
 

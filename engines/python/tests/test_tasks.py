@@ -84,6 +84,13 @@ def test_a_pair_is_classified_or_with_one_label_ranked(tmp_path):
     assert (set(labelled[0]), len(score), set(labels[0])) == ({"label", "score"}, 1, {"label", "score"})
 
 
+def test_return_all_scores_gives_every_label_in_the_models_order(tmp_path):
+    answer = served(tiny_bert(tmp_path, "BertForSequenceClassification", num_labels=4))
+    bodies = [{"inputs": each, "parameters": {"return_all_scores": True}} for each in ("a", [["a", "b"], ["c", "d"]])]
+    labels = [f"LABEL_{number}" for number in range(4)]
+    assert [[[each["label"] for each in row] for row in rows] for rows in answer(*bodies)] == [[labels], [labels] * 2]
+
+
 def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):
     transformers.ViTForImageClassification(transformers.ViTConfig(**SHAPE, image_size=32)).save_pretrained(tmp_path)
     config = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}

@@ -65,7 +65,7 @@ def a_worker(first_frame):
 @pytest.fixture(scope="module")
 def load_frame(tiny_llama):
     with a_worker(Prepare(PROTOCOL_VERSION, "tiny", str(tiny_llama), [], [], 1)) as frontend:
-        return Load(PROTOCOL_VERSION, "tiny", None, frontend.receive().plan, Device(), 1)
+        return Load(PROTOCOL_VERSION, "tiny", None, frontend.receive().plan, Device(), 1, 0)
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,7 @@
 """A user's function, with the properties that it is called with."""
 
 import logging
-import os
-import socket
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,25 +14,20 @@ from headrace.worker.seat import Seat
 
 log = logging.getLogger("headrace.handler")
 
-_RANKED_ENGINES = ("mpi", "deepspeed", "fastertransformer")
-
 
 class Handler:
-    """Made before the user's module is imported, because that may read the variables of a rank."""
-
-    module: ModuleType
-
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, module: ModuleType) -> None:
+        self.module = module
         self.seat = seat
+        self.call: Callable[[Input], Any] = self._call
         self.name: str = seat.settings["option.handler"]
         self._configuration = {"engine": "Python", **properties_of(seat.settings)}
         device_id = {"cpu": "-1", "auto": "0"}.get(seat.share.device) or seat.share.device.removeprefix("cuda:")
         self.shared: dict[str, Any] = {"model_dir": str(seat.model_dir or ""), "device_id": device_id}
         if seat.settings["option.tensor_parallel_degree"] == "max":
             self._configuration["tensor_parallel_degree"] = str(len(seat.device.ids) or 1)
-        if seat.settings["engine"] in _RANKED_ENGINES or self._configuration.get("mpi_mode", "").lower() == "true":
-            self.shared["tensor_parallel_degree"] = 1
-            _become_the_only_rank()
+        if seat.ranks:
+            self.shared["tensor_parallel_degree"] = seat.ranks.count
 
     @property
     def function(self) -> Any:
@@ -44,7 +38,7 @@ class Handler:
         inputs.function_name, inputs.properties = self.name, self._configuration | self.shared
         return inputs
 
-    def call(self, inputs: Input) -> Any:
+    def _call(self, inputs: Input) -> Any:
         """What the function returns, or the exception that it raises."""
         try:
             return getattr(self.module, inputs.function_name or self.name)(inputs)
@@ -78,10 +72,3 @@ def finalize(output: Output) -> None:
         output.execute_finalize()
     except Exception:
         log.exception("The handler's finalize function failed")
-
-
-def _become_the_only_rank() -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), "0")
-    os.environ |= dict.fromkeys(("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), "1")

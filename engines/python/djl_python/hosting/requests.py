@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl
 
 from djl_python.inputs import BATCH_KEY, Input
 from headrace.dialects.call import Call
-from headrace.dialects.parsing import looks_like_json
-from headrace.dialects.payloads import FORM, media_type
+from headrace.dialects.parsing import looks_like_json, media_type
+from headrace.dialects.payloads import FORM
 
 _ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _MAX_FIELDS = 1000

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from headrace.backends.catalog import BACKENDS
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
@@ -19,9 +20,8 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
 def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
-    module = import_module(f"{__name__}.{plan.backend}.loader")
-    with blaming(plan.weights_dir):
-        runner: Runner = module.load(plan, settings)
+    with blaming(plan.weights):
+        runner: Runner = import_module(f"{__name__}.{BACKENDS[plan.backend].module}").load(plan, settings)
     return runner
 
 

@@ -3,33 +3,76 @@
 import logging
 from pathlib import Path
 
+from headrace.backends.catalog import BACKENDS
 from headrace.backends.native.architecture import why_unsupported
-from headrace.backends.weights import read_config
+from headrace.backends.weights import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 
 log = logging.getLogger(__name__)
 
-
-def choose_backend(weights_dir: Path, settings: Settings, share: Share) -> LoadPlan:
-    obstacle = why_unsupported(read_config(weights_dir), weights_dir)
-    backend: str = settings["option.engine"]
-    if backend == "native" and obstacle:
-        raise settings.error("option.engine", f"{obstacle}; use transformers")
-    if backend == "auto":
-        backend = "transformers" if obstacle or share.device != "cpu" else "native"
-    log.info("Backend %s, on %s", backend, "the CPU" if backend == "native" or share.device == "cpu" else "the GPU")
-    return LoadPlan(str(weights_dir), backend, _quantizes(backend, settings), share)
+_ENGINE = "option.engine"
+_BY_DJL_NAME = {
+    **dict.fromkeys(("deepspeed", "djl_python.deepspeed"), "deepspeed"),
+    **dict.fromkeys(("djl_python.transformers-neuronx", "djl_python.transformers_neuronx"), "transformers-neuronx"),
+    "onnxruntime": "onnxruntime",
+}
 
 
-def _quantizes(backend: str, settings: Settings) -> bool:
+def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
+    name = name_backend(weights, settings, on_gpu=share.device != "cpu")
+    if not BACKENDS[name].is_installed:
+        raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
+    log.info("Backend %s", name)
+    return LoadPlan(str(weights), name, _quantizes(name, settings), share)
+
+
+def name_backend(weights: Path, settings: Settings, on_gpu: bool) -> str:
+    name: str = settings[_ENGINE]
+    if name == "auto":
+        return _infer(weights, settings, on_gpu)
+    if obstacle := _obstacle(name, weights):
+        raise settings.error(_ENGINE, f"{obstacle}; use {_infer(weights, Settings(), on_gpu)}")
+    return name
+
+
+def _infer(weights: Path, settings: Settings, on_gpu: bool) -> str:
+    """The files decide, then DJL's way of naming an engine, if that one can run here."""
+    if weights.is_file():
+        return "llama.cpp"
+    if is_onnx_only(weights):
+        return "onnxruntime"
+    name = _BY_DJL_NAME.get(settings["engine"]) or _BY_DJL_NAME.get(settings["option.entryPoint"])
+    if name and not _obstacle(name, weights):
+        if BACKENDS[name].is_installed or settings["option.pythonExecutable"] not in (None, "python", "python3"):
+            return name
+        log.warning(
+            "The settings suggest %s, but another backend will do. For that one, %s", name, BACKENDS[name].install
+        )
+    return "transformers" if on_gpu or _obstacle("native", weights) else "native"
+
+
+def _obstacle(name: str, weights: Path) -> str | None:
+    if weights.is_file() != (name == "llama.cpp"):
+        return "llama.cpp reads GGUF files, and no other backend does"
+    if name != "onnxruntime" and is_onnx_only(weights):
+        return "the weights are an ONNX file"
+    if name == "native":
+        return why_unsupported(read_config(weights), weights)
+    if read_config(weights).get("is_encoder_decoder") and not BACKENDS[name].runs_encoders:
+        return f"the {name} backend does not run encoder-decoders"
+    return None
+
+
+def _quantizes(name: str, settings: Settings) -> bool:
+    can = BACKENDS[name].quantizes
     if settings["option.quantize"] == "int8":
-        if backend != "native":
-            problem = f"only the native backend quantises, and this model runs on {backend}"
+        if not can:
+            problem = f"only the native and onnxruntime backends quantise, and this model runs on {name}"
             raise settings.error("option.quantize", problem)
         return True
     if settings["option.quantize"] == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
-        nearest = "are quantised to int8" if backend == "native" else "stay as stored"
+        nearest = "are quantised to int8" if can else "stay as stored"
         log.info("The settings ask for another server's quantisation. Here the weights %s", nearest)
-        return backend == "native"
+        return can
     return False

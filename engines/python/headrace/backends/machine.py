@@ -2,7 +2,10 @@
 
 import logging
 import math
+import os
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -22,6 +25,14 @@ def share_out(settings: Settings, num_workers: int = 1, num_models: int = 1, mem
     num_threads = settings["option.num_cores"] or max(1, num_cpus // num_workers)
     log.info("%d compute threads in each worker, %d CPUs allowed", num_threads, num_cpus)
     return Share(num_threads, (memory_bytes or available_memory_bytes()) // num_workers, _CACHE_SHARE / num_models)
+
+
+def pinned(share: Share, place: int) -> Share:
+    """Keeps the calling thread, and those that it starts, to the CPUs of this process's place among the model's."""
+    cpus = sorted(os.sched_getaffinity(0), key=lambda cpu: (_siblings(cpu).index(cpu), cpu))  # Whole cores first.
+    cores = tuple(cpus[(place * share.num_threads + number) % len(cpus)] for number in range(share.num_threads))
+    os.sched_setaffinity(0, cores)
+    return replace(share, cores=cores)
 
 
 def allowed_cpus(root: Path = Path("/")) -> int:
@@ -56,6 +67,12 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             own = Path(path.lstrip("/"))
             yield from (mount / each for each in (own, *own.parents))
+
+
+def _siblings(cpu: int) -> list[int]:
+    """The hardware threads of its core."""
+    listed = "".join(_words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")))
+    return sorted({cpu, *map(int, re.findall(r"\d+", listed))})
 
 
 def _words(file: Path) -> list[str]:

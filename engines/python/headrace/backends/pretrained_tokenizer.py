@@ -1,7 +1,8 @@
 """The Tokenizer of a model in Hugging Face's layout."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,27 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
     # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
-    if template := settings["option.chat_template"]:
-        tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8-sig")
+    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
     has_file = (Path(directory) / "generation_config.json").exists()
     # T5 is told its task by words before the text.
     prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
     ends = listed_end_tokens(GenerationConfig.from_pretrained(directory) if has_file else config)
     return PretrainedTokenizer(tokenizer, ends, prefix)
+
+
+def configured_template(settings: Settings) -> str | None:
+    given: str | None = settings["option.chat_template"]
+    return Path(given).read_text(encoding="utf-8-sig") if given and "{" not in given else given
+
+
+@contextmanager
+def rendering(template: object) -> Iterator[None]:
+    if not template:
+        raise InvalidRequestError("This model has no chat template: send a prompt, not `messages`.", "messages")
+    try:
+        yield
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InvalidRequestError(f"The chat template refused `messages`: {error}", "messages") from error
 
 
 def listed_end_tokens(config: Any) -> tuple[int, ...]:
@@ -69,12 +84,8 @@ class PretrainedTokenizer:
         return self._decode(previous_id, token_id)[len(self._decode(previous_id)) :].encode()
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        if not self.pretrained.chat_template:
-            raise InvalidRequestError("This model has no chat template: send a prompt, not `messages`.", "messages")
-        try:
+        with rendering(self.pretrained.chat_template):
             return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidRequestError(f"The chat template refused `messages`: {error}", "messages") from error
 
     def _decode_uncached(self, *token_ids: int) -> str:
         return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
+_FIXED_LENGTH = 1024
 _LENGTH = "option.max_model_len"
 
 
@@ -31,10 +32,31 @@ def step_budget(settings: Settings) -> int:
     return int(max(settings["option.max_rolling_batch_prefill_tokens"], settings["option.max_rolling_batch_size"]))
 
 
+def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
+    num_slots = settings["option.max_rolling_batch_size"]
+    return Capabilities(max_model_len, num_slots, step_budget(settings), num_slots, max_model_len, shares_blocks=False)
+
+
+def fixed_capabilities(config: Any, settings: Settings) -> Capabilities:
+    """With fixed shapes every step pays for all slots and all positions, so the defaults are small."""
+    length = (
+        context_length(config, settings) if settings[_LENGTH] else min(context_length(config, settings), _FIXED_LENGTH)
+    )
+    if "option.max_rolling_batch_size" not in settings.entries:
+        settings = settings.with_value("option.max_rolling_batch_size", str(settings["option.batch_size"]))
+    return slot_capabilities(settings, length)
+
+
 def paged_capabilities(
-    share: Share, settings: Settings, max_model_len: int, block_size: int, token_bytes: int, weight_bytes: int
+    share: Share,
+    settings: Settings,
+    max_model_len: int,
+    block_size: int,
+    token_bytes: int,
+    weight_bytes: int,
+    most_tokens: int | None = None,
 ) -> Capabilities:
-    """`token_bytes` is one token's keys and values."""
+    """`token_bytes` is one token's keys and values. `most_tokens` bounds the size that is chosen if none is set."""
     spare_bytes = share.memory_bytes - weight_bytes
     max_sequences = settings["option.max_rolling_batch_size"]
     if wanted := settings["option.max_batch_total_tokens"]:
@@ -47,6 +69,7 @@ def paged_capabilities(
     else:
         affordable = int(spare_bytes * share.cache_share) // (token_bytes * block_size)
         num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
+        num_blocks = min(num_blocks, -(-most_tokens // block_size)) if most_tokens else num_blocks
         max_idle_blocks = max(_MIN_IDLE_BYTES, weight_bytes // 2) // (token_bytes * block_size)
     if num_blocks < 1:
         raise NoMemoryError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")

@@ -1,6 +1,7 @@
 """Finds a model's weights, in a folder or on the Hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,47 +9,86 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
 _MODEL_ID = "option.model_id"
+_FILE = "option.model_file"
+_NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # An image projector, or a later shard.
+_ONNX_FOLDERS = ("", "onnx/", "deployment/")
+_ONNX_NAMES = ("model", "decoder_model_merged", "decoder_with_past_model", "model_quantized")
 
 
 def find_weights(model_dir: Path | None, settings: Settings) -> Path:
-    """`model_dir` is None for a model that was named by its Hub id alone."""
-    model_id = settings[_MODEL_ID]
-    if not model_id:
-        if model_dir is None or not (model_dir / "config.json").is_file():
-            looked_for = f"config.json, model.py, and a serving.properties that sets {_MODEL_ID}"
-            raise ConfigError(f"{model_dir}: there is no model here: looked for {looked_for}")
-        return model_dir
-    folder = (model_dir or Path.cwd()) / Path(model_id).expanduser()
-    if folder.is_file():
-        raise settings.error(_MODEL_ID, "that is a file; name the model's directory")
-    if not folder.is_dir():
-        folder = _download(model_id, settings)
-    if not (folder / "config.json").is_file():
-        raise settings.error(_MODEL_ID, f"there is no config.json in {folder}")
-    return folder
+    """A folder, or a GGUF file. `model_dir` is None for a model that was named by its Hub id or its file alone."""
+    model_id = (settings[_MODEL_ID] or "").removeprefix("hf:")
+    path = (model_dir or Path.cwd()) / Path(model_id).expanduser()
+    if not path.exists():
+        path = _download(model_id, settings)
+    if path.is_file():
+        if path.suffix.lower() != ".gguf":
+            raise settings.error(_MODEL_ID, "that is a file; name the model's directory, or a .gguf file")
+        return path
+    if gguf := _find_gguf(path, settings):
+        return gguf
+    if (path / "deployment/config.json").is_file() and not (path / "config.json").exists():  # As SparseML exports.
+        return path / "deployment"
+    if (path / "config.json").is_file() or find_onnx(path, settings):
+        return path
+    if model_id:
+        raise settings.error(_MODEL_ID, f"there is no config.json, .gguf or .onnx file in {path}")
+    looked_for = f"config.json, model.py, a .gguf or .onnx file, and a serving.properties that sets {_MODEL_ID}"
+    raise ConfigError(f"{model_dir}: there is no model here: looked for {looked_for}")
 
 
-def read_config(weights_dir: Path) -> dict[str, Any]:
-    """The plain config.json, for decisions that should import nothing heavy."""
-    file = weights_dir / "config.json"
+def find_onnx(folder: Path, settings: Settings) -> Path | None:
+    if named := settings[_FILE]:
+        found = [folder / each / named for each in _ONNX_FOLDERS if (folder / each / named).is_file()]
+        if not found:
+            raise settings.error(_FILE, f"there is no such file in {folder}")
+        return Path(found[0])
+    usual = (folder / f"{place}{name}.onnx" for name in _ONNX_NAMES for place in _ONNX_FOLDERS)
+    return next((each for each in usual if each.is_file()), None) or _only(_onnx_files(folder), settings)
+
+
+def is_onnx_only(weights: Path) -> bool:
+    return bool(_onnx_files(weights)) and not _has_pytorch_weights(weights)
+
+
+def read_config(weights: Path) -> dict[str, Any]:
+    """The plain config.json, for decisions that should import nothing heavy. Empty if there is none."""
+    file = weights / "config.json"
     try:
-        return dict(json.loads(file.read_text(encoding="utf-8")))
+        return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else {}
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{file}: expected a JSON object: {error}") from error
 
 
+def _find_gguf(folder: Path, settings: Settings) -> Path | None:
+    if (named := settings[_FILE] or "").lower().endswith(".gguf"):
+        if not (folder / named).is_file():
+            raise settings.error(_FILE, f"there is no such file in {folder}")
+        return Path(folder / named)
+    if named or (_has_pytorch_weights(folder) and settings["option.engine"] != "llama.cpp"):
+        return None
+    return _only([each for each in folder.glob("*.[gG][gG][uU][fF]") if not _NOT_A_MODEL.search(each.name)], settings)
+
+
+def _onnx_files(folder: Path) -> list[Path]:
+    return [file for place in _ONNX_FOLDERS for file in folder.glob(f"{place}*.onnx")]
+
+
+def _has_pytorch_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def _only(files: list[Path], settings: Settings) -> Path | None:
+    if len(files) > 1:
+        raise settings.error(_FILE, f"set it to one of {', '.join(sorted(each.name for each in files))}")
+    return next(iter(files), None)
+
+
 def _download(model_id: str, settings: Settings) -> Path:
-    from huggingface_hub import errors, snapshot_download  # Slow to import, and local models do without.
+    from huggingface_hub import errors  # Slow to import, and local models do without.
 
-    def fetch(*patterns: str) -> Path:
-        # Of the folders, only the numbered ones of sentence-transformers are needed.
-        revision, ignored = settings["option.revision"], ["[!0-9]*/*", "consolidated*"]
-        return Path(snapshot_download(model_id, revision=revision, allow_patterns=[*patterns], ignore_patterns=ignored))
-
-    code = ["*.py"] if settings["option.trust_remote_code"] else []
     try:
-        folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.safetensors", *code)
-        return folder if any(folder.glob("*.safetensors")) else fetch("*pytorch_model*.bin")
+        return _fetch(model_id, settings)
     except errors.HFValidationError as error:
         raise settings.error(_MODEL_ID, "there is no such folder, and it is not a Hub id") from error
     except errors.RevisionNotFoundError as error:
@@ -58,3 +98,42 @@ def _download(model_id: str, settings: Settings) -> Path:
         what = f"it at option.revision={settings['option.revision']}" if settings["option.revision"] else "it"
         problem = f"there is no such folder, and the Hub did not supply {what} (a private model needs HF_TOKEN)"
         raise settings.error(_MODEL_ID, f"{problem}: {cause}") from error
+
+
+def _fetch(model_id: str, settings: Settings) -> Path:
+    """Takes one form of the weights: a repository may have many."""
+    from huggingface_hub import snapshot_download
+
+    in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
+    repository, named = in_id.groups() if in_id else (model_id, settings[_FILE] or "")
+
+    def fetch(*patterns: str, ignored: tuple[str, ...] = ("[!0-9]*/*", "consolidated*")) -> Path:
+        """Of the folders, only the numbered ones of sentence-transformers are usually needed."""
+        options = {"allow_patterns": [*patterns], "ignore_patterns": [*ignored]}
+        return Path(snapshot_download(repository, revision=settings["option.revision"], **options))  # type: ignore[call-overload]
+
+    def fetch_onnx() -> None:
+        for name in [named] if named else [f"{each}.onnx" for each in _ONNX_NAMES]:
+            fetch(*(f"{place}{each}" for place in _ONNX_FOLDERS for each in (f"{name}*", "model.data")), ignored=())
+            if _onnx_files(folder):
+                return
+
+    if named.lower().endswith(".gguf"):
+        file = fetch(named.replace("-00001-of-", "-*-of-"), ignored=()) / named
+        if not file.is_file():
+            raise settings.error(_MODEL_ID, f"{repository} has no {named}")
+        return file
+    code = ["*.py"] if settings["option.trust_remote_code"] else []
+    folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *code)
+    has_other_head = re.search("For(?!CausalLM)", str(read_config(folder).get("architectures")))
+    if named or ("onnxruntime" in (settings["option.engine"], settings["engine"]) and not has_other_head):
+        fetch_onnx()
+        if _onnx_files(folder):
+            return folder
+    for pattern in ("*.safetensors", "*pytorch_model*.bin"):
+        if _has_pytorch_weights(fetch(pattern)):
+            return folder
+    fetch_onnx()
+    if not _onnx_files(folder):
+        raise settings.error(_MODEL_ID, f"it has no safetensors, PyTorch or ONNX weights; for a GGUF file, set {_FILE}")
+    return folder

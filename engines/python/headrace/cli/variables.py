@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from headrace.contracts.settings import Setting
+from headrace.loading.model_files import DJL_ENGINES, JVM_ENGINES
 
 # Lowest rank first.
 _FALLBACKS = {
@@ -13,6 +14,8 @@ _FALLBACKS = {
     "MAX_CONCURRENT_REQUESTS": "job_queue_size",
     "MAX_BATCH_SIZE": "option.max_rolling_batch_size",
     "MAX_BATCH_PREFILL_TOKENS": "option.max_rolling_batch_prefill_tokens",
+    "MAX_TOTAL_TOKENS": "option.max_model_len",
+    "PYTHON_EXECUTABLE": "option.pythonExecutable",
     "TENSOR_PARALLEL_DEGREE": "option.tensor_parallel_degree",
     "PIPELINE_PARALLEL_DEGREE": "option.pipeline_parallel_degree",
     "PREDICT_TIMEOUT": "option.predict_timeout",
@@ -39,9 +42,9 @@ def fallback_variables() -> list[Setting]:
 
 
 def option_variables() -> list[Setting]:
-    """`OPTION_ENGINE` is DJL's `engine`, unless it names one of our backends."""
+    """`OPTION_ENGINE` is DJL's `engine` if it names one of DJL's."""
     options = [*_prefixed("ARGS_", ""), *_prefixed("OPTION_", "option.")]
-    is_djls = os.environ.get("OPTION_ENGINE", "").strip().lower() not in ("auto", "native", "transformers")
+    is_djls = os.environ.get("OPTION_ENGINE", "").strip().lower() in (*DJL_ENGINES, *JVM_ENGINES)
     return [Setting("engine", e.value, e.source) if e.key == "option.engine" and is_djls else e for e in options]
 
 

@@ -21,6 +21,7 @@ class ModelPlan:
     settings: list[Setting]
     memory_bytes: int  # Available before any of them started.
     num_models: int  # On this server.
+    num_ranks: int | None  # The processes of one worker, if the model is written or sharded for ranks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +51,15 @@ class Share:
     memory_bytes: int
     cache_share: float  # Of the memory that the weights leave.
     device: str = "cpu"  # As a `device_map` of `transformers`: "cpu", "cuda:0", or "auto" for every visible GPU.
+    cores: tuple[int, ...] = ()  # If the threads are pinned: a CPU for each.
+    num_ranks: int = 1  # The processes that the model is sharded over. This is one of them.
 
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
     """What a backend loads."""
 
-    weights_dir: str
+    weights: str  # A folder, or a GGUF file.
     backend: str
     quantizes: bool
     share: Share

@@ -61,6 +61,7 @@ class Runner(Protocol):
         """Stores the batch's keys and values, and yields the wanted logits in order, as [rows, vocab_size] slices.
 
         The caller drains the iterator, and is done with each slice before it asks for the next.
+        If prompts mix with decoding, every sequence that has begun is in every batch: one that is absent has ended.
         """
         ...
 

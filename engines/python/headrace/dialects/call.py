@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from headrace.dialects.parsing import looks_like_json, read_object, read_text
+from headrace.dialects.parsing import looks_like_json, media_type, read_csv_inputs, read_object, read_text
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
 
@@ -28,8 +28,11 @@ class Call:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        if self.header("content-type").lower().startswith("text/plain") and not looks_like_json(self.body):
+        kind = "" if looks_like_json(self.body) else media_type(self.header("content-type"))
+        if kind == "text/plain":
             return {"inputs": read_text(self.body)}
+        if kind == "text/csv":
+            return {"inputs": read_csv_inputs(self.body)}
         return read_object(self.body)
 
     def header(self, name: str) -> str:

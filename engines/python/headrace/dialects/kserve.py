@@ -42,20 +42,21 @@ class _Body(Struct):
 
 
 class Inference:
-    """Tensors go in and come out by position: a handler sees no names."""
-
     def __init__(self, call: Call, model_version: str | None) -> None:
         stated = call.header(_JSON_LENGTH)
         length = int(stated) if stated.isdecimal() and len(stated) < 10 else len(call.body)
         self._body = read_fields(read_object(call.body[:length]), _Body)
         binary = io.BytesIO(call.body[length:])
         self.inputs = [_read_tensor(each, binary) for each in self._body.inputs]
+        self.input_names = [each.name for each in self._body.inputs]
         head = {"model_name": call.model_name, "model_version": model_version, "id": self._body.id}
         self._head = {name: value for name, value in head.items() if value}
 
-    def answer(self, arrays: list[NDArray[Any]]) -> tuple[dict[str, str], bytes]:
-        """The headers and the body."""
-        wanted = self._body.outputs or [_Output(f"output{number}") for number in range(len(arrays))]
+    def answer(self, arrays: list[NDArray[Any]], names: list[str] | None = None) -> tuple[dict[str, str], bytes]:
+        """The headers and the body. Unless the request picks among the model's `names`, it names them in order."""
+        wanted = self._body.outputs or [_Output(each) for each in names or (f"output{n}" for n in range(len(arrays)))]
+        if names and {each.name for each in wanted} <= {*names}:
+            arrays = [arrays[names.index(each.name)] for each in wanted]
         if len(wanted) != len(arrays):
             raise InvalidRequestError(f"`outputs` names {len(wanted)} tensors, and the model gave {len(arrays)}.")
         if others := [each.dtype for each in arrays if each.dtype not in _DATATYPES]:

@@ -14,7 +14,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("truncate", "forced_bos_token_id"), ()),
     **dict.fromkeys(("bad_sequences", "bad_words_ids"), ([],)),
     **dict.fromkeys(("adapters", "adapter_id"), ("", [])),
-    **dict.fromkeys(("num_beams", "beam_size"), (1,)),
+    **dict.fromkeys(("num_beams", "beam_size", "beam_width"), (1,)),
     **dict.fromkeys(("logprobs", "penalty_alpha"), (0,)),
     "watermark": (False,),
 }
@@ -24,6 +24,8 @@ _SYNONYMS = {
     "ignore_eos_token": "ignore_eos",
     "num_return_sequences": "n",
     "manual_seed": "seed",
+    "random_seed": "seed",
+    "max_seq_len": "max_length",
     "stop_strings": "stop_sequences",
 }
 

@@ -1,5 +1,7 @@
-"""Reads a JSON body into typed fields, with errors that name the field."""
+"""Reads a body into typed fields, with errors that name the field."""
 
+import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -14,6 +16,10 @@ T = TypeVar("T")
 _QUOTED_CHARACTERS = 80
 
 
+def media_type(content_type: str | None) -> str:
+    return (content_type or "").partition(";")[0].strip().lower()
+
+
 def looks_like_json(body: bytes) -> bool:
     """Clients often send it under their default content type."""
     return body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[{", b'["'))
@@ -24,6 +30,23 @@ def read_text(body: bytes) -> str:
         return body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"The body is not UTF-8 text: {error}") from error
+
+
+def read_csv_inputs(body: bytes, needs_header: bool = True) -> list[Any]:
+    """The `inputs` column, or each row as an object, or with no header as numbers."""
+    try:
+        rows = [row for row in csv.reader(io.StringIO(read_text(body), newline="")) if row]
+        names = [name.strip().lower() for name in (rows[0] if rows else ())]
+        if not {"inputs", "question", "context"} & {*names}:
+            if needs_header:
+                raise ValueError("its first row must name a column `inputs`, or `question` and `context`")
+            return [[float(cell) for cell in row] for row in rows]
+        if any(len(row) != len(names) for row in rows):
+            raise ValueError("its rows differ in length; put quotes around a text that has a comma")
+    except (ValueError, csv.Error) as error:
+        raise InvalidRequestError(f"The CSV cannot be read: {error}.") from error
+    records = [dict(zip(names, row, strict=True)) for row in rows[1:]]
+    return [each["inputs"] for each in records] if "inputs" in names else records
 
 
 def read_json(body: bytes) -> Any:

@@ -29,8 +29,8 @@ def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list
         raise settings.error(_DEGREE, "expected a whole number from 1, or max")
     gpus = _named_gpus(settings, num_gpus)
     if not gpus or not num_gpus:
-        if gpus or degree not in (None, "1"):
-            log.info("The settings ask for GPUs. This model runs on the CPU, each copy in one process")
+        if gpus:
+            log.info("The settings ask for GPUs, and there are none. This model runs on the CPU")
         return [Device()]
     if max(gpus) >= num_gpus:
         raise settings.error(_DEVICES, f"there are only {num_gpus} GPUs, numbered from 0")

@@ -1,8 +1,10 @@
 """Finds the user's Python code in a model directory."""
 
+import ast
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
 _KEY = "option.entryPoint"
@@ -23,7 +25,7 @@ _BUILT_IN = (
 @dataclass(frozen=True, slots=True)
 class Entry:
     target: Path | str  # A file, or a module's name.
-    may_handle: bool  # False if the settings name a built-in handler, so that only its formatters count.
+    handles: bool  # If not, only its formatters count.
 
 
 def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
@@ -31,14 +33,27 @@ def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
     named: str | None = settings[_KEY]
     default = model_dir / "model.py" if model_dir and (model_dir / "model.py").is_file() else None
     if not named or named == "DEFAULT":
-        return Entry(default, may_handle=True) if default else None
+        return _file_entry(default, settings) if default else None
     if named.startswith("djl_python."):
         if named.removeprefix("djl_python.") not in _BUILT_IN:
             raise settings.error(_KEY, "Headrace has no such built-in handler; load the model in a model.py")
-        return Entry(default, may_handle=False) if default and b"_formatter" in default.read_bytes() else None
+        return Entry(default, handles=False) if default and b"_formatter" in default.read_bytes() else None
     if not named.endswith(".py"):
-        return Entry(named, may_handle=True)
+        return Entry(named, handles=True)
     file = (model_dir or Path.cwd()) / named
     if not file.is_file():
         raise settings.error(_KEY, f"there is no {file}")
-    return Entry(file, may_handle=True)
+    return _file_entry(file, settings)
+
+
+def _file_entry(file: Path, settings: Settings) -> Entry:
+    """Judged from its text, because that decides how many processes import it."""
+    source, name = file.read_bytes(), settings["option.handler"]
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # The import will say what is wrong.
+        return Entry(file, handles=True)
+    handles = bool({name, "*"} & {getattr(node, field, None) for node in nodes for field in ("name", "asname", "id")})
+    if not handles and b"_formatter" not in source:
+        raise ConfigError(f"{file}: it has no function `{name}`, and no input or output formatter")
+    return Entry(file, handles)

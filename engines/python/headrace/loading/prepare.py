@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from headrace.backends.choice import name_backend
 from headrace.backends.machine import available_memory_bytes
 from headrace.backends.weights import find_weights
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
@@ -12,8 +13,10 @@ from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.lmi import FRAMINGS
 from headrace.loading.devices import choose_devices, count_gpus
 from headrace.loading.entry import find_entry
+from headrace.loading.interpreter import find_interpreter
 from headrace.loading.model_files import open_model
-from headrace.loading.requirements import python_for, server_packages
+from headrace.loading.parallel import backends_ranks, handlers_ranks
+from headrace.loading.requirements import python_for
 from headrace.loading.sources import fetch, is_url
 from headrace.loading.task import generates, with_task
 
@@ -26,27 +29,41 @@ def prepare(
     model_dir, settings = open_model(source, defaults, overrides)
     if is_url(entry_point := settings["option.entryPoint"] or ""):
         settings = settings.with_value("option.entryPoint", str(fetch(entry_point)))
-    has_code = find_entry(model_dir, settings) is not None
-    for warning in settings.warnings(has_handler=has_code):
+    entry = find_entry(model_dir, settings)
+    has_handler = entry is not None and entry.handles
+    for warning in settings.warnings(has_handler=entry is not None):
         log.warning("%s", warning)
-    environment = _environment(settings)
-    if not has_code:
-        settings = _with_weights(model_dir, settings)
-        if model_dir and (model_dir / "requirements.txt").exists():  # Pins made for DJL's handlers would break ours.
-            paths = [environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), *server_packages()]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    devices = choose_devices(settings, count_gpus(), prefers_all=not has_code and generates(settings["option.task"]))
-    pool = _pool(settings.on(devices[0].kind), python_for(model_dir), environment, devices)
+    if has_handler:
+        devices = choose_devices(settings, count_gpus(), prefers_all=False)
+        num_ranks = handlers_ranks(settings, devices[0])
+    else:
+        settings, devices, num_ranks = _plan_built_in(model_dir, settings)
+    interpreter, environment = find_interpreter(model_dir, settings, has_handler), _environment(settings)
+    paths = [*interpreter.python_path, environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
+    if not entry and model_dir and (model_dir / "requirements.txt").exists():
+        paths += interpreter.package_folders  # Pins that were made for DJL's handlers would break ours.
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    pool = _pool(settings.on(devices[0].kind), python_for(model_dir, interpreter), environment, devices)
     folder = str(model_dir) if model_dir else None
-    return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models), pool
+    return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
 
 
-def _with_weights(model_dir: Path | None, settings: Settings) -> Settings:
+def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:
+    """The settings gain the weights' place, the task and the backend, so that every worker takes the same."""
     settings.check()
     if settings["option.output_formatter"] not in (None, *FRAMINGS):
         log.warning("%s", settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}"))
-    weights_dir = find_weights(model_dir, settings)
-    return with_task(weights_dir, settings.with_value("option.model_id", str(weights_dir)))
+    weights = find_weights(model_dir, settings)
+    settings = with_task(weights, settings.with_value("option.model_id", str(weights)))
+    devices = choose_devices(settings, count_gpus(), prefers_all=generates(settings["option.task"]))
+    if not generates(settings["option.task"]):
+        return settings, devices, None
+    backend = name_backend(weights, settings, on_gpu=bool(devices[0].ids))
+    return (
+        settings.with_value("option.engine", backend),
+        devices,
+        backends_ranks(backend, weights, settings, devices[0]),
+    )
 
 
 def _environment(settings: Settings) -> dict[str, str]:

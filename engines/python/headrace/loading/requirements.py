@@ -3,48 +3,43 @@
 import logging
 import os
 import re
-import site
 import subprocess
 import sys
-import venv
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from headrace.contracts.caches import cache_dir
+from headrace.contracts.caches import cache_dir, cached_folder, stamp
 from headrace.contracts.errors import ConfigError
-from headrace.loading.cache import cached_folder, stamp
+from headrace.loading.interpreter import Interpreter
 
 log = logging.getLogger(__name__)
 
 _NUM_QUOTED_LINES = 8
 
 
-def python_for(model_dir: Path | None) -> str:
-    """The environment sees the server's packages behind its own, so PyTorch is not installed again."""
-    if model_dir is None or not (model_dir / "requirements.txt").is_file():
-        return sys.executable
-    key = (
-        sys.executable,
-        sys.version,
-        model_dir,
-        (model_dir / "requirements.txt").read_bytes(),
-        *_local_files(model_dir),
-    )
-    return str(cached_folder(cache_dir("environments"), key, lambda folder: _install(model_dir, folder)) / "bin/python")
+def python_for(model_dir: Path | None, base: Interpreter) -> str:
+    """The environment sees the base's packages behind its own, so PyTorch is not installed again."""
+    if model_dir is None or not (file := model_dir / "requirements.txt").is_file():
+        return base.python
+    key = (base, model_dir, file.read_bytes(), *_local_files(model_dir))
+    return str(cached_folder(cache_dir("environments"), key, partial(_install, model_dir, base)) / "bin/python")
 
 
-def server_packages() -> list[str]:
-    return [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
-
-
-def _install(model_dir: Path, folder: Path) -> None:
+def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
     file, wheels = model_dir / "requirements.txt", model_dir / "requirements"
     log.info("Installing %s", file)
-    venv.create(folder, symlinks=True)
-    lines = [f"import site; site.addsitedir({each!a})\n" for each in server_packages()]
+    subprocess.run([base.python, "-P", "-m", "venv", "--without-pip", folder], check=True)
+    lines = [f"import site; site.addsitedir({each!a})\n" for each in base.package_folders]
     (next(folder.glob("lib/*/site-packages")) / "zz-server.pth").write_text("".join(lines))
-    command = [str(folder / "bin/python"), "-P", "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
-    command += ["--quiet", "--requirement", str(file), *(["--find-links", str(wheels)] if wheels.is_dir() else [])]
+    command = [sys.executable, "-P", "-m", "pip", "--python", str(folder), "install", "--no-input"]
+    command += [
+        "--quiet",
+        "--disable-pip-version-check",
+        "--requirement",
+        str(file),
+        *(["--find-links", str(wheels)] if wheels.is_dir() else []),
+    ]
     if os.environ.get("DJL_OFFLINE", "").lower() == "true":
         command.append("--no-index")
     result = subprocess.run(command, cwd=model_dir, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)

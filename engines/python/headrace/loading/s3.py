@@ -4,8 +4,8 @@ import logging
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from headrace.contracts.caches import cached_folder, download_root
 from headrace.contracts.errors import ConfigError, NoModelError
-from headrace.loading.cache import cached_folder, download_root
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import urllib.request
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from headrace.contracts.caches import cached_folder, download_root, stamp
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.loading.archives import SUFFIXES, is_archive, unpack
-from headrace.loading.cache import cached_folder, download_root, stamp
 
 log = logging.getLogger(__name__)
 

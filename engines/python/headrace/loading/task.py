@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from headrace.backends.weights import read_config
+from headrace.backends.weights import is_onnx_only, read_config
 from headrace.contracts.settings import Settings
 
 EMBEDDING = "text-embedding"
 RANKING = "text-ranking"
+TENSORS = "tensors"
 
 _GENERATING = ("text-generation", "text2text-generation", "summarization", "translation")
 _SYNONYMS = {
@@ -47,6 +48,8 @@ def with_task(weights_dir: Path, settings: Settings) -> Settings:
 
 
 def _infer(weights_dir: Path) -> str | None:
+    if is_onnx_only(weights_dir) and not read_config(weights_dir):
+        return EMBEDDING if (weights_dir / "tokenizer.json").exists() else TENSORS
     architecture = (read_config(weights_dir).get("architectures") or ["CausalLM"])[0]
     if architecture.endswith("ForSequenceClassification"):
         return "text-classification"

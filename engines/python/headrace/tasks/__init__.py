@@ -1,23 +1,23 @@
 """What models do besides generating text: embeddings, reranking, classification and the like."""
 
+from importlib import import_module
+
 from headrace.backends import blaming
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
-from headrace.loading.task import EMBEDDING, RANKING
+from headrace.loading.task import EMBEDDING, RANKING, TENSORS
 from headrace.tasks.batching import Task
+
+_CLASSES = {
+    EMBEDDING: "embedding.Embedding",
+    TENSORS: "tensors.Tensors",
+    **dict.fromkeys((RANKING, "text-classification"), "ranking.Classification"),
+    "question-answering": "question_answering.QuestionAnswering",
+}
 
 
 def load_task(weights_dir: str, settings: Settings, share: Share) -> Task:
-    from headrace.tasks.embedding import Embedding
-    from headrace.tasks.pipeline import Pipeline
-    from headrace.tasks.question_answering import QuestionAnswering
-    from headrace.tasks.ranking import Classification
-
-    kinds: dict[str, type[Embedding | Pipeline | QuestionAnswering]] = {
-        EMBEDDING: Embedding,
-        RANKING: Classification,
-        "text-classification": Classification,
-        "question-answering": QuestionAnswering,
-    }
+    module, _, name = _CLASSES.get(settings["option.task"], "pipeline.Pipeline").partition(".")
     with blaming(weights_dir):
-        return kinds.get(settings["option.task"], Pipeline)(weights_dir, settings, share)
+        task: Task = getattr(import_module(f"{__name__}.{module}"), name)(weights_dir, settings, share)
+    return task

@@ -19,12 +19,20 @@ class Work:
     """One request."""
 
     items: Sequence[Any]
-    answer: Callable[[list[Any]], Any]  # From the items' results to the JSON value.
+    answer: Callable[[list[Any]], Any]  # From the items' results to a JSON value, or an Encoded.
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.items) <= MAX_ITEMS:
             raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {len(self.items)}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """An answer that is not JSON."""
+
+    headers: dict[str, str]
+    body: bytes
 
 
 class Task(Protocol):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoTokenizer
 
-from headrace.backends.transformers.pretrained import load_pretrained
+from headrace.backends.weights import read_config
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
@@ -19,6 +19,7 @@ from headrace.dialects.lmi_older import asks_for_rolling_batch
 from headrace.dialects.openai_embeddings import Embeddings, unit_length
 from headrace.dialects.parsing import quote
 from headrace.tasks.batching import MAX_ROWS, Work, read_inputs
+from headrace.tasks.encoders import load_encoder
 
 _Step = Callable[[Tensor], Tensor]
 
@@ -38,10 +39,9 @@ class Embedding:
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
         folder = Path(weights_dir)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings["option.trust_remote_code"])
-        model = load_pretrained(AutoModel, weights_dir, settings, share)
-        self.model = model.get_encoder() if model.config.is_encoder_decoder else model
+        self.model, self._encode = load_encoder(folder, settings, share)
         own, prompts = _read(folder / "sentence_bert_config.json"), _read(folder / "config_sentence_transformers.json")
-        limits = (self.tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 512)
+        limits = (self.tokenizer.model_max_length, read_config(folder).get("max_position_embeddings") or 512)
         self._max_length: int = settings["option.max_model_len"] or own.get("max_seq_length") or min(limits)
         self._lowers_case = own.get("do_lower_case", False)
         self._prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
@@ -74,10 +74,9 @@ class Embedding:
         order = sorted(range(len(items)), key=lambda number: len(items[number]))  # Like lengths need little padding.
         vectors = {}
         for numbers in (order[first : first + MAX_ROWS] for first in range(0, len(order), MAX_ROWS)):
-            rows = [torch.tensor(items[number], device=self.model.device) for number in numbers]
+            rows = [torch.tensor(items[number]) for number in numbers]
             ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
-            padded = ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0)
-            states = self.model(input_ids=padded, attention_mask=(ids >= 0).long())[0].float().cpu()
+            states = self._encode(ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0), (ids >= 0).long())
             for number, row in zip(numbers, states, strict=True):
                 vector = torch.cat([_POOLINGS[name](row[: len(items[number])]) for name in self._poolings])
                 for step in self._steps:

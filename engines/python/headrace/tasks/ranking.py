@@ -1,5 +1,6 @@
 """Classifies texts, or scores pairs of them with a cross-encoder."""
 
+from dataclasses import replace
 from typing import Any
 
 from headrace.contracts.errors import InvalidRequestError, UntranslatableError
@@ -29,17 +30,25 @@ class Classification(Pipeline):
                 raise InvalidRequestError(f"Reranking takes {_SHAPES}.")
         except InvalidRequestError as error:
             raise UntranslatableError(str(error)) if self._only_ranks else error from None
-        if pairs is None or not (self._only_ranks or self.model.config.num_labels == 1):
+        if pairs and (self._only_ranks or self.model.config.num_labels == 1):
+            return self._ranking(pairs, is_list=isinstance(inputs, list) or "texts" in inputs)
+        inputs = pairs if pairs and isinstance(inputs, list) else inputs
+        if not parameters.pop("return_all_scores", False):  # What `top_k: null` was before `transformers` 5.
             return self._work(inputs, parameters)
-        limit_text(text for pair in pairs for text in pair.values())
-        is_list = isinstance(inputs, list) or "texts" in inputs
-        labels = [label for _, label in sorted(self.model.config.id2label.items())]
+        work = self._work(inputs, parameters | {"top_k": None})
+        return replace(work, answer=lambda results: [self._by_label(row) for row in results])
 
+    def _ranking(self, pairs: list[dict[str, str]], is_list: bool) -> Work:
         def answer(results: list[Any]) -> Any:
-            rows = [[each["score"] for each in sorted(row, key=lambda e: labels.index(e["label"]))] for row in results]
+            rows = [[each["score"] for each in self._by_label(row)] for row in results]
             return rows if is_list else rows[0]
 
+        limit_text(text for pair in pairs for text in pair.values())
         return Work(pairs, answer, {"top_k": None, "function_to_apply": self._activation, "truncation": True})
+
+    def _by_label(self, scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        numbers = {label: number for number, label in self.model.config.id2label.items()}
+        return sorted(scores, key=lambda each: numbers[each["label"]])
 
     def _pipeline_task(self, settings: Settings) -> str:
         return "text-classification"
@@ -47,15 +56,12 @@ class Classification(Pipeline):
 
 def _read_pairs(inputs: Any) -> list[dict[str, str]] | None:
     if isinstance(inputs, dict) and isinstance(inputs.get("texts"), list):
-        pairs = [(inputs.get("query"), text) for text in inputs["texts"]]
-    else:
-        objects = (
-            each if isinstance(each, dict) else {} for each in (inputs if isinstance(inputs, list) else [inputs])
-        )
-        pairs = [(each.get("text", each.get("key")), each.get("text_pair", each.get("value"))) for each in objects]
-    texts = [
-        {"text": first, "text_pair": second}
-        for first, second in pairs
-        if isinstance(first, str) and isinstance(second, str)
-    ]
-    return texts if texts and len(texts) == len(pairs) else None
+        inputs = [[inputs.get("query"), text] for text in inputs["texts"]]
+    pairs = []
+    for each in inputs if isinstance(inputs, list) else [inputs]:
+        if isinstance(each, dict):
+            each = [each.get("text", each.get("key")), each.get("text_pair", each.get("value"))]
+        if not (isinstance(each, list) and len(each) == 2 and all(isinstance(text, str) for text in each)):
+            return None
+        pairs.append({"text": each[0], "text_pair": each[1]})
+    return pairs or None

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NoReturn
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.loading.memory import is_out_of_memory
 from headrace.loading.prepare import prepare
-from headrace.worker.channel import Channel, start_vital_thread
-from headrace.worker.frames import PROTOCOL_VERSION, Load, LoadFailed, Prepare, Prepared, Work
-from headrace.worker.seat import take_seat
+from headrace.worker.channel import Channel, connect, start_vital_thread
+from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
+from headrace.worker.seat import Seat, take_seat
 
 if TYPE_CHECKING:
     from headrace.worker.built_in import Service
@@ -31,14 +31,15 @@ class Worker:
     def run(self) -> None:
         first = self._channel.receive()
         start_vital_thread("reader", self._read)
+        first, rank = (first.load, first.rank) if isinstance(first, Follow) else (first, 0)
         try:
             if not isinstance(first, Prepare | Load) or first.protocol_version != PROTOCOL_VERSION:
                 raise ConfigError("The frontend and the worker are from different releases of Headrace.")
-            _configure_log(first.model_name)
+            _configure_log(f"{first.model_name} rank {rank}" if rank else first.model_name)
             if isinstance(first, Prepare):
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
-            self._service = _load(first)
+            self._service = _load(take_seat(first, rank, self._channel))
         except Exception as error:
             self._channel.send([_describe(error)])
             return
@@ -48,19 +49,18 @@ class Worker:
     def _read(self) -> NoReturn:
         while True:
             frame = self._channel.receive()
-            if not (self._service and isinstance(frame, Work)):
+            if not (self._service and isinstance(frame, Work | Order)):
                 raise RuntimeError(f"The frontend sent {type(frame).__name__} out of turn")
             self._service.accept(frame)
 
 
-def _load(frame: Load) -> "Service":
-    seat = take_seat(frame)
+def _load(seat: Seat) -> "Service":
     if seat.entry:
         service: Service = import_module("djl_python.hosting").load(seat)
         return service
     from headrace.worker.built_in import built_in_service
 
-    return built_in_service(seat.model_dir, seat.name, seat.settings, seat.share)
+    return built_in_service(seat)
 
 
 def _describe(error: Exception) -> LoadFailed:
@@ -76,13 +76,17 @@ def _configure_log(model_name: str) -> None:
     logging.basicConfig(format=layout, datefmt="%Y-%m-%d %H:%M:%S")
     logging.addLevelName(logging.WARNING, "WARN")
     logging.getLogger("headrace").setLevel(logging.INFO)
+    for name in ("httpx", "httpx2"):  # They would report each request to the Hub.
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. The frontend decides.
     status = 1
     try:
-        Worker(Channel(sys.argv[1])).run()
+        Worker(connect(sys.argv[1])).run()
         status = 0
     except BaseException:  # Such as a handler's sys.exit().
         log.critical("The worker failed", exc_info=True)

@@ -2,28 +2,33 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from headrace.backends import load_runner
 from headrace.backends.choice import choose_backend
 from headrace.backends.weights import find_weights
-from headrace.contracts.plan import Share
+from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.loading.task import generates, with_task
 from headrace.tasks import load_task
 from headrace.worker.batches import BatchService
 from headrace.worker.channel import Channel
 from headrace.worker.formatting import Formatter, unformatted
-from headrace.worker.frames import Work
+from headrace.worker.seat import Seat
 
 if TYPE_CHECKING:  # They bring Numba, which a handler does without.
+    from headrace.contracts.runner import Runner
     from headrace.worker.jobs import Jobs
     from headrace.worker.predictions import Predictions
 
+_WITHOUT_PYTORCH = ("native", "llama.cpp", "onnxruntime")
+
 
 class Service(Protocol):
-    def accept(self, frame: Work) -> None:
+    def accept(self, frame: Any) -> None:
         """Called by the thread that reads the socket."""
         ...
 
@@ -32,20 +37,28 @@ class Service(Protocol):
         ...
 
 
-def built_in_service(
-    model_dir: Path | None, name: str, settings: Settings, share: Share, formatter: Formatter | None = None
-) -> Service:
+def built_in_service(seat: Seat, formatter: Formatter | None = None) -> Service:
     from headrace.worker.generation import GenerationService
     from headrace.worker.jobs import Jobs
+    from headrace.worker.ranked_runner import LeadingRunner, following_service
 
-    model = load_model(model_dir, name, settings, share, formatter)
+    settings, ranks = seat.settings, seat.ranks
+    if ranks and ranks.rank:
+        return following_service(choose_backend(find_weights(seat.model_dir, settings), settings, seat.share), settings)
+    load = partial(LeadingRunner, ranks=ranks) if ranks else load_runner
+    model = load_model(seat.model_dir, seat.name, settings, seat.share, formatter, load)
     if isinstance(model, Jobs):
         return GenerationService(model, settings["batch_size"])
     return BatchService(lambda submits, _: [model.answer(submits)], settings["batch_size"])
 
 
 def load_model(
-    model_dir: Path | None, name: str, settings: Settings, share: Share, formatter: Formatter | None
+    model_dir: Path | None,
+    name: str,
+    settings: Settings,
+    share: Share,
+    formatter: Formatter | None,
+    load: "Callable[[LoadPlan, Settings], Runner]" = load_runner,
 ) -> "Jobs | Predictions":
     """`formatter` is None if the process holds no code of the user's."""
     from headrace.text.generator import Generator
@@ -59,9 +72,9 @@ def load_model(
     if not generates(settings["option.task"]):
         return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
     plan = choose_backend(weights_dir, settings, share)
-    if plan.backend == "native" and not formatter and not settings["option.trust_remote_code"]:
+    if plan.backend in _WITHOUT_PYTORCH and not formatter and not settings["option.trust_remote_code"]:
         _hide_pytorch()
-    generator = Generator(load_runner(plan, settings))
+    generator = Generator(load(plan, settings))
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted)
 

@@ -12,27 +12,38 @@ from headrace.worker import frames
 
 log = logging.getLogger(__name__)
 
+_RECEIVED = frames.ToWorker | frames.Follow | frames.Order
+
 
 class Channel:
-    def __init__(self, path: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(path)
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
         self._stream = self._socket.makefile("rb")
         self._write_lock = threading.Lock()
 
-    def receive(self) -> frames.ToWorker:
+    def receive(self) -> frames.Frame:
         """Ends the process when the socket closes, whatever its other threads are doing: none outlives the frontend."""
         with suppress(ConnectionError):
-            frame: frames.ToWorker | None = frames.read(self._stream, frames.ToWorker)
+            frame: frames.Frame | None = frames.read(self._stream, _RECEIVED)
             if frame is not None:
                 return frame
         os._exit(0)
 
-    def send(self, messages: Iterable[frames.FromWorker]) -> None:
+    def send(self, messages: Iterable[frames.Frame]) -> None:
         """Writes them at once. Any thread may call it. A closed socket is the reader's to notice."""
         if data := b"".join(map(frames.encode, messages)):
             with self._write_lock, suppress(ConnectionError):
                 self._socket.sendall(data)
+
+
+def connect(address: str) -> Channel:
+    """`address` is a socket's path, or the number of one that was inherited."""
+    if address.isdecimal():
+        os.set_inheritable(int(address), False)
+        return Channel(socket.socket(fileno=int(address)))
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    return Channel(connection)
 
 
 def start_vital_thread(name: str, loop: Callable[[], NoReturn]) -> None:

@@ -34,6 +34,7 @@ class Load(Frame, frozen=True):
     plan: ModelPlan
     device: Device
     num_workers: int  # The most that the model may have.
+    place: int  # From 0, and unlike that of any other running worker of the model.
 
 
 class Submit(Frame, frozen=True):
@@ -109,6 +110,35 @@ class Heartbeat(Frame, frozen=True):
     num_preemptions: int = 0
 
 
+class Follow(Frame, frozen=True):
+    """This and the next three go from rank 0 to another rank, and never pass the frontend."""
+
+    load: Load
+    rank: int
+
+
+class Step(Frame, frozen=True):
+    chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
+
+
+class Invoke(Frame, frozen=True):
+    """A call of the handler."""
+
+    call_id: int
+    function_name: str | None
+    properties: dict[str, Any]
+    keys: list[str | None]
+    values: list[bytearray]
+
+
+class Advance(Frame, frozen=True):
+    """Takes the next item of a call's stream, or else ends the call."""
+
+    call_id: int
+    goes_on: bool
+
+
+Order = Step | Invoke | Advance
 Work = Submit | Batch | Cancel
 ToWorker = Prepare | Load | Work
 FromWorker = Prepared | Ready | LoadFailed | Head | Chunk | End | Heartbeat

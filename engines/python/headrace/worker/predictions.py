@@ -11,8 +11,8 @@ from headrace.contracts.errors import GenerationError, HeadraceError, InvalidReq
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.routing import dialect_of
 from headrace.loading.memory import is_out_of_memory
-from headrace.tasks.batching import Task, run_batch
-from headrace.worker.formatting import Formatter
+from headrace.tasks.batching import Encoded, Task, run_batch
+from headrace.worker.formatting import Formatter, Formatting
 from headrace.worker.frames import FromWorker, Submit
 from headrace.worker.job import refusal
 from headrace.worker.reply import Reply
@@ -40,12 +40,17 @@ class Predictions:
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
-                value = formattings[request_id].value(msgspec.to_builtins(outcome, enc_hook=_plain))
-                reply, body = Reply(request_id), value if isinstance(value, bytes) else Framing.JSON.frame(value)
-                frames += reply.whole(200, Framing.JSON.headers, body) + reply.end()
+                answer = outcome if isinstance(outcome, Encoded) else _as_json(outcome, formattings[request_id])
+                reply = Reply(request_id)
+                frames += reply.whole(200, answer.headers, answer.body) + reply.end()
             except Exception as error:
                 frames += _refuse(request_id, calls[request_id], error)
         return frames
+
+
+def _as_json(outcome: Any, formatting: Formatting) -> Encoded:
+    value = formatting.value(msgspec.to_builtins(outcome, enc_hook=_plain))
+    return Encoded(Framing.JSON.headers, value if isinstance(value, bytes) else Framing.JSON.frame(value))
 
 
 def _refuse(request_id: int, call: Call, error: Exception) -> list[FromWorker]:

@@ -4,13 +4,15 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from headrace.backends.machine import share_out
+from headrace.backends.machine import pinned, share_out
 from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Settings
 from headrace.loading.devices import show_only
 from headrace.loading.entry import Entry, find_entry
 from headrace.loading.memory import check_memory
+from headrace.worker.channel import Channel
 from headrace.worker.frames import Load
+from headrace.worker.ranks import Ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,24 +24,33 @@ class Seat:
     entry: Entry | None
     device: Device
     share: Share
+    ranks: Ranks | None
 
 
-def take_seat(frame: Load) -> Seat:
+def take_seat(frame: Load, rank: int, frontend: Channel) -> Seat:
     """Only before a numerical library is imported, because they read their thread counts once."""
-    plan, device = frame.plan, frame.device
+    plan, device, count = frame.plan, frame.device, frame.plan.num_ranks or 1
+    ranks = Ranks(rank, count) if plan.num_ranks else None
+    if ranks and not rank:
+        ranks.start_followers(frame, frontend)
     model_dir, settings = Path(plan.model_dir) if plan.model_dir else None, Settings(plan.settings, are_tidy=True)
     entry = find_entry(model_dir, settings)
-    share = share_out(settings, frame.num_workers, plan.num_models, plan.memory_bytes)
+    share = replace(share_out(settings, frame.num_workers * count, plan.num_models, plan.memory_bytes), num_ranks=count)
+    if settings["option.thread_pinning"] == "core":
+        share = pinned(share, frame.place * count + rank)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, os.environ.get("OMP_NUM_THREADS", str(share.num_threads)))
     # As in DJL, a handler with no parallel degree sees every GPU, and is told which one is its own.
-    sees_all = bool(entry and device.ids and not settings["option.tensor_parallel_degree"])
-    if sees_all:
-        share = replace(share, device=f"cuda:{device.ids[0]}")
+    if entry and entry.handles and device.ids and not (ranks or settings["option.tensor_parallel_degree"]):
+        gpus = [device.ids[0]]
     else:
         show_only(device)
-        share = replace(share, device={0: "cpu", 1: "cuda:0"}.get(len(device.ids), "auto"))
-    check_memory(model_dir, settings, device.ids if sees_all else range(len(device.ids)))
+        gpus = [rank] if ranks and device.ids else list(range(len(device.ids)))
+    share = replace(share, device="auto" if gpus[1:] else f"cuda:{gpus[0]}" if gpus else "cpu")
+    check_memory(model_dir, settings, gpus)
     if model_dir:
         os.chdir(model_dir)
-    return Seat(frame.model_name, frame.model_version, model_dir, settings, entry, device, share)
+    if ranks:
+        ranks.announce()
+        ranks.prepare_torch(share.device)
+    return Seat(frame.model_name, frame.model_version, model_dir, settings, entry, device, share, ranks)

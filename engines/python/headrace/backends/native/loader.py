@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
-    config = AutoConfig.from_pretrained(plan.weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
     max_model_len = sizing.context_length(config, settings)
-    tokenizer = load_tokenizer(plan.weights_dir, config, settings)
+    tokenizer = load_tokenizer(plan.weights, config, settings)
     architecture = describe(config)
-    weights = Weights(Checkpoint(Path(plan.weights_dir)), architecture)
+    weights = Weights(Checkpoint(Path(plan.weights)), architecture)
     form = formats.INT8 if plan.quantizes else _weight_format(weights.layer(0).query.weight.dtype, settings)
     log.info("Packing the weights as %s for the %s kernels, which compile at first use", form.name, ISA.name)
     model = CpuModel(architecture, weights, form, plan.share.num_threads)
@@ -42,7 +42,9 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
         plan.share, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes
     )
     rotation = rotary_frequencies(config, architecture.head_size, capabilities.max_model_len)
-    return CpuRunner(model, tokenizer, capabilities, cache_format, rotation, Threads(plan.share.num_threads))
+    return CpuRunner(
+        model, tokenizer, capabilities, cache_format, rotation, Threads(plan.share.num_threads, plan.share.cores)
+    )
 
 
 def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:

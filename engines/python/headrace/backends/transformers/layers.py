@@ -1,4 +1,4 @@
-"""What a model's configuration says about its layers."""
+"""What a model says about its layers."""
 
 from typing import Any
 
@@ -11,3 +11,8 @@ def layer_types(model: Any) -> set[str]:
 def has_plain_layers(model: Any) -> bool:
     """True unless it names a kind other than causal attention, such as a recurrent one."""
     return layer_types(model) <= {"full_attention", "sliding_attention"}
+
+
+def input_device(model: Any) -> Any:
+    """A model whose first layer is on disk says "meta", and takes its input on the CPU."""
+    return "cpu" if model.device.type == "meta" else model.device

@@ -1,7 +1,9 @@
 """Loads a model into the transformers backend."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from headrace.backends import sizing
 from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.transformers.cohort_runner import CohortRunner
+from headrace.backends.transformers.layers import input_device
 from headrace.backends.transformers.paged_attention import BLOCK_SIZE
 from headrace.backends.transformers.paged_runner import PagedRunner, measure_token_bytes
 from headrace.backends.transformers.pretrained import load_pretrained
@@ -25,18 +28,25 @@ _GPU_CACHE_SHARE = 0.7  # Of what the weights leave. Activations need the rest.
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
-    config = AutoConfig.from_pretrained(plan.weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    placement = _sharding(plan, settings) if plan.share.num_ranks > 1 else {}
+    return runner_around(
+        lambda kind: load_pretrained(kind, plan.weights, settings, plan.share, **placement), plan, settings
+    )
+
+
+def runner_around(load_model: Callable[[Any], Any], plan: LoadPlan, settings: Settings) -> Runner:
+    """`load_model` takes one of the library's Auto classes."""
+    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
     if not _generates(config):
-        raise ConfigError(f"{plan.weights_dir}: {config.architectures or config.model_type} does not generate text")
+        raise ConfigError(f"{plan.weights}: {config.architectures or config.model_type} does not generate text")
     text_config = config if config.is_encoder_decoder else config.get_text_config()
     max_model_len = sizing.context_length(text_config, settings)
-    tokenizer = load_tokenizer(plan.weights_dir, text_config, settings)
-    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = load_pretrained(kind, plan.weights_dir, settings, plan.share)
+    tokenizer = load_tokenizer(plan.weights, text_config, settings)
+    model = load_model(AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
     if config.is_encoder_decoder:
         num_slots = max(settings["option.max_rolling_batch_size"], settings["batch_size"])
         vocab_size = config.get_text_config(decoder=True).vocab_size
-        return CohortRunner(model, tokenizer, vocab_size, max_model_len, num_slots, model.device)
+        return CohortRunner(model, tokenizer, vocab_size, max_model_len, num_slots, input_device(model))
     # A float32 model's cache is half precision too, unless float32 was asked for.
     halves = model.dtype == torch.float32 and settings["option.dtype"] != "fp32"
     cache_dtype = torch.float16 if halves else model.dtype
@@ -44,8 +54,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     if token_bytes is None:
         log.info("This model keeps its own cache, so its requests take turns within each step")
         return SlotRunner(model, tokenizer, max_model_len, settings)
-    weight_bytes = model.get_memory_footprint()
-    share = plan.share if plan.share.device == "cpu" else _gpu_share(model, plan.share)
+    share, token_bytes, weight_bytes = _room(model, plan.share, token_bytes)
     capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, weight_bytes)
     return PagedRunner(model, tokenizer, capabilities, cache_dtype)
 
@@ -56,8 +65,28 @@ def _generates(config: Any) -> bool:
     return not config.architectures or config.architectures[0].endswith(suffixes)
 
 
-def _gpu_share(model: Any, share: Share) -> Share:
-    """Each layer's cache lies beside its weights, so the fullest GPU sets the limit."""
-    gpus = {each.device for each in model.parameters() if each.device.type == "cuda"}
-    free_bytes = min(torch.cuda.mem_get_info(each)[0] for each in gpus) * len(gpus)
-    return replace(share, memory_bytes=free_bytes + model.get_memory_footprint(), cache_share=_GPU_CACHE_SHARE)
+def _sharding(plan: LoadPlan, settings: Settings) -> dict[str, Any]:
+    from transformers.distributed import DistributedConfig
+
+    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
+    config, key = config.get_text_config(), "option.tensor_parallel_degree"
+    if not config.base_model_tp_plan:
+        raise settings.error(key, f"transformers has no tensor-parallel plan for {config.model_type}")
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % plan.share.num_ranks:  # The library would load the model, and fail in its first step.
+        raise settings.error(key, f"that does not divide the model's {heads} key heads; DeepSpeed can split unevenly")
+    return {"distributed_config": DistributedConfig(tp_size=plan.share.num_ranks), "device_map": None}
+
+
+def _room(model: Any, share: Share, token_bytes: int) -> tuple[Share, int, int]:
+    """With the bytes of a token and of the weights. Every rank takes the tightest, so that their caches are alike."""
+    held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
+    weight_bytes = sum(each.nbytes for each in held if not each.is_meta)
+    if gpus := {each.device for each in held if each.is_cuda}:  # Each layer's cache lies beside its weights.
+        free_bytes = min(torch.cuda.mem_get_info(each)[0] for each in gpus) * len(gpus)
+        share = replace(share, memory_bytes=free_bytes + weight_bytes, cache_share=_GPU_CACHE_SHARE)
+    if share.num_ranks == 1:
+        return share, token_bytes, weight_bytes
+    worst = torch.tensor([token_bytes, weight_bytes, -share.memory_bytes], device=input_device(model))
+    torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
+    return replace(share, memory_bytes=-int(worst[2])), int(worst[0]), int(worst[1])

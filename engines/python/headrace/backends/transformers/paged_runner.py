@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from headrace.backends.transformers.layers import has_plain_layers, layer_types
+from headrace.backends.transformers.layers import has_plain_layers, input_device, layer_types
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
 from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
 from headrace.contracts.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
     if not model.is_backend_compatible() or not has_plain_layers(model) or rescales:
         return None
     with torch.inference_mode():
-        expected = model(input_ids=torch.tensor([[1, 2, 3, 4]], device=model.device)).logits[0, -1].float()
+        expected = model(input_ids=torch.tensor([[1, 2, 3, 4]], device=input_device(model))).logits[0, -1].float()
     model.set_attn_implementation(NAME)
     cache = PagedCache(2, cache_dtype)
     try:
@@ -60,8 +60,10 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
 @torch.inference_mode()
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     return model(
-        input_ids=torch.tensor([[token_id for chunk in batch for token_id in chunk.token_ids]], device=model.device),
-        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None].to(model.device),
+        input_ids=torch.tensor(
+            [[token_id for chunk in batch for token_id in chunk.token_ids]], device=input_device(model)
+        ),
+        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None].to(input_device(model)),
         logits_to_keep=torch.tensor(next(logit_rows(batch), []), dtype=torch.long),
         use_cache=False,
         paged_step=PagedStep(batch, cache),

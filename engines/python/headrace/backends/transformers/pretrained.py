@@ -14,10 +14,10 @@ from headrace.contracts.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share) -> Any:
+def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share, **placement: Any) -> Any:
     """`kind` is one of the library's Auto classes."""
     try:
-        model = kind.from_pretrained(weights_dir, **loading_options(settings, share))
+        model = kind.from_pretrained(weights_dir, **loading_options(settings, share) | placement)
     except SafetensorError as error:
         raise ConfigError(f"{weights_dir}: a weights file is damaged or incomplete: {error}") from error
     return detach_from_files(model).eval()

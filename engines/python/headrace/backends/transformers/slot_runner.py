@@ -2,32 +2,25 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from headrace.backends.sizing import step_budget
-from headrace.backends.transformers.layers import has_plain_layers
+from headrace.backends.sizing import slot_capabilities
+from headrace.backends.transformers.layers import has_plain_layers, input_device
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits, bounded_batches
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Chunk, Logits, bounded_batches
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 
 
 class SlotRunner:
     def __init__(self, model: Any, tokenizer: Tokenizer, max_model_len: int, settings: Settings) -> None:
-        num_slots = settings["option.max_rolling_batch_size"]
         self.tokenizer = tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        self.capabilities = Capabilities(
-            max_model_len=max_model_len,
-            max_sequences=num_slots,
-            max_step_tokens=step_budget(settings),
-            num_blocks=num_slots,
-            block_size=max_model_len,
-            shares_blocks=False,
-            splits_prompts=False,
-        )
+        self.capabilities = replace(slot_capabilities(settings, max_model_len), splits_prompts=False)
+        self._device = input_device(model)
         self._model = model
         # A scored prompt is cut, to bound its logits. Only attention layers are sure to continue by several tokens.
         self._scoring_length = MAX_LOGIT_ROWS if has_plain_layers(model) else 1
@@ -48,7 +41,7 @@ class SlotRunner:
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = chunk.num_logits
         output = self._model(
-            input_ids=torch.tensor([chunk.token_ids], device=self._model.device), use_cache=True, **arguments
+            input_ids=torch.tensor([chunk.token_ids], device=self._device), use_cache=True, **arguments
         )
         if self._cache_name not in output:
             raise ConfigError(f"{type(self._model).__name__} returns no cache, so it cannot generate step by step")

@@ -4,6 +4,7 @@ Threads claim tasks from a counter, and wait for the tasks before theirs to be d
 A thread that the system has put aside therefore delays nothing but the task it holds.
 """
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -59,11 +60,15 @@ def compile_task(arguments: np.dtype[np.void]) -> Callable[[Callable[..., None]]
 class Threads:
     """The calling thread with `count - 1` helpers, which sleep between programs."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, cores: Sequence[int] = ()) -> None:
+        """With `cores`, each helper keeps to its own, which leaves the first to the caller."""
         self.count = count
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count - 1)]
         for number, inbox in enumerate(self._inboxes, start=1):
-            threading.Thread(target=_help, args=(number, inbox), name="headrace-compute", daemon=True).start()
+            thread = threading.Thread(target=_help, args=(number, inbox), name="headrace-compute", daemon=True)
+            thread.start()
+            if cores and thread.native_id:
+                os.sched_setaffinity(thread.native_id, [cores[number]])
             weakref.finalize(self, inbox.put, None)
 
     def work(self, *job: Any) -> None:

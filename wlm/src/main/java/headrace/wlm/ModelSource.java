@@ -10,7 +10,7 @@ import java.util.regex.Pattern;
 /** A model as the user named it. Its own file ranks between the two lists of settings. The version may be null. */
 public record ModelSource(String url, String name, String version, List<Setting> defaults, List<Setting> overrides) {
     static final int MAX_NAME_LENGTH = 256;
-    static final Pattern ARCHIVE = Pattern.compile("(?i)\\.(zip|tar\\.gz|tgz|tar|mar)$");
+    static final Pattern ONE_FILE = Pattern.compile("(?i)\\.(zip|tar\\.gz|tgz|tar|mar|gguf|onnx)$");
 
     public ModelSource {
         name = name == null ? nameOf(url) : name;
@@ -36,7 +36,7 @@ public record ModelSource(String url, String name, String version, List<Setting>
             return url;
         }
         String path = isPath ? Path.of(url).toAbsolutePath().normalize().toString() : withoutSecrets(url);
-        String last = ARCHIVE.matcher(path.replaceAll("/+$", "").replaceAll("(?s).*/", "")).replaceFirst("");
+        String last = ONE_FILE.matcher(path.replaceAll("/+$", "").replaceAll("(?s).*/", "")).replaceFirst("");
         return last.isEmpty() ? "model" : last;
     }
 

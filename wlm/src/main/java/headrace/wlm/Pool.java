@@ -13,6 +13,7 @@ import io.vertx.core.Promise;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.stream.IntStream;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -163,8 +164,11 @@ final class Pool implements Worker.Owner {
 
     private void add(WorkerGroup group) {
         int most = groups.stream().mapToInt(each -> each.limits.max()).sum();
-        ToWorker.Load load = new ToWorker.Load(
-                ToWorker.PROTOCOL_VERSION, source.name(), source.version(), prepared.plan(), group.device(), most);
+        int place = IntStream.iterate(0, n -> n + 1).filter(n -> workers().noneMatch(each -> each.place() == n))
+                .findFirst()
+                .orElseThrow();
+        ToWorker.Load load = new ToWorker.Load(ToWorker.PROTOCOL_VERSION, source.name(), source.version(),
+                prepared.plan(), group.device(), most, place);
         group.workers.add(new Worker(++lastWorkerId, load, plan, host, totals, this));
     }
 

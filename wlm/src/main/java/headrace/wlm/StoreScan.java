@@ -21,7 +21,8 @@ import java.util.regex.Pattern;
 /** Lists the models in a store, each with a stamp for every one of its files. It blocks. */
 final class StoreScan {
     private static final Pattern MARKS_A_MODEL = Pattern.compile(
-            "serving\\.properties|config\\.(json|pbtxt)|workflow\\.\\w+|MAR-INF|.*\\.(py|onnx|gguf|pt|pb|joblib|pkl)");
+            "serving\\.properties|model\\.onnx|"
+                    + "config\\.(json|pbtxt)|workflow\\.\\w+|MAR-INF|.*\\.(py|pt|pb|joblib|pkl)");
     private static final Pattern IS_NO_MODEL = Pattern.compile("\\..*|__\\w+|lost\\+found|.*(\\.tmp|\\.part|~)");
     private static final int MAX_DEPTH = 8;
 
@@ -37,7 +38,7 @@ final class StoreScan {
                 .anyMatch(child -> MARKS_A_MODEL.matcher(child.getName()).matches());
         Map<Path, Map<Path, String>> models = new TreeMap<>();
         for (File each : isOneModel ? List.of(store.toFile()) : children) {
-            if (each.isDirectory() || ModelSource.ARCHIVE.matcher(each.getName()).find()) {
+            if (each.isDirectory() || ModelSource.ONE_FILE.matcher(each.getName()).find()) {
                 models.put(each.toPath(), stamps(each.toPath()));
             }
         }

@@ -37,6 +37,7 @@ public final class Worker {
     }
 
     private final int id;
+    private final int place;
     private final Instant startTime = Instant.now();
     private final PoolPlan plan;
     private final Clock clock;
@@ -55,6 +56,7 @@ public final class Worker {
 
     Worker(int id, Load firstFrame, PoolPlan plan, Host host, Totals totals, Owner owner) {
         this.id = id;
+        this.place = firstFrame.place();
         this.plan = plan;
         this.clock = host.clock();
         this.totals = totals;
@@ -81,6 +83,10 @@ public final class Worker {
 
     public Heartbeat load() {
         return load;
+    }
+
+    int place() {
+        return place;
     }
 
     boolean hasLoaded() {

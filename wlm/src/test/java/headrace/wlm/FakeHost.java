@@ -61,7 +61,7 @@ final class FakeHost implements Clock {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
                 4, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, RETRY_THRESHOLD, null);
-        preparation.onFrame.accept(new FromWorker.Prepared(new ModelPlan("/tiny", List.of(), 1, 1), pool));
+        preparation.onFrame.accept(new FromWorker.Prepared(new ModelPlan("/tiny", List.of(), 1, 1, null), pool));
         preparation.exit();
         return last();
     }

@@ -113,6 +113,7 @@ class ModelTest {
         List<ToWorker.Load> loads = fake.workers.stream().map(each -> (ToWorker.Load) each.first).toList();
         assertThat(loads).map(ToWorker.Load::device).containsExactly(first, second);
         assertThat(loads).map(ToWorker.Load::numWorkers).containsOnly(4);
+        assertThat(loads).map(ToWorker.Load::place).containsExactly(0, 1);
     }
 
     @Test

@@ -19,9 +19,15 @@ public sealed interface ToWorker {
             int numModels)
             implements ToWorker {}
 
-    /** A worker's first frame. {@code numWorkers} is the most that the model may have. */
+    /** A worker's first frame. {@code numWorkers} is the most that the model may have, and {@code place} its own. */
     record Load(
-            int protocolVersion, String modelName, String modelVersion, ModelPlan plan, Device device, int numWorkers)
+            int protocolVersion,
+            String modelName,
+            String modelVersion,
+            ModelPlan plan,
+            Device device,
+            int numWorkers,
+            int place)
             implements ToWorker {}
 
     /** An HTTP request, with the randomness and the time that its answer will use. */

@@ -21,13 +21,13 @@ import org.junit.jupiter.params.provider.ValueSource;
 class FrameCodecTest {
     private static final List<Setting> SETTINGS =
             List.of(new Setting("option.model_id", "modèle", "serving.properties"));
-    private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3);
+    private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3, 2);
     private static final Device DEVICE = new Device("gpu", List.of(2, 3));
     private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
             Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000);
     private static final List<ToWorker> SENT = List.of(
             new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
-            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2),
+            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1),
             SUBMIT,
             new ToWorker.Batch(List.of(SUBMIT)),
             new ToWorker.Cancel(7));

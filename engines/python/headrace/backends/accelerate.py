@@ -1,0 +1,59 @@
+"""The transformers backend, spread over GPUs, memory and disk."""
+
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import convert_file_size_to_int, get_max_memory
+
+from headrace.backends.transformers.loader import runner_around
+from headrace.backends.transformers.pretrained import load_pretrained
+from headrace.contracts.caches import cache_dir, digest
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS_SHARE = 0.75  # Of each device's free memory. The KV cache and the activations need the rest.
+
+
+def load(plan: LoadPlan, settings: Settings) -> Runner:
+    def spread(kind: Any) -> Any:
+        folder = Path(settings["option.offload_folder"] or cache_dir("offload")) / digest(plan.weights)
+        placement = {"device_map": _device_map(settings), "max_memory": _max_memory(plan, settings)}
+        model = load_pretrained(kind, plan.weights, settings, plan.share, **placement, offload_folder=str(folder))
+        places = Counter(map(str, getattr(model, "hf_device_map", {"": model.device}).values()))
+        log.info("Modules by place: %s", ", ".join(f"{count} on {place}" for place, count in places.items()))
+        return model
+
+    return runner_around(spread, plan, settings)
+
+
+def _device_map(settings: Settings) -> Any:
+    text = settings["option.device_map"] or "auto"
+    return _read_pairs("option.device_map", settings) if "{" in text else text.lower()
+
+
+def _max_memory(plan: LoadPlan, settings: Settings) -> dict[Any, int]:
+    free = {**get_max_memory(), "cpu": plan.share.memory_bytes}  # Accelerate does not know control groups.
+    limits = {place: int(_WEIGHTS_SHARE * num_bytes) for place, num_bytes in free.items()}
+    try:
+        for place, size in _read_pairs("option.max_memory", settings).items():
+            limits[int(place) if place.isdecimal() else place.lower()] = convert_file_size_to_int(size)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise settings.error("option.max_memory", "expected sizes such as cpu:8GiB, 0:20GiB") from error
+    return {place: size for place, size in limits.items() if place in free}
+
+
+def _read_pairs(key: str, settings: Settings) -> dict[str, Any]:
+    """JSON, or `a:1, b:2`."""
+    text = settings[key] or "{}"
+    try:
+        if text.startswith("{"):
+            return dict(json.loads(text))
+        return {place.strip(): size.strip() for place, size in (each.split(":") for each in text.split(","))}
+    except ValueError as error:
+        raise settings.error(key, "expected a JSON object, or place:size pairs separated by commas") from error

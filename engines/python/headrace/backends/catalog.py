@@ -1,0 +1,33 @@
+"""The backends that `option.engine` can name."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    module: str  # It has `load(plan, settings)`.
+    library: str | None = None
+    install: str = ""
+    quantizes: bool = False
+    runs_encoders: bool = False  # As part of an encoder-decoder.
+
+    @property
+    def is_installed(self) -> bool:
+        return self.library is None or find_spec(self.library) is not None
+
+
+_OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
+
+BACKENDS = {
+    "native": Backend("native.loader", quantizes=True),
+    "transformers": Backend("transformers.loader", runs_encoders=True),
+    "accelerate": Backend("accelerate", runs_encoders=True),
+    "deepspeed": Backend("deepspeed", "deepspeed", "pip install 'headrace[deepspeed]'", runs_encoders=True),
+    "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'"),
+    "onnxruntime": Backend("onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=True),
+    "xla": Backend("xla", "torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
+    "transformers-neuronx": Backend(
+        "neuron", "transformers_neuronx", f"install transformers-neuronx from AWS's Neuron index, {_OWN_ENVIRONMENT}"
+    ),
+}

@@ -1,0 +1,35 @@
+"""The transformers backend, sharded over the ranks by DeepSpeed."""
+
+from dataclasses import replace
+from typing import Any
+
+import deepspeed
+import torch
+
+from headrace.backends.transformers.loader import runner_around
+from headrace.backends.transformers.pretrained import load_pretrained
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+
+# On a CPU it would compile a shared-memory all-reduce, which takes a minute, needs a compiler and leaves files in
+# /dev/shm. Without that it uses gloo's.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def load(plan: LoadPlan, settings: Settings) -> Runner:
+    def shard(kind: Any) -> Any:
+        whole = load_pretrained(kind, plan.weights, settings, replace(plan.share, device="cpu"))
+        dtype = torch.float16 if settings["option.dtype"] == "fp16" and plan.share.device != "cpu" else whole.dtype
+        if dtype == torch.float16 and plan.share.device == "cpu":  # DeepSpeed refuses that.
+            dtype = torch.float32
+        try:
+            # Its own kernels keep their own cache, which would rule out the paged one.
+            options = {"tensor_parallel": {"tp_size": plan.share.num_ranks}, "replace_with_kernel_inject": False}
+            return deepspeed.init_inference(whole, dtype=dtype, **options).module
+        except AssertionError as error:
+            raise settings.error(
+                "option.tensor_parallel_degree", f"DeepSpeed cannot shard this model: {error}"
+            ) from error
+
+    return runner_around(shard, plan, settings)

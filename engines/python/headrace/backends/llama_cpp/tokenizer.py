@@ -1,0 +1,50 @@
+"""The Tokenizer and the chat template that a GGUF file carries."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import llama_cpp as llama
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from headrace.backends.pretrained_tokenizer import configured_template, rendering
+from headrace.contracts.settings import Settings
+from headrace.contracts.tokenizer import Message
+
+
+class GgufTokenizer:
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._vocab = vocab = llama.llama_model_get_vocab(model)
+        token_ids = range(llama.llama_vocab_n_tokens(vocab))
+        self.vocab_size = len(token_ids)
+        self.end_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_eog(vocab, each))
+        self.special_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_control(vocab, each))
+        self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, each)) for each in token_ids)
+        self._template = configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
+        self._piece = lru_cache(maxsize=8192)(self._piece_uncached)
+        marks = {"bos_token": llama.llama_vocab_bos(vocab), "eos_token": llama.llama_vocab_eos(vocab)}
+        self._marks = {name: self._piece(each).decode() if each >= 0 else "" for name, each in marks.items()}
+        self._adds_space = b"".join(map(self._piece, self.encode("a", add_special_tokens=False))) == b" a"
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        data = text.encode()
+        tokens = (llama.llama_token * (3 * len(data) + 8))()  # A space may become three byte tokens.
+        count = llama.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_special_tokens, True)
+        return list(tokens[:count])
+
+    def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
+        piece = self._piece(token_id)
+        return piece.removeprefix(b" ") if self._adds_space and previous_id is None else piece
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        with rendering(self._template):
+            texts, _ = render_jinja_template(
+                [list(messages)], chat_template=self._template, **self._marks | {**variables}
+            )
+            return str(texts[0])
+
+    def _piece_uncached(self, token_id: int) -> bytes:
+        buffer = ctypes.create_string_buffer(self.max_token_chars + 8)
+        length = llama.llama_token_to_piece(self._vocab, token_id, buffer, len(buffer), 0, True)
+        return buffer.raw[:length]

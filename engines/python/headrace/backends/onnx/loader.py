@@ -1,0 +1,64 @@
+"""Loads a decoder into the onnxruntime backend, exporting it first if there is no ONNX file."""
+
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from headrace.backends import sizing
+from headrace.backends.onnx.decoder import Decoder
+from headrace.backends.onnx.runner import OnnxRunner
+from headrace.backends.onnx.session import open_session
+from headrace.backends.pretrained_tokenizer import load_tokenizer
+from headrace.backends.weights import find_onnx
+from headrace.contracts.caches import cache_dir, cached_folder, stamp
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_EXPORTER = Path(__file__).with_name("export.py")
+
+
+def load(plan: LoadPlan, settings: Settings) -> Runner:
+    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
+    max_model_len = sizing.context_length(config, settings)
+    tokenizer = load_tokenizer(plan.weights, config, settings)
+    file = find_onnx(Path(plan.weights), settings)
+    if file and plan.quantizes:
+        log.info("%s keeps the precision that it was exported in", file)
+    flags = ["--int8"] * plan.quantizes + ["--trust-remote-code"] * settings["option.trust_remote_code"]
+    decoder = Decoder(open_session(file or exported(Path(plan.weights), flags), plan.share), config)
+    if decoder.fixed_length:
+        max_model_len = min(max_model_len, decoder.fixed_length + 1)
+    return OnnxRunner(decoder, tokenizer, sizing.slot_capabilities(settings, max_model_len))
+
+
+def exported(weights: Path, flags: list[str]) -> Path:
+    """In a process of its own, so that the worker is not left holding PyTorch and a copy of the weights."""
+
+    def export(folder: Path) -> None:
+        log.info("Exporting the model to ONNX, which takes minutes. The result is cached")
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            f"{__package__}.export",
+            str(weights),
+            str(folder / "model.onnx"),
+            *flags,
+        ]
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        if result.returncode:
+            ending = result.stdout.decode(errors="replace").strip().splitlines()[-12:]
+            raise ConfigError("\n  ".join([f"{weights}: the export to ONNX failed:", *ending]))
+
+    files = [each for each in weights.iterdir() if each.suffix in (".safetensors", ".bin", ".json", ".py")]
+    return (
+        cached_folder(cache_dir("onnx"), (sorted(map(stamp, files)), flags, _EXPORTER.read_bytes()), export)
+        / "model.onnx"
+    )
