@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-NUM_NEW_TOKENS = 64
+NUM_NEW_TOKENS = 32
 XLA_LENGTH = 512
 
 Generate = Callable[[list[int]], object]

@@ -63,6 +63,14 @@ def test_every_rank_of_a_handler_gets_each_request_and_they_stop_a_stream_togeth
     assert listening == {"127.0.0.1"}
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_survive_a_failure_in_all_and_are_replaced_after_one_in_a_single_rank(server, tmp_path, rank):
+    load(server, model_dir(tmp_path / "m", "engine=MPI", "option.tensor_parallel_degree=2", code="sharded.py"))
+    answers = [server.http.post("/invocations", content=each) for each in ("fail", "a", f"fail in {rank}", "b")]
+    assert ([each.status_code for each in answers], server.metric("worker_restarts_total")) == ([424, 200, 503, 200], 1)
+    assert ([each[1] for each in answers[3].json()["seen"]], "in one rank alone" in server.log) == (["b", "b"], True)
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_rank_dies_the_group_is_replaced(server, tiny_dir, tmp_path, victim):
     load(
@@ -218,6 +226,7 @@ def test_a_quantised_gguf_file_gives_the_librarys_own_text(server, quantised):
     from llama_cpp import Llama
 
     load(server, quantised)
+    assert server.post("/invocations", inputs="A" * 50_000).json()["error"].endswith("without a break.")
     for prompt in ("The capital of France is", "🦒 森 🦒 森 🦒 森"):
         expected = Llama(str(quantised), verbose=False, flash_attn=True)(prompt, max_tokens=12, temperature=0)
         assert server.text(prompt, max_tokens=expected["usage"]["completion_tokens"]) == expected["choices"][0]["text"]

@@ -31,6 +31,8 @@ def handle(inputs):
         return None
     if inputs.get_as_string() == "count":
         return Output().add_stream_content(count())
+    if inputs.get_as_string() in ("fail", f"fail in {RANK}"):
+        raise ValueError("As asked")
     own = [os.environ["OMPI_COMM_WORLD_RANK"], inputs.get_as_string(), inputs.get_property("tensor_parallel_degree")]
     everyones = {"seen": gathered(own), "drawn": gathered(torch.rand(1).item())}
     return Output().add(everyones) if RANK == 0 else None

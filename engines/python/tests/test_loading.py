@@ -11,6 +11,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading.devices import choose_devices, show_only
+from headrace.loading.entry import find_entry
 from headrace.loading.model_files import open_model
 from headrace.loading.prepare import prepare
 from headrace.loading.task import with_task
@@ -94,6 +95,21 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path, name, text, message)
     (tmp_path / "README").touch()
     with pytest.raises(ConfigError, match=message):
         prepare(str(tmp_path), [], [], 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "handles"),
+    [
+        ("try:\n from a import b as handle\nexcept ImportError: pass", True),
+        ("from a import *", True),
+        ("handle = Service().handle", True),
+        ("from a import *\n@output_formatter\ndef write(handle): handle = 1", False),
+        ("with open('a') as handle: pass\nclass A:\n def handle(self): pass\nf = input_formatter(print)", False),
+    ],
+)
+def test_a_handler_is_told_from_formatters(tmp_path, source, handles):
+    (tmp_path / "model.py").write_text(source)
+    assert find_entry(tmp_path, Settings()).handles == handles
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/0.0.1/all-MiniLM-L6-v2"])

@@ -3,7 +3,6 @@
 import inspect
 import logging
 from functools import partial
-from importlib import import_module
 
 from djl_python.hosting.asynchronous import AsyncService
 from djl_python.hosting.formatters import find_formatters
@@ -29,7 +28,9 @@ def load(seat: Seat) -> Service:
         formatter = find_formatters(import_entry(seat.entry.target, seat.model_dir), settings)
         return built_in_service(seat, formatter or unformatted)
     if ranks and ranks.count > 1 and seat.share.device == "cpu" and BACKENDS["deepspeed"].is_installed:
-        import_module("headrace.backends.deepspeed")  # For its choice of all-reduce. The default would crash.
+        from headrace.backends.deepspeed import use_plain_all_reduce
+
+        use_plain_all_reduce()
     handler = Handler(seat, import_entry(seat.entry.target, seat.model_dir))
     if not hasattr(handler.module, handler.name):
         raise ConfigError(f"{seat.entry.target}: it has no function `{handler.name}`")
@@ -38,8 +39,10 @@ def load(seat: Seat) -> Service:
         return following_service(handler)
     if ranks:
         ranks.wait_for_followers()
-        if not isinstance(service, AsyncService):  # As in DJL, the other ranks of an async handler only warm up.
+        if not isinstance(service, AsyncService):
             handler.call = leading(handler.call, ranks)
+        elif ranks.count > 1:
+            logging.warning("As in DJL, only rank 0 of an async handler gets requests")
     return service
 
 

@@ -1,8 +1,11 @@
 """Keeps a handler's ranks in step: each gets every call, and takes a stream's next item when rank 0 does."""
 
+import copy
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from djl_python.hosting.handler import Handler, as_output, finalize
@@ -15,53 +18,87 @@ from headrace.worker.ranks import FollowerService, Ranks
 
 log = logging.getLogger("headrace.handler")
 
+_GRACE_SECONDS = 10  # After a failure in one rank, for the others to show that they are not waiting for it.
+
 
 def leading(call: Callable[[Input], Any], ranks: Ranks) -> Callable[[Input], Any]:
     call_ids = itertools.count()
 
-    def lead(inputs: Input) -> Any:
+    def lead(inputs: Input) -> Output:
         call_id, content = next(call_ids), inputs.content
         ranks.tell(Invoke(call_id, inputs.function_name, inputs.properties, content.keys, content.values))
         result = call(inputs)
-        if isinstance(result, Output) and result.stream_content is not None:
-            result.stream_content = in_step(call_id, result.stream_content)
-        else:
-            ranks.tell(Advance(call_id, goes_on=False))
-        return result
+        if isinstance(result, Exception):
+            check_followers(result)
+        ranks.tell(Advance(call_id, "returned"))
+        output = copy.copy(as_output(result))  # A handler may return the same one every time.
+        if output.stream_content is not None:
+            output.stream_content = in_step(call_id, output.stream_content)
+        return output.finalize(end, call_id, output._finalize)
 
     def in_step(call_id: int, items: Any) -> Iterator[Any]:
         try:
-            ranks.tell(Advance(call_id, goes_on=True))
+            ranks.tell(Advance(call_id, "next"))
             for item in items:
                 yield item
-                ranks.tell(Advance(call_id, goes_on=True))
+                ranks.tell(Advance(call_id, "next"))
+        except Exception as error:
+            check_followers(error)
+            raise
         finally:
-            ranks.tell(Advance(call_id, goes_on=False))
-            getattr(items, "close", bool)()
+            ranks.tell(Advance(call_id, "close"))
+            if hasattr(items, "close"):
+                items.close()
+
+    def end(call_id: int, users_function: Callable[[], Any] | None) -> None:
+        ranks.tell(Advance(call_id, "finalize"))
+        if users_function:
+            users_function()
+
+    def check_followers(error: Exception) -> None:
+        if not ranks.wait_for_followers(_GRACE_SECONDS):
+            _give_up(error)
 
     return lead
 
 
 def following_service(handler: Handler) -> FollowerService:
-    calls: dict[int, tuple[Output, Any]] = {}
+    calls: dict[int, tuple[Output, Generator[Any]]] = {}
+    deadlines: list[threading.Timer] = []
 
     def obey(order: Invoke | Advance) -> None:
-        if isinstance(order, Invoke):
-            inputs = Input()
-            inputs.function_name, inputs.properties = order.function_name, order.properties
-            inputs.content = PairList(order.keys, order.values)
-            output = as_output(handler.call(inputs))
-            calls[order.call_id] = (
-                output,
-                chunks_of(Output().add_stream_content(output.stream_content or (), lambda _: "")),
-            )
-            return
-        output, chunks = calls[order.call_id]
+        while deadlines:
+            deadlines.pop().cancel()
+        if isinstance(error := invoke(order) if isinstance(order, Invoke) else advance(order), Exception):
+            deadlines.append(threading.Timer(_GRACE_SECONDS, _give_up, [error]))
+            deadlines[0].start()
+
+    def invoke(order: Invoke) -> Any:
+        inputs = Input()
+        inputs.function_name, inputs.properties = order.function_name, order.properties
+        inputs.content = PairList(order.keys, order.values)
+        output = as_output(result := handler.call(inputs))
+        calls[order.call_id] = output, chunks_of(Output().add_stream_content(output.stream_content or (), lambda _: ""))
+        return result
+
+    def advance(order: Advance) -> Exception | None:
+        _, chunks = calls[order.call_id]
         try:
-            next(chunks, None) if order.goes_on else chunks.close()
-        except Exception:
+            if order.stage == "next":
+                next(chunks, None)
+            elif order.stage == "close":
+                chunks.close()
+            elif order.stage == "finalize":
+                finalize(calls.pop(order.call_id)[0])
+        except Exception as error:
             log.exception("The handler's stream failed")
-        if not order.goes_on:
-            finalize(calls.pop(order.call_id)[0])
+            return error if order.stage == "next" else None
+        return None
 
     return FollowerService(obey)
+
+
+def _give_up(error: Exception) -> None:
+    """Another rank is waiting in a collective, which the next request's would be taken for."""
+    log.error("The handler failed in one rank alone, so all ranks stop", exc_info=error)
+    os._exit(1)

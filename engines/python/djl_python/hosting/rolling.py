@@ -87,6 +87,7 @@ class RollingService:
 
     def _pass_on(self, output: Output) -> Frames:
         frames: Frames = []
+        finalize(output)
         try:
             if output.code < 300:
                 # Its entries count by position, whatever their keys.

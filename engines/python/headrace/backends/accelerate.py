@@ -2,15 +2,19 @@
 
 import json
 import logging
+import os
+import shutil
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import psutil
 from accelerate.utils import convert_file_size_to_int, get_max_memory
 
 from headrace.backends.transformers.loader import runner_around
 from headrace.backends.transformers.pretrained import load_pretrained
-from headrace.contracts.caches import cache_dir, digest
+from headrace.contracts.caches import cache_dir
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
@@ -22,7 +26,7 @@ _WEIGHTS_SHARE = 0.75  # Of each device's free memory. The KV cache and the acti
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
     def spread(kind: Any) -> Any:
-        folder = Path(settings["option.offload_folder"] or cache_dir("offload")) / digest(plan.weights)
+        folder = _own_folder(Path(settings["option.offload_folder"] or cache_dir("offload")))
         placement = {"device_map": _device_map(settings), "max_memory": _max_memory(plan, settings)}
         model = load_pretrained(kind, plan.weights, settings, plan.share, **placement, offload_folder=str(folder))
         places = Counter(map(str, getattr(model, "hf_device_map", {"": model.device}).values()))
@@ -30,6 +34,15 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
         return model
 
     return runner_around(spread, plan, settings)
+
+
+def _own_folder(root: Path) -> Path:
+    """A load rewrites the files, so processes cannot share them. Those of dead ones are removed."""
+    for each in root.glob("headrace-[0-9]*"):
+        if not psutil.pid_exists(int(each.name.removeprefix("headrace-"))):
+            shutil.rmtree(each, ignore_errors=True)
+    (own := root / f"headrace-{os.getpid()}").mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=own))
 
 
 def _device_map(settings: Settings) -> Any:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from headrace.contracts.settings import Settings
+
 
 @dataclass(frozen=True, slots=True)
 class Backend:
@@ -10,6 +12,8 @@ class Backend:
     library: str | None = None
     install: str = ""
     quantizes: bool = False
+    shards: bool = False
+    needs_pytorch: bool = True
     runs_encoders: bool = False  # As part of an encoder-decoder.
 
     @property
@@ -17,15 +21,25 @@ class Backend:
         return self.library is None or find_spec(self.library) is not None
 
 
+def other_python(settings: Settings) -> str | None:
+    """DJL's files often name a plain `python3`. That is the server's own."""
+    named: str | None = settings["option.pythonExecutable"]
+    return None if named in ("python", "python3") else named
+
+
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend("native.loader", quantizes=True),
-    "transformers": Backend("transformers.loader", runs_encoders=True),
+    "native": Backend("native.loader", quantizes=True, needs_pytorch=False),
+    "transformers": Backend("transformers.loader", shards=True, runs_encoders=True),
     "accelerate": Backend("accelerate", runs_encoders=True),
-    "deepspeed": Backend("deepspeed", "deepspeed", "pip install 'headrace[deepspeed]'", runs_encoders=True),
-    "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'"),
-    "onnxruntime": Backend("onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=True),
+    "deepspeed": Backend(
+        "deepspeed", "deepspeed", "pip install 'headrace[deepspeed]'", shards=True, runs_encoders=True
+    ),
+    "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
+    "onnxruntime": Backend(
+        "onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=True, needs_pytorch=False
+    ),
     "xla": Backend("xla", "torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
     "transformers-neuronx": Backend(
         "neuron", "transformers_neuronx", f"install transformers-neuronx from AWS's Neuron index, {_OWN_ENVIRONMENT}"

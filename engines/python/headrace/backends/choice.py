@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from headrace.backends.catalog import BACKENDS
+from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.architecture import why_unsupported
 from headrace.backends.weights import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
@@ -44,7 +44,7 @@ def _infer(weights: Path, settings: Settings, on_gpu: bool) -> str:
         return "onnxruntime"
     name = _BY_DJL_NAME.get(settings["engine"]) or _BY_DJL_NAME.get(settings["option.entryPoint"])
     if name and not _obstacle(name, weights):
-        if BACKENDS[name].is_installed or settings["option.pythonExecutable"] not in (None, "python", "python3"):
+        if BACKENDS[name].is_installed or other_python(settings):
             return name
         log.warning(
             "The settings suggest %s, but another backend will do. For that one, %s", name, BACKENDS[name].install

@@ -12,9 +12,10 @@ from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
 
-# On a CPU it would compile a shared-memory all-reduce, which takes a minute, needs a compiler and leaves files in
-# /dev/shm. Without that it uses gloo's.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+def use_plain_all_reduce() -> None:
+    """Its own, for CPUs, takes a minute to compile, leaves files in /dev/shm, and crashes under another launcher."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
@@ -32,4 +33,5 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
                 "option.tensor_parallel_degree", f"DeepSpeed cannot shard this model: {error}"
             ) from error
 
+    use_plain_all_reduce()
     return runner_around(shard, plan, settings)

@@ -78,6 +78,8 @@ class NeuronRunner:
             for chunk in batch
             if len(chunk.token_ids) > 1
         }
+        if batch[0].start:  # All that go on are here. The library sizes its work by the furthest position.
+            self._latest = [(0, 0)] * len(self._latest)
         for chunk in batch:
             self._latest[chunk.block_ids[0]] = chunk.token_ids[-1], chunk.end - 1
         if len(prompts) < len(batch):

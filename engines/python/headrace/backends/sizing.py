@@ -1,6 +1,7 @@
 """Fits the KV cache and the context length to the settings and the memory."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from headrace.contracts.errors import NoMemoryError
@@ -35,6 +36,15 @@ def step_budget(settings: Settings) -> int:
 def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
     num_slots = settings["option.max_rolling_batch_size"]
     return Capabilities(max_model_len, num_slots, step_budget(settings), num_slots, max_model_len, shares_blocks=False)
+
+
+def affordable_slots(share: Share, settings: Settings, max_model_len: int, token_bytes: int) -> Capabilities:
+    """No more slots than could all be full."""
+    room = paged_capabilities(share, settings, max_model_len, 1, token_bytes, weight_bytes=0)
+    num_slots = min(room.max_sequences, room.num_blocks // room.max_model_len)
+    if num_slots < room.max_sequences:
+        log.info("%d requests run at a time. A lower %s would allow more", num_slots, _LENGTH)
+    return replace(slot_capabilities(settings, room.max_model_len), max_sequences=num_slots, num_blocks=num_slots)
 
 
 def fixed_capabilities(config: Any, settings: Settings) -> Capabilities:

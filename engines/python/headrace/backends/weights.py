@@ -114,7 +114,8 @@ def _fetch(model_id: str, settings: Settings) -> Path:
 
     def fetch_onnx() -> None:
         for name in [named] if named else [f"{each}.onnx" for each in _ONNX_NAMES]:
-            fetch(*(f"{place}{each}" for place in _ONNX_FOLDERS for each in (f"{name}*", "model.data")), ignored=())
+            files = [f"{place}{each}" for place in _ONNX_FOLDERS for each in (f"{name}*", "model.data")]
+            fetch(*files, "deployment/*.json", "deployment/*.txt", "deployment/*.model", ignored=())
             if _onnx_files(folder):
                 return
 
@@ -125,7 +126,8 @@ def _fetch(model_id: str, settings: Settings) -> Path:
         return file
     code = ["*.py"] if settings["option.trust_remote_code"] else []
     folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *code)
-    has_other_head = re.search("For(?!CausalLM)", str(read_config(folder).get("architectures")))
+    has_other_head = bool(re.search("For(?!CausalLM)", str(read_config(folder).get("architectures"))))
+    has_other_head = has_other_head and not (folder / "modules.json").exists()  # An embedding drops its head.
     if named or ("onnxruntime" in (settings["option.engine"], settings["engine"]) and not has_other_head):
         fetch_onnx()
         if _onnx_files(folder):

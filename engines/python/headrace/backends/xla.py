@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from headrace.backends import sizing
 from headrace.backends.pretrained_tokenizer import load_tokenizer
-from headrace.backends.transformers.layers import has_plain_layers
+from headrace.backends.transformers.layers import can_replace_attention, has_window, refuse_unusual_attention
 from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
@@ -36,10 +36,13 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
         raise settings.error("option.max_rolling_batch_size", f"the xla backend takes at most {_BUCKETS[-1]}")
     tokenizer = load_tokenizer(plan.weights, config.get_text_config(), settings)
     model = load_pretrained(AutoModelForCausalLM, plan.weights, settings, replace(plan.share, device="cpu"))
-    if not (model.is_backend_compatible() and has_plain_layers(model)):
+    if not can_replace_attention(model):
         raise ConfigError(f"{plan.weights}: the xla backend cannot replace the attention of {config.model_type}")
     model.set_attn_implementation(_ATTENTION)
-    return XlaRunner(model.to(torch_xla.device()), tokenizer, replace(capabilities, max_step_tokens=_BUCKETS[-1]))
+    try:
+        return XlaRunner(model.to(torch_xla.device()), tokenizer, replace(capabilities, max_step_tokens=_BUCKETS[-1]))
+    except NotImplementedError as obstacle:
+        raise ConfigError(f"{plan.weights}: the xla backend cannot run this model: {obstacle}") from obstacle
 
 
 class XlaRunner:
@@ -86,6 +89,8 @@ class XlaRunner:
         output = self._model(
             input_ids=token_ids, position_ids=positions, logits_to_keep=kept, use_cache=False, fixed_step=step
         )
+        if has_window(self._model) and not step.has_window:
+            raise NotImplementedError("it applies its sliding window through a mask")
         logits = output.logits.float()
         del output, step, token_ids, places, positions, slots, kept  # What is alive at the sync is part of the graph.
         torch_xla.sync()
@@ -106,6 +111,7 @@ class _Step:
     places: Tensor
     positions: Tensor
     num_stored: int = 0
+    has_window: bool = False
 
     def store(self, new: Tensor) -> Tensor:
         """Takes and gives [row, head, position, dimension]: the new tokens', then all of each row's slot."""
@@ -119,8 +125,8 @@ class _Step:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, fixed_step: _Step, **options: Any
 ) -> tuple[Tensor, None]:
-    if mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise ValueError("the xla backend cannot run attention that needs a mask, a cap, sinks or a bias of its own")
+    refuse_unusual_attention(mask, options)
+    fixed_step.has_window |= bool(options.get("sliding_window"))
     keys, values = fixed_step.store(key), fixed_step.store(value)
     distance = fixed_step.positions[:, None, None, :, None] - torch.arange(keys.shape[2], device=query.device)
     hidden = (distance < 0) | (distance >= (options.get("sliding_window") or keys.shape[2]))

@@ -20,7 +20,7 @@ def download_root() -> Path:
 
 def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path:
     """`key` must change whenever the contents would. A folder that was not finished is made again."""
-    home = root / digest(key)
+    home = root / hashlib.sha256(repr(key).encode()).hexdigest()[:20]
     folder, marker = home / "files", home / "complete"
     home.mkdir(parents=True, exist_ok=True)
     with (home / "lock").open("w") as lock:
@@ -41,7 +41,3 @@ def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path
 def stamp(file: Path) -> tuple[str, int, int]:
     status = file.stat()
     return str(file), status.st_size, status.st_ctime_ns
-
-
-def digest(key: object) -> str:
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:20]

@@ -1,6 +1,7 @@
 """Finds the user's Python code in a model directory."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,10 +51,25 @@ def _file_entry(file: Path, settings: Settings) -> Entry:
     """Judged from its text, because that decides how many processes import it."""
     source, name = file.read_bytes(), settings["option.handler"]
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        names = set(_names_bound(ast.parse(source)))
     except (SyntaxError, ValueError):  # The import will say what is wrong.
         return Entry(file, handles=True)
-    handles = bool({name, "*"} & {getattr(node, field, None) for node in nodes for field in ("name", "asname", "id")})
+    handles = name in names or ("*" in names and b"_formatter" not in source)
     if not handles and b"_formatter" not in source:
         raise ConfigError(f"{file}: it has no function `{name}`, and no input or output formatter")
     return Entry(file, handles)
+
+
+def _names_bound(node: ast.AST) -> Iterator[str]:
+    """By definitions, assignments and imports, outside any function or class."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name
+    elif isinstance(node, ast.Assign | ast.AnnAssign):
+        yield from (
+            each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+        )
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _names_bound(child)

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import site
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from headrace.backends.catalog import other_python
 from headrace.contracts.caches import cache_dir, cached_folder
 from headrace.contracts.settings import Settings
 
@@ -30,10 +32,10 @@ class Interpreter:
 
 
 def find_interpreter(model_dir: Path | None, settings: Settings, has_handler: bool) -> Interpreter:
-    """DJL's files often name a plain `python3`. That is the server's own."""
-    named = settings[_KEY]
-    if named in (None, "python", "python3"):
-        return Interpreter(sys.executable, _probe(sys.executable, ())[1], [])
+    if not (named := other_python(settings)):
+        return Interpreter(
+            sys.executable, [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages(), []
+        )
     python = shutil.which((model_dir or Path.cwd()) / Path(named).expanduser()) or shutil.which(named)
     if not python:
         raise settings.error(_KEY, "there is no such program")

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from headrace.backends.catalog import BACKENDS
 from headrace.backends.machine import allowed_cpus
 from headrace.backends.weights import read_config
 from headrace.contracts.plan import Device
@@ -23,7 +24,7 @@ def handlers_ranks(settings: Settings, device: Device) -> int | None:
 
 def backends_ranks(backend: str, weights: Path, settings: Settings, device: Device) -> int | None:
     """A degree in a file that names no backend was meant for another machine, so it counts only where it can."""
-    if backend not in ("transformers", "deepspeed"):
+    if not BACKENDS[backend].shards:
         count = 1
     elif settings["option.engine"] != "auto":
         count = _asked(settings, device)

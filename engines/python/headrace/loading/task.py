@@ -41,6 +41,10 @@ def with_task(weights_dir: Path, settings: Settings) -> Settings:
     task = _infer(weights_dir) if named in (None, "auto") else _SYNONYMS.get(named, named)
     if task is None:
         raise settings.error("option.task", f"set it, because {weights_dir / 'config.json'} does not show the task")
+    if is_onnx_only(weights_dir) and not (generates(task) or task in (EMBEDDING, TENSORS)):
+        raise settings.error(
+            "option.task", f"{task} needs the model's own weights; an ONNX file can be served as {TENSORS}"
+        )
     config = read_config(weights_dir)
     if task == "text-generation" and config.get("is_encoder_decoder"):
         task = "text2text-generation"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from headrace.backends import load_runner
+from headrace.backends.catalog import BACKENDS
 from headrace.backends.choice import choose_backend
 from headrace.backends.weights import find_weights
 from headrace.contracts.plan import LoadPlan, Share
@@ -23,8 +24,6 @@ if TYPE_CHECKING:  # They bring Numba, which a handler does without.
     from headrace.contracts.runner import Runner
     from headrace.worker.jobs import Jobs
     from headrace.worker.predictions import Predictions
-
-_WITHOUT_PYTORCH = ("native", "llama.cpp", "onnxruntime")
 
 
 class Service(Protocol):
@@ -72,7 +71,7 @@ def load_model(
     if not generates(settings["option.task"]):
         return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
     plan = choose_backend(weights_dir, settings, share)
-    if plan.backend in _WITHOUT_PYTORCH and not formatter and not settings["option.trust_remote_code"]:
+    if not (BACKENDS[plan.backend].needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_pytorch()
     generator = Generator(load(plan, settings))
     generator.warm_up()

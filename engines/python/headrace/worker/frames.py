@@ -1,6 +1,6 @@
 """The messages between frontend and worker: a 4-byte big-endian length, then a MessagePack map with a `type`."""
 
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -132,10 +132,10 @@ class Invoke(Frame, frozen=True):
 
 
 class Advance(Frame, frozen=True):
-    """Takes the next item of a call's stream, or else ends the call."""
+    """What rank 0 has come to in a call."""
 
     call_id: int
-    goes_on: bool
+    stage: Literal["returned", "next", "close", "finalize"]
 
 
 Order = Step | Invoke | Advance

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from headrace.worker import frames
 from headrace.worker.channel import Channel, start_vital_thread
-from headrace.worker.frames import Follow, Load, LoadFailed, Order, Ready
+from headrace.worker.frames import Follow, Heartbeat, Load, LoadFailed, Order, Ready
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ class Ranks:
         self.rank = rank
         self.count = count
         self._followers: list[Channel] = []
-        self._num_ready = threading.Semaphore(0)
+        self._num_told = 0
+        self._num_obeyed: dict[int, int] = {}  # By rank, once it has loaded.
+        self._progress = threading.Condition()
         self._listener: socket.socket | None = None
 
     def start_followers(self, load: Load, frontend: Channel) -> None:
@@ -67,19 +69,24 @@ class Ranks:
             torch.cuda.set_device(self.rank)
         torch.manual_seed(int(os.environ["HEADRACE_SEED"]))
 
-    def wait_for_followers(self) -> None:
-        for _ in self._followers:
-            self._num_ready.acquire()
+    def wait_for_followers(self, timeout_seconds: float | None = None) -> bool:
+        """True once all have loaded, and have done all that they were told."""
+        with self._progress:
+            caught_up = [self._num_told] * len(self._followers)
+            return self._progress.wait_for(lambda: [*self._num_obeyed.values()] == caught_up, timeout_seconds)
 
     def tell(self, order: Order) -> None:
+        self._num_told += 1
         for follower in self._followers:
             follower.send([order])
 
     def _watch(self, rank: int, connection: socket.socket, frontend: Channel) -> NoReturn:
         stream = connection.makefile("rb")
         try:
-            while isinstance(frame := frames.read(stream, frames.FromWorker), Ready):
-                self._num_ready.release()
+            while isinstance(frame := frames.read(stream, frames.FromWorker), Ready | Heartbeat):
+                with self._progress:
+                    self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
+                    self._progress.notify_all()
         except ConnectionError:
             frame = None
         if isinstance(frame, LoadFailed):
@@ -101,5 +108,7 @@ class FollowerService:
 
     def run(self, channel: Channel) -> NoReturn:
         channel.send([Ready(1, None, takes_batches=False)])
+        num_obeyed = 0
         while True:
             self._obey(self._inbox.get())
+            channel.send([Heartbeat(num_obeyed := num_obeyed + 1)])

@@ -1,6 +1,7 @@
 """The Tokenizer and the chat template that a GGUF file carries."""
 
 import ctypes
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,8 +10,13 @@ import llama_cpp as llama
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from headrace.backends.pretrained_tokenizer import configured_template, rendering
+from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
+
+# Some of the library's pre-tokenizers recurse for each character of a run, until the stack overflows.
+_RUN = re.compile(r"[^\W\d_]+|\s+|(?:[^\w\s]|_)+")
+_MAX_RUN = 8192
 
 
 class GgufTokenizer:
@@ -28,6 +34,8 @@ class GgufTokenizer:
         self._adds_space = b"".join(map(self._piece, self.encode("a", add_special_tokens=False))) == b" a"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if max(map(len, _RUN.findall(text)), default=0) > _MAX_RUN:
+            raise InvalidRequestError(f"The text has more than {_MAX_RUN} letters, spaces or symbols without a break.")
         data = text.encode()
         tokens = (llama.llama_token * (3 * len(data) + 8))()  # A space may become three byte tokens.
         count = llama.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_special_tokens, True)

@@ -34,6 +34,8 @@ class Decoder:
             raise ValueError(f"the ONNX file takes only {inputs['input_ids'].shape} tokens; export it with free sizes")
         self.takes_one_token = num_tokens == 1
         self.takes_rows = num_rows is None and bool(self._dtypes.keys() & _POSITIONS)
+        # The cached branch of a merged graph was traced with one token, and may have no causal mask.
+        self.splits_prompts = "use_cache_branch" not in inputs
         self.fixed_length = _fixed(self._pasts[0].shape[2])
         self._config = config
 
@@ -45,6 +47,9 @@ class Decoder:
             return 1, heads, 0, _fixed(each.shape[3]) or self._config.hidden_size // self._config.num_attention_heads
 
         return [np.zeros(shape(each), dtype_of(each)) for each in self._pasts]
+
+    def token_bytes(self) -> int:
+        return sum(each.shape[1] * each.shape[3] * each.itemsize for each in self.empty_past())
 
     def forward(self, token_ids: Array, starts: Array, past: Past) -> tuple[Array, Past]:
         """`starts` is each row's length so far. Returns [row, token, vocabulary] logits, and the longer past."""

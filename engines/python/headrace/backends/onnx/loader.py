@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import AutoConfig
@@ -35,7 +36,9 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     decoder = Decoder(open_session(file or exported(Path(plan.weights), flags), plan.share), config)
     if decoder.fixed_length:
         max_model_len = min(max_model_len, decoder.fixed_length + 1)
-    return OnnxRunner(decoder, tokenizer, sizing.slot_capabilities(settings, max_model_len))
+    # Every row may be padded to the longest, and a step holds both the old past and the new.
+    capabilities = sizing.affordable_slots(plan.share, settings, max_model_len, 2 * decoder.token_bytes())
+    return OnnxRunner(decoder, tokenizer, replace(capabilities, splits_prompts=decoder.splits_prompts))
 
 
 def exported(weights: Path, flags: list[str]) -> Path:

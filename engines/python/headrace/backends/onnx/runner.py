@@ -43,9 +43,10 @@ class OnnxRunner:
         for first in range(0, len(chunk.token_ids), size):
             token_ids = np.array([chunk.token_ids[first : first + size]])
             logits, past = self._decoder.forward(token_ids, np.array([chunk.start + first]), past)
-            parts.append(logits[0])
+            num_unwanted = len(chunk.token_ids) - chunk.num_logits - first
+            parts.append(logits[0, max(0, num_unwanted) :])
         self._loners[chunk.block_ids[0]] = past
-        return np.concatenate([each[-chunk.num_logits or len(each) :] for each in parts])[-chunk.num_logits :]
+        return np.concatenate(parts)
 
     def _run_together(self, chunks: Sequence[Chunk]) -> dict[int, Array]:
         members, starts = [each.block_ids[0] for each in chunks], np.array([each.start for each in chunks])

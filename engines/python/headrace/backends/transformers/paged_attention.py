@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from headrace.backends.transformers.layers import refuse_unusual_attention
 from headrace.contracts.runner import Chunk
 
 NAME = "headrace_paged"
@@ -14,7 +16,7 @@ BLOCK_SIZE = 16
 
 
 class PagedCache:
-    """Keys and values as [slot, kv head, dimension], for each attention call that a forward pass makes."""
+    """Keys and values as [1, kv head, slot, dimension], for each attention call that a forward pass makes."""
 
     def __init__(self, num_blocks: int, dtype: torch.dtype) -> None:
         self._num_slots = num_blocks * BLOCK_SIZE
@@ -24,48 +26,61 @@ class PagedCache:
 
     def layer(self, number: int, *like: Tensor) -> tuple[Tensor, ...]:
         if number == len(self.layers):  # Left unwritten, the pages take no memory.
-            self.layers.append(
-                tuple(each.new_empty(self._num_slots, *each.shape[1:], dtype=self._dtype) for each in like)
-            )
+            shapes = ((1, each.shape[1], self._num_slots, each.shape[3]) for each in like)
+            self.layers.append(tuple(like[0].new_empty(shape, dtype=self._dtype) for shape in shapes))
         return self.layers[number]
 
 
 class PagedStep:
-    """One forward pass over a flat batch. The model hands it to `_attend` as a keyword argument."""
+    """One forward pass over a flat batch. The model hands it to `_attend` as a keyword argument.
+
+    For a small model each PyTorch call costs more than its arithmetic, so what layers share is worked out once.
+    """
 
     def __init__(self, batch: Sequence[Chunk], cache: PagedCache) -> None:
         self._batch = batch
         self._cache = cache
         self._num_calls = 0
-        within = torch.arange(BLOCK_SIZE)
-        self._slots = [
-            (torch.tensor(each.block_ids)[:, None] * BLOCK_SIZE + within).flatten()[: each.end] for each in batch
-        ]
-        self._new_slots = torch.cat([slots[chunk.start :] for chunk, slots in zip(batch, self._slots, strict=True)])
+        self._lengths = [len(chunk.token_ids) for chunk in batch]
+        self._views: dict[tuple[int | None, torch.device], tuple[Tensor, list[tuple[Tensor, Tensor | None]]]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """All three, and the result, are [token, head, dimension]."""
+        """All three, and the result, are [1, head, token, dimension]."""
         stores = self._cache.layer(self._num_calls, key, value)
         self._num_calls += 1
         self._cache.has_window |= bool(window)
+        if (window, query.device) not in self._views:
+            self._views[window, query.device] = self._view(window, query.device)
+        new_slots, views = self._views[window, query.device]
         for store, new in zip(stores, (key, value), strict=True):
-            limit = torch.finfo(store.dtype).max
-            store[self._new_slots] = new.clamp(-limit, limit).to(store.dtype)
+            if new.dtype != store.dtype:
+                new = new.clamp(-(limit := torch.finfo(store.dtype).max), limit).to(store.dtype)
+            store.index_copy_(2, new_slots, new)
         results = []
-        queries = torch.split(query, [len(chunk.token_ids) for chunk in self._batch])
-        for chunk, slots, own in zip(self._batch, self._slots, queries, strict=True):
-            first = max(0, chunk.start + 1 - window) if window else 0
-            seen = torch.arange(first, chunk.end, device=query.device)
-            distance = seen[chunk.start - first :, None] - seen
-            visible = (distance >= 0) & (distance < (window or chunk.end))
-            operands = (
-                own,
-                *(store.index_select(0, slots[first:].to(store.device)).to(query.dtype) for store in stores),
+        for own, (slots, visible) in zip(query.split_with_sizes(self._lengths, 2), views, strict=True):
+            keys, values = (store.index_select(2, slots).to(query.dtype) for store in stores)
+            # One token's query heads are rows against their key head, so that no key has to be repeated.
+            rows = own.reshape(1, keys.shape[1], -1, own.shape[3]) if visible is None else own
+            result = scaled_dot_product_attention(
+                rows, keys, values, visible, scale=scale, enable_gqa=visible is not None
             )
-            q, k, v = (each.transpose(0, 1)[None] for each in operands)
-            result = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-            results.append(result[0].transpose(0, 1))
-        return torch.cat(results)
+            results.append(result.reshape(*own.shape[:3], -1))
+        return torch.cat(results, 2) if results[1:] else results[0]
+
+    def _view(self, window: int | None, device: torch.device) -> tuple[Tensor, list[tuple[Tensor, Tensor | None]]]:
+        """The slots to write. Then for each chunk the slots to read, with their mask if it has several tokens."""
+        new_slots, views = [], []
+        for chunk in self._batch:
+            blocks = torch.tensor(chunk.block_ids, device=device)
+            slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten()[: chunk.end]
+            first, visible = max(0, chunk.start + 1 - window) if window else 0, None
+            if len(chunk.token_ids) > 1:
+                seen = torch.arange(first, chunk.end, device=device)
+                distance = seen[chunk.start - first :, None] - seen
+                visible = (distance >= 0) & (distance < (window or chunk.end))
+            new_slots.append(slots[chunk.start :])
+            views.append((slots[first:], visible))
+        return torch.cat(new_slots), views
 
 
 def _attend(
@@ -78,10 +93,9 @@ def _attend(
     paged_step: PagedStep,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise NotImplementedError("its attention needs a mask, a cap, sinks or a bias of its own")
-    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    return paged_step.attend(q, k, v, options.get("scaling"), options.get("sliding_window"))[None], None
+    refuse_unusual_attention(mask, options)
+    result = paged_step.attend(query, key, value, options.get("scaling"), options.get("sliding_window"))
+    return result.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(NAME, _attend)

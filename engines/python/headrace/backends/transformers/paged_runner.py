@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from headrace.backends.transformers.layers import has_plain_layers, input_device, layer_types
+from headrace.backends.transformers.layers import can_replace_attention, has_window, input_device
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
 from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
 from headrace.contracts.tokenizer import Tokenizer
@@ -30,10 +30,8 @@ class PagedRunner:
 
 def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
     """Switches the model to paged attention, and returns one token's size in the cache. None if it cannot be paged."""
-    config, own_attention = model.config.get_text_config(), model.config._attn_implementation
-    # These scalings depend on the longest position in the batch, which would let one request change another.
-    rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    if not model.is_backend_compatible() or not has_plain_layers(model) or rescales:
+    own_attention = model.config._attn_implementation
+    if not can_replace_attention(model):
         return None
     with torch.inference_mode():
         expected = model(input_ids=torch.tensor([[1, 2, 3, 4]], device=input_device(model))).logits[0, -1].float()
@@ -44,17 +42,13 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
         resumed = _forward(model, [Chunk([5, 6], 0, [0], 0), Chunk([4], 3, [1], 1)], cache).float()
         if not cache.layers or (expected - resumed).std() > 0.1 * expected.std():
             raise NotImplementedError("its results change")
-        if (
-            getattr(config, "sliding_window", None)
-            and layer_types(model) != {"full_attention"}
-            and not cache.has_window
-        ):
+        if has_window(model) and not cache.has_window:
             raise NotImplementedError("it applies its sliding window through a mask")
     except (NotImplementedError, TypeError) as obstacle:
         log.info("Paged attention does not fit this model: %s", obstacle)
         model.set_attn_implementation(own_attention)
         return None
-    return sum(store[0].nbytes for layer in cache.layers for store in layer)
+    return sum(store[:, :, 0].nbytes for layer in cache.layers for store in layer)
 
 
 @torch.inference_mode()
