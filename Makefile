@@ -18,7 +18,7 @@ run: setup
 
 test: lint
 	gradle/run test
-	$(BIN)/pytest -m 'not slow_install' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
 
 test-all: test $(SLOW_BACKENDS)
 	$(BIN)/pytest -m slow_install $(ARGS)

@@ -53,14 +53,19 @@ def main() -> None:
 def _race(name: str, rounds: int) -> tuple[list[float], ...]:
     """Tokens a second in each round: ours with one stream, ours with several, and the library's with one."""
     weights = _weights(name)
-    options = [f"model_id={weights}", "tensor_parallel_degree=1", "thread_pinning=none"]
+    options = [
+        f"model_id={weights}",
+        "tensor_parallel_degree=1",
+        "thread_pinning=none",
+        *["dtype=fp32"] * (name == "xla"),
+    ]
     rates: tuple[list[float], ...] = ([], [], [])
     with servers.headrace(_EXAMPLES / name, *options) as server, _library(name, weights) as time_library:
         for number in range(rounds + 1):  # The first warms both up.
             first, *others = load.make_prompts(1 + _NUM_STREAMS, seed=number)
-            rates[0].append(load.measure_throughput(server.port, [first], 1, libraries.NUM_NEW_TOKENS))
+            rates[0].append(load.measure_throughput(server.port, [first], 1, libraries.NUM_NEW_TOKENS, 0))
             rates[2].extend([libraries.NUM_NEW_TOKENS / time_library(first)] if time_library else [])
-            rates[1].append(load.measure_throughput(server.port, others, _NUM_STREAMS, libraries.NUM_NEW_TOKENS))
+            rates[1].append(load.measure_throughput(server.port, others, _NUM_STREAMS, libraries.NUM_NEW_TOKENS, 0))
     return tuple(each[1:] for each in rates)
 
 

@@ -82,7 +82,7 @@ def _xla(weights: str, num_threads: int) -> Generate:
     from transformers import StaticCache
 
     device = torch_xla.device()
-    model = _pretrained(weights, num_threads).to(device)
+    model = _pretrained(weights, num_threads, dtype="float32").to(device)
 
     @torch.no_grad()
     def generate(prompt: list[int]) -> None:

@@ -17,17 +17,21 @@ def make_prompts(count: int, seed: int) -> list[list[int]]:
 
 
 def measure_throughput(
-    port: int, prompts: list[list[int]], num_streams: int, num_tokens: int = NUM_NEW_TOKENS
+    port: int,
+    prompts: list[list[int]],
+    num_streams: int,
+    num_tokens: int = NUM_NEW_TOKENS,
+    temperature: float = TEMPERATURE,
 ) -> float:
     """Output tokens a second, from the first request to the last byte, reading of prompts included."""
     start = time.perf_counter()
     with ThreadPoolExecutor(num_streams) as clients:
-        counts = list(clients.map(lambda prompt: complete(port, prompt, num_tokens), prompts))
+        counts = list(clients.map(lambda prompt: complete(port, prompt, num_tokens, temperature), prompts))
     return sum(counts) / (time.perf_counter() - start)
 
 
-def complete(port: int, prompt: list[int], num_tokens: int) -> int:
-    body = {"prompt": prompt, "max_tokens": num_tokens, "temperature": TEMPERATURE, "top_p": TOP_P, "ignore_eos": True}
+def complete(port: int, prompt: list[int], num_tokens: int, temperature: float = TEMPERATURE) -> int:
+    body = {"prompt": prompt, "max_tokens": num_tokens, "temperature": temperature, "top_p": TOP_P, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
     try:

@@ -62,7 +62,7 @@ def assert_alike(one, other):
 def test_the_named_backend_runs(server):
     name = {"llama-cpp": "llama.cpp", "neuron": "transformers-neuronx"}.get(server.example, server.example)
     assert f"Backend {name}\n" in server.log
-    assert name != "xla" or 4 <= int(server.wait_for_log(r"(\d+) graphs are compiled")[1]) <= 7
+    assert name != "xla" or 4 <= int(server.wait_for_log(r"(\d+) graphs are compiled")[1]) <= 8
     assert ("on disk" in server.log, "take turns" in server.log) == (name == "accelerate", False)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from headrace.contracts.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _ATTENTION = "headrace_fixed"
-_BUCKETS = (16, 64, 256)  # A piece of a prompt is padded to one of these.
+_BUCKETS = (16, 64, 128, 256)  # A piece of a prompt is padded to one of these.
 _PROMPT_LOGITS = 16
 _COMPILATIONS = "UncachedCompile"
 
@@ -83,16 +83,16 @@ class XlaRunner:
         places = torch.tensor([[*range(row.start, row.end), *[spare] * (length - len(row.token_ids))] for row in rows])
         last = max(1, len(rows[0].token_ids))
         kept = torch.arange(last - min(length, _PROMPT_LOGITS), last).clamp(min=0)
-        tensors = (token_ids, places, places % spare, torch.tensor([row.block_ids[0] for row in rows]), kept)
-        token_ids, places, positions, slots, kept = (each.to(self._model.device) for each in tensors)
-        step = _Step(self._caches, (self.capabilities.max_sequences, spare + 1), slots, places, positions)
+        tensors = (token_ids, places, torch.tensor([row.block_ids[0] for row in rows]), kept)
+        token_ids, places, slots, kept = (each.to(self._model.device) for each in tensors)
+        step = _Step(self._caches, (self.capabilities.max_sequences, spare + 1), slots, places)
         output = self._model(
-            input_ids=token_ids, position_ids=positions, logits_to_keep=kept, use_cache=False, fixed_step=step
+            input_ids=token_ids, position_ids=step.positions, logits_to_keep=kept, use_cache=False, fixed_step=step
         )
-        if has_window(self._model) and not step.has_window:
+        if has_window(self._model) and not any(step.masks):
             raise NotImplementedError("it applies its sliding window through a mask")
         logits = output.logits.float()
-        del output, step, token_ids, places, positions, slots, kept  # What is alive at the sync is part of the graph.
+        del output, step, token_ids, places, slots, kept  # What is alive at the sync is part of the graph.
         torch_xla.sync()
         if self._num_compilations not in (None, count := metrics.counter_value(_COMPILATIONS)):
             log.warning("A step was compiled after the warm-up")
@@ -101,39 +101,50 @@ class XlaRunner:
         return result
 
 
-@dataclass
 class _Step:
-    """One forward pass. The caches are [slot, position, head, dimension]: keys and values for each layer in turn."""
+    """One forward pass. Python traces every operation in every step, so what layers share is worked out once."""
 
-    caches: list[Tensor]
-    size: tuple[int, int]
-    slots: Tensor
-    places: Tensor
-    positions: Tensor
-    num_stored: int = 0
-    has_window: bool = False
+    def __init__(self, caches: list[Tensor], size: tuple[int, int], slots: Tensor, places: Tensor) -> None:
+        """`caches` are [slot, head, position, dimension]: keys and values for each layer in turn."""
+        self.positions = places % (size[1] - 1)
+        self.masks: dict[int | None, Tensor] = {}  # By window.
+        self._caches = caches
+        self._size = size
+        self._slots = slots
+        self._num_stored = 0
+        self._every = torch.arange(size[1], device=slots.device)
+        owners = slots[:, None] == torch.arange(size[0], device=slots.device)  # [row, slot]
+        written = owners[:, None, :, None] & (places[:, :, None, None] == self._every)  # [row, token, slot, position]
+        self._is_written = written.any(1).any(0)[:, None, :, None]
+        self._sources = written.any(2).any(0).long().argmax(0)  # For each position, the prompt's token that goes there.
 
     def store(self, new: Tensor) -> Tensor:
         """Takes and gives [row, head, position, dimension]: the new tokens', then all of each row's slot."""
-        if self.num_stored == len(self.caches):
-            self.caches.append(new.new_zeros(*self.size, new.shape[1], new.shape[3]))
-        cache = self.caches[self.num_stored].index_put_((self.slots[:, None], self.places), new.transpose(1, 2))
-        self.num_stored += 1
-        return (cache if len(self.slots) == len(cache) else cache.index_select(0, self.slots)).transpose(1, 2)
+        number, self._num_stored = self._num_stored, self._num_stored + 1
+        if number == len(self._caches):
+            self._caches.append(new.new_zeros(self._size[0], new.shape[1], self._size[1], new.shape[3]))
+        spread = new if new.shape[2] == 1 else new.index_select(2, self._sources)
+        # A choice for every cell compiles to one pass. A scatter becomes a loop.
+        cache = self._caches[number] = torch.where(self._is_written, spread, self._caches[number])
+        return cache if len(self._slots) == len(cache) else cache.index_select(0, self._slots)
+
+    def mask(self, window: int | None, num_repeats: int) -> Tensor:
+        """To add to the scores of [row, key head, query head and token, position]."""
+        if window not in self.masks:
+            distance = self.positions.repeat(1, num_repeats)[:, None, :, None] - self._every
+            self.masks[window] = torch.where((distance < 0) | (distance >= (window or self._size[1])), -1e30, 0.0)
+        return self.masks[window]
 
 
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, fixed_step: _Step, **options: Any
 ) -> tuple[Tensor, None]:
     refuse_unusual_attention(mask, options)
-    fixed_step.has_window |= bool(options.get("sliding_window"))
     keys, values = fixed_step.store(key), fixed_step.store(value)
-    distance = fixed_step.positions[:, None, None, :, None] - torch.arange(keys.shape[2], device=query.device)
-    hidden = (distance < 0) | (distance >= (options.get("sliding_window") or keys.shape[2]))
-    grouped = torch.unflatten(query, 1, (keys.shape[1], -1))  # [row, key head, query head, token, dimension]
-    scores = torch.einsum("rkqtd,rkpd->rkqtp", grouped, keys) * (options.get("scaling") or query.shape[-1] ** -0.5)
-    weights = scores.float().masked_fill(hidden, -torch.inf).softmax(-1).to(values.dtype)
-    return torch.einsum("rkqtp,rkpd->rtkqd", weights, values).flatten(2, 3), None
+    rows = query.reshape(*keys.shape[:2], -1, query.shape[3])  # A key head's query heads, so that no key is repeated.
+    scores = (rows @ keys.transpose(2, 3)).float() * (options.get("scaling") or query.shape[3] ** -0.5)
+    weights = (scores + fixed_step.mask(options.get("sliding_window"), query.shape[1] // keys.shape[1])).softmax(-1)
+    return (weights.to(values.dtype) @ values).reshape(*query.shape[:3], -1).transpose(1, 2), None
 
 
 AttentionInterface.register(_ATTENTION, _attend)
