@@ -63,6 +63,7 @@ def test_a_changed_model_takes_over_without_a_failed_request_and_a_broken_one_do
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
 def test_weights_may_be_copied_over_those_in_use(server, store, tmp_path, backend):
+    store.mkdir(exist_ok=True)
     folder = model_dir(save_model(tmp_path / "old"), f"option.engine={backend}").rename(store / backend)
     new = save_model(tmp_path / "new", intermediate_size=40)
     wait_until(lambda: said(server, backend).status_code == 200)
@@ -74,7 +75,7 @@ def test_weights_may_be_copied_over_those_in_use(server, store, tmp_path, backen
 
 
 def test_mending_a_model_whose_load_hangs_starts_it_again(server, store):
-    folder = model_dir(store / "stuck", code="import time\ntime.sleep(9999)")
+    folder = model_dir(store / "stuck", code="import time\nhandle = time.sleep(9999)")
     server.wait_for_log("Loading stuck")
     (folder / "model.py").write_text(saying("mended"))
     wait_until(lambda: said(server, "stuck").text == "mended")

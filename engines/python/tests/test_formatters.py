@@ -48,7 +48,9 @@ def test_an_input_formatter_takes_the_body_or_the_input(ask):
     assert "The input formatter failed: KeyError: 'ask'" in ask(of_async_mode, status=424)
 
 
-def test_an_error_may_quote_half_a_surrogate_pair(ask):
+def test_an_error_may_quote_half_a_surrogate_pair(ask, caplog):
+    caplog.set_level("CRITICAL", "headrace.handler")  # pytest-xdist could not pass the captured text on.
+
     def refuse(request):
         raise ValueError(request.get_as_json()["language"])
 

@@ -40,7 +40,7 @@ def answer_in_expected_form(call: Call, settings: Settings) -> Answer:
 
 
 def asks_for_rolling_batch(settings: Settings) -> bool:
-    return settings["option.rolling_batch"] not in (None, "disable", "false")
+    return settings["option.rolling_batch"] not in (None, "disable")
 
 
 def step_request(body: dict[str, Any], defaults: Defaults, stops: list[str]) -> TextRequest:
