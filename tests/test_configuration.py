@@ -23,6 +23,7 @@ def test_a_models_settings_have_their_ranks(tmp_path):
     file = config(tmp_path, "option.a=config", "option.b=config", "job_queue_size=1", "max_idle_time=2", "netty=1")
     variables = {"OPTION_B": "variable", "OPTION_C": "variable", "OPTION_E": " ", "OPTION_camelCase": "kept"}
     variables |= {"SERVING_JOB_QUEUE_SIZE": 3, "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": 44, "MAX_BATCH_SIZE": 5}
+    variables |= {"SERVING_MIN_WORKRS": 2, "SERVING_PORT": 1}
     arguments = ["-f", file, "-m", f"[test:v1:MPI:cpu]=file:{tmp_path}/m", "-o", "option.d=flag"]
     with Server(arguments, command=[HEADRACE.with_name("djl-serving")], variables=variables) as server:
         assert server.ready().act("test/v1", "describe").json()["warm_up"] == {
@@ -30,7 +31,11 @@ def test_a_models_settings_have_their_ranks(tmp_path):
             **{"job_queue_size": "3", "max_idle_time": "2", "max_rolling_batch_size": "5", "load_on_devices": "cpu"},
             **{"engine": "MPI", "tensor_parallel_degree": 1, "model_dir": str(tmp_path / "m"), "device_id": "-1"},
         }
-        assert "netty is not a setting" in server.log
+        assert [word in server.log for word in ("netty is not", "mean minWorkers?", "SERVING_PORT")] == [
+            True,
+            True,
+            False,
+        ]
 
 
 def test_management_can_have_an_address_of_its_own_and_inference_cors(tmp_path):

@@ -69,7 +69,8 @@ def test_threads_follow_the_affinity_mask(tiny_dir):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_workers_share_the_cpus_and_none_outlives_the_frontend(tiny_dir, ending, tmp_path):
+def test_workers_share_the_cpus_and_none_outlives_the_frontend(tiny_dir, ending, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("t")  # A socket's path must be short.
     with Server(
         [tiny_dir, "-o", "minWorkers=2"], env={**os.environ, "JAVA_OPTS": f"-Djava.io.tmpdir={tmp_path}"}
     ) as server:

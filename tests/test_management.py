@@ -122,6 +122,8 @@ def test_a_failed_load_says_why_and_is_rolled_back(server, tmp_path, lines, code
         ("POST", "/models?url=/a&model_name=a%0Ab", 400, "one line"),
         ("PUT", "/models/first?min_worker=3&max_worker=2", 400, "max_worker"),
         ("PUT", "/models/first?min_worker=1&device=gpu0", 400, "device"),
+        ("PUT", "/models/first?minWorkers=2", 400, "min_worker"),
+        ("POST", "/models?url=absent.gguf", 404, "no such file"),
         ("GET", "/models?limit=x", 400, "limit"),
         ("DELETE", "/models/absent", 404, "first"),
         ("POST", "/workflows?url=a", 400, "Workflows are not supported"),

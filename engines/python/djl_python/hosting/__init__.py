@@ -27,7 +27,7 @@ def load(seat: Seat) -> Service:
     if not seat.entry.handles:
         formatter = find_formatters(import_entry(seat.entry.target, seat.model_dir), settings)
         return built_in_service(seat, formatter or unformatted)
-    if ranks and ranks.count > 1 and seat.share.device == "cpu" and BACKENDS["deepspeed"].is_installed:
+    if ranks and ranks.count > 1 and seat.share.device == "cpu" and _uses_deepspeed(seat):
         from headrace.backends.deepspeed import use_plain_all_reduce
 
         use_plain_all_reduce()
@@ -44,6 +44,13 @@ def load(seat: Seat) -> Service:
         elif ranks.count > 1:
             logging.warning("As in DJL, only rank 0 of an async handler gets requests")
     return service
+
+
+def _uses_deepspeed(seat: Seat) -> bool:
+    """Importing it takes seconds, so that is done only where the engine or the model's code names it."""
+    files = seat.model_dir.rglob("*.py") if seat.model_dir else ()
+    is_named = seat.settings["engine"] == "deepspeed" or any(b"deepspeed" in each.read_bytes() for each in files)
+    return is_named and BACKENDS["deepspeed"].is_installed
 
 
 def _warmed_up(handler: Handler) -> Service:

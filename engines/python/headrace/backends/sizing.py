@@ -90,9 +90,7 @@ def paged_capabilities(
                 _LENGTH, f"the KV cache holds only {num_tokens} tokens; see option.max_batch_total_tokens"
             )
         log.warning("The context is %d tokens, not %d: the KV cache holds no more", num_tokens, max_model_len)
-    log.info(
-        "The KV cache holds %d tokens, and takes up to %d MB as it is used", num_tokens, num_tokens * token_bytes >> 20
-    )
+    log.info("The KV cache holds %d tokens, and takes up to %d MB", num_tokens, num_tokens * token_bytes >> 20)
     return Capabilities(
         max_model_len=min(max_model_len, num_tokens),
         max_sequences=max_sequences,

@@ -13,7 +13,7 @@ from headrace.cli.addresses import Address, Tls, read_address, read_tls
 from headrace.cli.model_list import ModelSource, read_model
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
-from headrace.contracts.settings import Declarations, Setting, Settings
+from headrace.contracts.settings import DECLARATIONS, Declarations, Setting, Settings
 from headrace.loading.memory import is_multi_model_endpoint
 from headrace.loading.sources import is_url
 
@@ -95,8 +95,10 @@ def _rank_settings(config: list[Setting], flags: list[Setting]) -> tuple[Setting
     general = [each for each in low if is_models(each.key.strip()) or each.key.startswith("option.")]
     server = Settings([each for each in [*low, *high] if is_servers(each.key.strip())], SERVER_DECLARATIONS)
     server.check()
-    for warning in Settings([each for each in config if each not in general], SERVER_DECLARATIONS).warnings():
-        print(f"Warning: {warning}", file=sys.stderr)
+    for each in (each for each in low if each not in general):
+        for warning in Settings([each], SERVER_DECLARATIONS + DECLARATIONS).warnings():
+            if each in config or "Did you mean" in warning:  # Kubernetes sets SERVING_PORT and the like.
+                print(f"Warning: {warning}", file=sys.stderr)
     defaults = [*variables.fallback_variables(), *general, *variables.option_variables()]
     return server, defaults, [each for each in high if not is_servers(each.key)]
 

@@ -15,6 +15,7 @@ JVM_ENGINES = ("pytorch", "rust", "tensorflow", "tflite", "tensorrt", "tritonser
 
 _MODEL_ID = "option.model_id"
 _ZOO = re.compile(r"djl://ai\.djl\.huggingface\.\w+/([^/?]+(?:/[^/?\d][^/?]*)?).*")  # Its models are the Hub's.
+_HUB_FILE = re.compile(r"\w[\w.-]*/[\w.-]+/.+")
 _OTHERS_FILES = {
     **dict.fromkeys(("workflow.json", "workflow.yml", "workflow.yaml"), "workflows"),
     "MAR-INF/MANIFEST.json": "TorchServe archives",
@@ -34,6 +35,8 @@ def open_model(source: str, defaults: Sequence[Setting], overrides: Sequence[Set
         raise ConfigError(f"{without_secrets(source)}: workflows are not supported")
     model_dir, zoo = None, _ZOO.fullmatch(source)
     if _is_file(source, ".gguf") or _is_file(source, ".onnx"):
+        if not is_url(source) and not _HUB_FILE.fullmatch(source):
+            fetch(source)  # To say that it is missing, before the Hub is asked.
         own = [Setting(_MODEL_ID, source, "the model's name")]
     elif not zoo and (is_url(source) or source.startswith(("/", ".")) or Path(source).expanduser().exists()):
         model_dir = fetch_folder(source)

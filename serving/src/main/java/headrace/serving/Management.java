@@ -125,6 +125,9 @@ final class Management {
     private static Map<WorkerGroup, Limits> limits(Model model, Parameters given) {
         Optional<Integer> min = given.number("min_worker");
         Optional<Integer> max = given.number("max_worker");
+        if (min.isEmpty() && max.isEmpty()) {
+            throw new Parameters.Invalid("Parameter min_worker or max_worker is required.");
+        }
         Map<WorkerGroup, Limits> limits = new LinkedHashMap<>();
         for (WorkerGroup group : model.groups()) {
             int most = max.orElse(Math.max(group.limits().max(), min.orElse(0)));
