@@ -13,6 +13,7 @@ from harness import ROOT, TEXT, Server, assert_refused, at_once, model_dir, stri
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BRIDGE = "Translate to German: The old bridge is closed today."
+TOO_LONG = "WARN  classifier: Token indices sequence length is longer"  # From transformers.
 TEXTS = ["A river runs to the sea.", "", "Ünïcödé 🦒", "A long text. " * 200]
 
 
@@ -24,7 +25,7 @@ def server(tmp_path_factory):
     examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name not in ("smollm2", "backends")]
     with Server([*examples, "-s", root]) as server:
         yield server.ready()
-        assert "WARN " not in server.log
+        assert "WARN " not in server.log.replace(TOO_LONG, "")
         assert server.metric("worker_restarts_total") == 0
 
 
@@ -157,4 +158,4 @@ def test_in_a_batch_of_classifications_one_that_the_model_rejects_fails_alone(se
         (one, two), map(pipeline("text-classification", CLASSIFIER), inputs[:2]), strict=True
     ):
         assert response.json() == [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in expected]
-    assert bad.status_code == 424
+    assert (bad.status_code, server.log.count(TOO_LONG), "[transformers]" in server.log) == (424, 1, False)

@@ -13,6 +13,7 @@ from headrace.loading.memory import is_out_of_memory
 from headrace.loading.prepare import prepare
 from headrace.worker.channel import Channel, connect, start_vital_thread
 from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
+from headrace.worker.logs import configure_log
 from headrace.worker.seat import Seat, take_seat
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Worker:
         try:
             if not isinstance(first, Prepare | Load) or first.protocol_version != PROTOCOL_VERSION:
                 raise ConfigError("The frontend and the worker are from different releases of Headrace.")
-            _configure_log(f"{first.model_name} rank {rank}" if rank else first.model_name)
+            configure_log(f"{first.model_name} rank {rank}" if rank else first.model_name)
             if isinstance(first, Prepare):
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
@@ -69,17 +70,6 @@ def _describe(error: Exception) -> LoadFailed:
     message = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
     cause = "MEMORY" if is_out_of_memory(error) else "MISSING" if isinstance(error, NoModelError) else "OTHER"
     return LoadFailed(message.encode(errors="replace").decode(), cause)
-
-
-def _configure_log(model_name: str) -> None:
-    layout = f"%(asctime)s %(levelname)-5s {model_name.replace('%', '%%')}: %(message)s"
-    logging.basicConfig(format=layout, datefmt="%Y-%m-%d %H:%M:%S")
-    logging.addLevelName(logging.WARNING, "WARN")
-    logging.getLogger("headrace").setLevel(logging.INFO)
-    for name in ("httpx", "httpx2"):  # They would report each request to the Hub.
-        logging.getLogger(name).setLevel(logging.WARNING)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def main() -> NoReturn:
