@@ -48,6 +48,7 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable 'engines/python[dev]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps text-generation # It pins a huggingface_hub that it can do without.
 	touch $@
 
 # llama.cpp is compiled for this machine, which takes several minutes.
@@ -59,7 +60,7 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py
 .tools/xla/installed: | $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/xla
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
-		'transformers>=5.27,<6' accelerate javaproperties msgspec numba psutil
+		'transformers>=5.27,<6' accelerate javaproperties llguidance msgspec numba psutil
 	touch $@
 
 $(JAR): $(JAR_SOURCES)

@@ -6,6 +6,7 @@ serve)
     exec headrace serve "$@"
     ;;
 -*)
+    case "$* ${MODEL_ID:+--model-id}" in *--model-id*) export PORT="${PORT:-80}" ;; esac # As in TGI's image.
     exec headrace serve "$@"
     ;;
 partition | train)

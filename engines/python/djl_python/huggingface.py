@@ -23,6 +23,7 @@ from djl_python.pair_list import PairList
 from headrace.backends.machine import share_out
 from headrace.backends.weights import find_weights
 from headrace.dialects.lmi_older import asks_for_rolling_batch
+from headrace.worker.adapters import change_adapters
 from headrace.worker.built_in import load_model
 from headrace.worker.formatting import unformatted
 from headrace.worker.frames import Chunk, End, FromWorker, Head, Submit
@@ -101,12 +102,29 @@ class HuggingFaceService:
         next(body)  # From here on, closing it cancels the request.
         return output.add_stream_content(body, None)
 
+    def register_adapter(self, inputs: Input) -> Output:
+        return self._change_adapters("register_adapter", inputs)
+
+    def update_adapter(self, inputs: Input) -> Output:
+        return self._change_adapters("update_adapter", inputs)
+
+    def unregister_adapter(self, inputs: Input) -> Output:
+        return self._change_adapters("unregister_adapter", inputs)
+
+    def _change_adapters(self, route: str, inputs: Input) -> Output:
+        if self._is_passive:
+            return Output()
+        submit = Submit(next(self._request_ids), route, "", dict(inputs.properties), b"", 0, "", 0)
+        self._unread[submit.request_id] = []
+        self._deliver(change_adapters(submit, self._loaded.generator if isinstance(self._loaded, Jobs) else None))
+        return self._gather([submit])
+
     def _submit(self, item: Input) -> Submit:
         headers = {name: value for name, value in item.properties.items() if isinstance(value, str)}
         body = bytes(item.get_as_bytes() or b"")
         if hasattr(self, "parse_input"):
             body, headers = self._parse_by_hand(item), {"content-type": "application/json"}
-        fresh = Submit(0, "/invocations", "", {}, b"", secrets.randbits(63), uuid.uuid4().hex, int(time.time()))
+        fresh = Submit(0, "/invocations", "", {}, b"", secrets.randbits(63), uuid.uuid4().hex, time.time_ns() // 10**6)
         origin = item._submits[0] if item._submits else fresh
         return msgspec.structs.replace(origin, request_id=next(self._request_ids), headers=headers, body=body)
 
@@ -173,6 +191,9 @@ class _Pending(Output):
 
 
 _service = HuggingFaceService()
+register_adapter = _service.register_adapter
+update_adapter = _service.update_adapter
+unregister_adapter = _service.unregister_adapter
 
 
 def handle(inputs: Input) -> Output | None:

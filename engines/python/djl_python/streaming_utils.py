@@ -8,7 +8,6 @@ import torch
 
 from headrace.backends.pretrained_tokenizer import PretrainedTokenizer, listed_end_tokens
 from headrace.backends.transformers.cohort_runner import CohortRunner, unwrapped
-from headrace.contracts.errors import GenerationError
 from headrace.contracts.events import RequestFailed
 from headrace.dialects.lmi_older import GENERATE_DEFAULTS, STEP_DEFAULTS, step_request
 from headrace.dialects.lmi_request import Defaults
@@ -65,7 +64,7 @@ def _start(
         while not transcript.is_finished:
             for _, change in generator.step():
                 if isinstance(change, RequestFailed):
-                    raise GenerationError(change.message)
+                    raise change.error
                 yield from transcript.completed_steps(change)
 
     return steps()

@@ -12,7 +12,7 @@ from headrace.backends import load_runner
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
 from headrace.backends.weights import find_weights
-from headrace.contracts.errors import ConfigError, GenerationError, InvalidRequestError
+from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.messages import read_chat
@@ -60,9 +60,9 @@ class LLM:
         if entry := find_entry(model_dir, settings):
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
         plan = choose_backend(find_weights(model_dir, settings), settings, share_out(settings))
-        self._generator = Generator(load_runner(plan, settings))
+        self._generator = Generator(load_runner(plan, settings), settings)
         self._request_ids = itertools.count()
-        self._failures: dict[int, str] = {}
+        self._failures: dict[int, HeadraceError] = {}
         self._abandoned: list[int] = []
         self._lock = threading.Lock()
 
@@ -97,7 +97,7 @@ class LLM:
         names = {"prompt_field": "prompt" if isinstance(given, str) else "messages", "max_tokens_field": "max_tokens"}
         default = 256 if isinstance(given, str) else None  # A bare text has no turn to end.
         text = fields.text_request(
-            [prompt], max_tokens=fields.max_tokens, default_max_tokens=default, num_alternatives=0, **names
+            [prompt], None, max_tokens=fields.max_tokens, default_max_tokens=default, num_alternatives=0, **names
         )
         return self._generator.prepare(text, next(self._request_ids), secrets.randbits(64))
 
@@ -130,7 +130,7 @@ class LLM:
                     self._step()
                     is_finished = all(transcript.is_finished for transcript in transcripts)
                     if failures := [self._failures.pop(each) for each in self._failures.keys() & request_ids]:
-                        raise GenerationError(failures[0])
+                        raise failures[0]
                 yield
         finally:
             self._abandoned += request_ids  # Without the lock: the collector may close a stream during a step.
@@ -141,9 +141,9 @@ class LLM:
         try:
             for request_id, change in self._generator.step():
                 if isinstance(change, RequestFailed):
-                    self._failures[request_id] = change.message
+                    self._failures[request_id] = change.error
         except BaseException:  # Above all Ctrl-C, which leaves blocks in the prefix cache that were never filled.
-            self._failures |= dict.fromkeys(self._generator.reset(), "The step was interrupted.")
+            self._failures |= dict.fromkeys(self._generator.reset(), GenerationError("The step was interrupted."))
             raise
 
 

@@ -64,7 +64,7 @@ def run(engine, *requests):
 
 def submit_of(body, request_id=1, route="/invocations", headers=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return Submit(request_id, route, "", headers or {}, data, 1, "id", 2)
+    return Submit(request_id, route, "", headers or {}, data, 1, "id", 2000)
 
 
 def responses_of(frames):
@@ -77,7 +77,7 @@ def responses_of(frames):
 
 def respond(runner, settings, body, formatter=unformatted):
     """What the generation service would send."""
-    jobs = Jobs(Generator(runner), "tiny", settings, formatter)
+    jobs = Jobs(Generator(runner, settings), "tiny", settings, formatter)
     frames = jobs.start([jobs.parse(submit_of(body))])
     while not jobs.is_idle:
         frames += jobs.step()

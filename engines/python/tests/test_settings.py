@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from driving import settings_of
-from headrace.cli.launch import SERVER_DECLARATIONS
+from headrace.cli.ranking import SERVER_DECLARATIONS
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import DECLARATIONS, Setting, Settings

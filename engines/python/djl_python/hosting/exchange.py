@@ -17,7 +17,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects import kserve
 from headrace.dialects.call import Framing
 from headrace.dialects.ndlist import read_ndlist, write_ndlist
-from headrace.worker.frames import FromWorker, Submit
+from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
 from headrace.worker.reply import WORKER_LOST, Reply
 
 Frames = list[FromWorker]
@@ -33,6 +33,7 @@ class Exchange:
     def __init__(self, submit: Submit, handler: Handler) -> None:
         self.request_id = submit.request_id
         self.has_ended = False
+        self.changes_adapters = submit.route in ADAPTER_CALLS
         self._submit = submit
         self._handler = handler
         self._reply = Reply(submit.request_id)
@@ -41,6 +42,8 @@ class Exchange:
     def read(self) -> Input | Frames:
         """The handler's argument, or the frames that refuse the request."""
         handler, call = self._handler, self._submit.call(self._handler.seat.name)
+        if self.changes_adapters:
+            return self._read_adapter_call()
         try:
             inputs = input_of(call)
             if call.route == kserve.ROUTE:
@@ -68,6 +71,9 @@ class Exchange:
         try:
             status, reason, headers = _head(output)
             data = bytes(as_bytes(body_of(output) if body is None else body))
+            if self.changes_adapters:  # A function that returns None has succeeded.
+                message = _error_text(data, reason) if status >= 300 else "" if status == 204 else reason
+                return self._whole(status, {}, message.encode(errors="replace"))
             if self._reply.is_open:  # Only an error comes this way.
                 return (
                     self._reply.write(Framing.LINES.frame({"code": status, "error": _error_text(data, reason)}))
@@ -114,6 +120,14 @@ class Exchange:
         frames, self.has_ended = [] if self.has_ended else self._reply.end(), True
         self._reply.is_open = False
         return frames
+
+    def _read_adapter_call(self) -> Input | Frames:
+        name, inputs = self._submit.route, Input()
+        if not hasattr(self._handler.module, name):
+            return self._whole(424, {}, f"The entry point has no function `{name}`.".encode())
+        inputs.function_name = name
+        inputs.properties = {**self._submit.headers, **self._handler.shared, "handler": name}
+        return inputs
 
     def _whole(self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "") -> Frames:
         return [] if self.has_ended else self._reply.whole(status, headers, body, reason) + self.end()

@@ -8,15 +8,15 @@ from typing import Any
 from djl_python.outputs import as_bytes
 from djl_python.request_io import Sequence, TextGenerationOutput, TextInput, Token
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.call import Answer, Call, Framing
-from headrace.dialects.openai import finish_reason
+from headrace.dialects.call import Answer, Call, Framing, Times
+from headrace.dialects.openai import finish_reason, usage
 from headrace.text import decoder
 from headrace.text.transcript import Choice, Transcript
 
 Function = Callable[..., Any]
 
 
-class TokenAnswer:
+class TokenAnswer(Answer):
     """The contract of rolling batch: the formatter is called for each token, and what it returns is sent at once."""
 
     framing = Framing.UNSTATED
@@ -70,7 +70,7 @@ class TokenAnswer:
         return self._function(*(*arguments, given.request_id)[: self._num_arguments])
 
 
-class ResponseAnswer:
+class ResponseAnswer(Answer):
     """The contract of async mode: the formatter gets the whole response, or each event of a stream as `data: ...`."""
 
     def __init__(self, answer: Answer, call: Call, function: Function) -> None:
@@ -79,6 +79,12 @@ class ResponseAnswer:
         self._answer = answer
         self._call = call
         self._function = function
+
+    def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:
+        return self._answer.headers(transcript, times)
+
+    def error_event(self, body: dict[str, Any]) -> bytes:
+        return self._answer.error_event(body)
 
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         return self._events(self._answer.progress(choice, transcript), choice)
@@ -89,9 +95,7 @@ class ResponseAnswer:
             return self._events(data, transcript.choices[0])
         value, choice = json.loads(data), transcript.choices[0]
         if isinstance(value, dict) and "generated_text" in value:  # vLLM's object, which DJL would hand over.
-            prompt, answer = transcript.num_prompt_tokens, transcript.num_generated_tokens
-            usage = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
-            hidden = {"id": f"cmpl-{self._call.answer_id}", "model": self._call.model_name, "usage": usage}
+            hidden = {"id": f"cmpl-{self._call.answer_id}", "model": self._call.model_name, "usage": usage(transcript)}
             value = _Response(
                 value, hidden | _choices(value["generated_text"], choice) | {"created": self._call.created}
             )
@@ -100,7 +104,9 @@ class ResponseAnswer:
 
     def _events(self, data: bytes, choice: Choice) -> bytes:
         return b"".join(
-            self._event(line.removeprefix(b"data: ").decode(), choice) for line in data.split(b"\n") if line
+            line + b"\n" if line.startswith(b"event: ") else self._event(line.removeprefix(b"data: ").decode(), choice)
+            for line in data.split(b"\n")
+            if line
         )
 
     def _event(self, text: str, choice: Choice) -> bytes:

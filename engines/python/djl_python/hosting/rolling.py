@@ -53,6 +53,9 @@ class RollingService:
             if not isinstance(inputs := exchange.read(), Input):
                 yield inputs
                 continue
+            if exchange.changes_adapters:
+                yield exchange.answer(as_output(self._handler.call(inputs)))
+                continue
             inputs.content.add("seed", bytearray(str(submit.seed % 2**31), "ascii"))
             if self._speaks_envelopes:
                 self._stepped[exchange] = inputs

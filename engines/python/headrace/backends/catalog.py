@@ -14,6 +14,7 @@ class Backend:
     quantizes: bool = False
     shards: bool = False
     needs_pytorch: bool = True
+    stretches_positions: bool = False
     runs_encoders: bool = False  # As part of an encoder-decoder.
 
     @property
@@ -27,14 +28,23 @@ def other_python(settings: Settings) -> str | None:
     return None if named in ("python", "python3") else named
 
 
+def stretches_positions(settings: Settings) -> bool:
+    return bool(settings["option.rope_type"] or settings["option.rope_factor"])
+
+
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend("native.loader", quantizes=True, needs_pytorch=False),
-    "transformers": Backend("transformers.loader", shards=True, runs_encoders=True),
-    "accelerate": Backend("accelerate", runs_encoders=True),
+    "native": Backend("native.loader", quantizes=True, needs_pytorch=False, stretches_positions=True),
+    "transformers": Backend("transformers.loader", shards=True, runs_encoders=True, stretches_positions=True),
+    "accelerate": Backend("accelerate", runs_encoders=True, stretches_positions=True),
     "deepspeed": Backend(
-        "deepspeed", "deepspeed", "pip install 'headrace[deepspeed]'", shards=True, runs_encoders=True
+        "deepspeed",
+        "deepspeed",
+        "pip install 'headrace[deepspeed]'",
+        shards=True,
+        runs_encoders=True,
+        stretches_positions=True,
     ),
     "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
     "onnxruntime": Backend(

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from headrace.backends.catalog import BACKENDS, other_python
+from headrace.backends.catalog import BACKENDS, other_python, stretches_positions
 from headrace.backends.native.architecture import why_unsupported
 from headrace.backends.weights import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
@@ -23,6 +23,8 @@ def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
     name = name_backend(weights, settings, on_gpu=share.device != "cpu")
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
+    if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
+        raise settings.error("option.rope_factor", f"the {name} backend cannot stretch positions")
     log.info("Backend %s", name)
     return LoadPlan(str(weights), name, _quantizes(name, settings), share)
 

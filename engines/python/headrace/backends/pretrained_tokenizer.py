@@ -1,5 +1,6 @@
 """The Tokenizer of a model in Hugging Face's layout."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,7 +40,10 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
 
 def configured_template(settings: Settings) -> str | None:
     given: str | None = settings["option.chat_template"]
-    return Path(given).read_text(encoding="utf-8-sig") if given and "{" not in given else given
+    if not given or "{" in given:
+        return given
+    text = Path(given).read_text(encoding="utf-8-sig")
+    return json.loads(text).get("chat_template") if given.lower().endswith(".json") else text
 
 
 @contextmanager
@@ -65,6 +69,7 @@ class PretrainedTokenizer:
         special = (number for number, token in added.items() if getattr(token, "special", False))
         self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
         self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
         self._prefix = prefix
         self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
 

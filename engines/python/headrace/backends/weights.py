@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.contracts.errors import ConfigError
+from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
+
+MERGED = "merged"  # In an adapter's folder: its base model with it added.
 
 _MODEL_ID = "option.model_id"
 _FILE = "option.model_file"
 _NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # An image projector, or a later shard.
+_PYTORCH_FORMS = ("*.safetensors", "*_model*.bin")
 _ONNX_FOLDERS = ("", "onnx/", "deployment/")
 _ONNX_NAMES = ("model", "decoder_model_merged", "decoder_with_past_model", "model_quantized")
 
@@ -20,11 +24,18 @@ def find_weights(model_dir: Path | None, settings: Settings) -> Path:
     model_id = (settings[_MODEL_ID] or "").removeprefix("hf:")
     path = (model_dir or Path.cwd()) / Path(model_id).expanduser()
     if not path.exists():
-        path = _download(model_id, settings)
+        path = download(model_id, settings)
     if path.is_file():
         if path.suffix.lower() != ".gguf":
             raise settings.error(_MODEL_ID, "that is a file; name the model's directory, or a .gguf file")
         return path
+    if is_adapter(path):
+        if not (path / MERGED / "config.json").is_file():
+            ways = (
+                "name its base model and list it in option.lora_adapters, or run headrace download-weights --merge-lora"
+            )
+            raise ConfigError(f"{model_id or path}: this is an adapter, not a whole model: {ways}")
+        return path / MERGED
     if gguf := _find_gguf(path, settings):
         return gguf
     if (path / "deployment/config.json").is_file() and not (path / "config.json").exists():  # As SparseML exports.
@@ -34,7 +45,7 @@ def find_weights(model_dir: Path | None, settings: Settings) -> Path:
     if model_id:
         raise settings.error(_MODEL_ID, f"there is no config.json, .gguf or .onnx file in {path}")
     looked_for = f"config.json, model.py, a .gguf or .onnx file, and a serving.properties that sets {_MODEL_ID}"
-    raise ConfigError(f"{model_dir}: there is no model here: looked for {looked_for}")
+    raise NoModelError(f"{model_dir}: there is no model here: looked for {looked_for}")
 
 
 def find_onnx(folder: Path, settings: Settings) -> Path | None:
@@ -45,6 +56,11 @@ def find_onnx(folder: Path, settings: Settings) -> Path | None:
         return Path(found[0])
     usual = (folder / f"{place}{name}.onnx" for name in _ONNX_NAMES for place in _ONNX_FOLDERS)
     return next((each for each in usual if each.is_file()), None) or _only(_onnx_files(folder), settings)
+
+
+def is_adapter(folder: Path) -> bool:
+    has_own_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / "adapter_config.json").is_file() and not has_own_weights
 
 
 def is_onnx_only(weights: Path) -> bool:
@@ -84,24 +100,29 @@ def _only(files: list[Path], settings: Settings) -> Path | None:
     return next(iter(files), None)
 
 
-def _download(model_id: str, settings: Settings) -> Path:
+def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -> Path:
+    """Takes one form of the weights: a repository may have many."""
     from huggingface_hub import errors  # Slow to import, and local models do without.
 
     try:
-        return _fetch(model_id, settings)
+        return _fetch(model_id, settings, _PYTORCH_FORMS[:: -1 if prefers_pickles else 1])
     except errors.HFValidationError as error:
-        raise settings.error(_MODEL_ID, "there is no such folder, and it is not a Hub id") from error
+        raise NoModelError(str(settings.error(_MODEL_ID, "there is no such folder, and it is not a Hub id"))) from error
     except errors.RevisionNotFoundError as error:
         raise settings.error("option.revision", f"{model_id} has no such revision") from error
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
         what = f"it at option.revision={settings['option.revision']}" if settings["option.revision"] else "it"
         problem = f"there is no such folder, and the Hub did not supply {what} (a private model needs HF_TOKEN)"
-        raise settings.error(_MODEL_ID, f"{problem}: {cause}") from error
+        kind = (
+            NoModelError
+            if isinstance(error, errors.RepositoryNotFoundError | errors.LocalEntryNotFoundError)
+            else ConfigError
+        )
+        raise kind(str(settings.error(_MODEL_ID, f"{problem}: {cause}"))) from error
 
 
-def _fetch(model_id: str, settings: Settings) -> Path:
-    """Takes one form of the weights: a repository may have many."""
+def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
@@ -132,8 +153,8 @@ def _fetch(model_id: str, settings: Settings) -> Path:
         fetch_onnx()
         if _onnx_files(folder):
             return folder
-    for pattern in ("*.safetensors", "*pytorch_model*.bin"):
-        if _has_pytorch_weights(fetch(pattern)):
+    for pattern in forms:
+        if _has_pytorch_weights(fetch(pattern)) or (folder / "adapter_model.bin").exists():
             return folder
     fetch_onnx()
     if not _onnx_files(folder):

@@ -5,15 +5,20 @@ from typing import Annotated
 
 import typer
 
+from headrace.cli.download import download_weights
 from headrace.cli.serve import serve
+from headrace.cli.tgi import TgiCommand
+from headrace.cli.worker import worker
 
 _CONTEXT = {"help_option_names": ["-h", "--help"]}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, context_settings=_CONTEXT)
-app.command()(serve)
+app.command(cls=TgiCommand)(serve)
+app.command()(download_weights)
+app.command(cls=TgiCommand)(worker)
 
 djl_serving = typer.Typer(add_completion=False)
-djl_serving.command(context_settings=_CONTEXT)(serve)
+djl_serving.command(cls=TgiCommand, context_settings=_CONTEXT)(serve)
 
 
 def _print_version(is_asked: bool) -> None:

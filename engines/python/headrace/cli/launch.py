@@ -1,23 +1,21 @@
 """Merges the flags, the environment and config.properties into what the frontend starts from."""
 
-import json
 import os
 import re
 import sys
 from dataclasses import dataclass, replace
-from importlib.resources import files
 from pathlib import Path
 
-from headrace.cli import variables
+from headrace.cli import tgi, variables
 from headrace.cli.addresses import Address, Tls, read_address, read_tls
 from headrace.cli.model_list import ModelSource, read_model
+from headrace.cli.options import warn
+from headrace.cli.ranking import rank_settings, server_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
-from headrace.contracts.settings import DECLARATIONS, Declarations, Setting, Settings
+from headrace.contracts.settings import Setting, Settings
 from headrace.loading.memory import is_multi_model_endpoint
 from headrace.loading.sources import is_url
-
-SERVER_DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())
 
 _STATUS_KEYS = {
     "BAD_REQUEST": "bad_request_http_code",
@@ -44,6 +42,8 @@ class Launch:
     allows_remote_management: bool
     max_body_bytes: int
     request_id_header: str
+    api_key: str | None
+    cors_origins: list[str]
     cors_headers: dict[str, str]
     statuses: dict[str, int]
     fails_fast: bool
@@ -51,11 +51,30 @@ class Launch:
 
 
 def plan_launch(
-    arguments: list[str], flags: list[Setting], config_file: Path | None, host: str | None, port: int | None
+    arguments: list[str],
+    flags: list[Setting],
+    tgi_flags: tgi.Values,
+    config_file: Path | None,
+    host: str | None,
+    port: int | None,
 ) -> Launch:
     home = Path(os.environ.get("MODEL_SERVER_HOME", "")).absolute()
-    server, defaults, overrides = _rank_settings(_read_config(config_file, home), flags)
-    inference, management = _addresses(server, host, port)
+    config, tgi_variables = _read_config(config_file, home), tgi.read_variables()
+    is_djls = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
+        _choose_models(arguments, server_settings(config, flags, []), home)[1]
+    )
+    passed_over, tgi_variables = (tgi_variables, {}) if is_djls else ({}, tgi_variables)
+    tgi_model = tgi_flags.get("MODEL_ID") or (None if arguments else tgi_variables.get("MODEL_ID"))
+    if not tgi_model:
+        tgi_variables.pop("MAX_CONCURRENT_REQUESTS", None)  # DJL's meaning, the queue's size, remains.
+    ranked = rank_settings(config, flags, tgi_variables, tgi_flags)
+    server, defaults, overrides = ranked.server, ranked.defaults, ranked.overrides
+    if "API_KEY" in passed_over and not server["api_key"]:
+        warn("API_KEY is left to the models in the store. To protect the server, set SERVING_API_KEY.")
+    if tgi_model:
+        arguments = [tgi_model.value, *arguments]
+        defaults = [Setting("option.tgi_compat", "full", tgi_model.source), *defaults]
+    inference, management = _addresses(server, host, port, {**tgi_variables, **tgi_flags})
     secure = [each.host for each in (inference, management) if each and each.scheme == "https"]
     arguments, store = _choose_models(arguments, server, home)
     model_id = os.environ.get("OPTION_MODEL_ID", "").strip()
@@ -73,9 +92,9 @@ def plan_launch(
         allows_remote_management=server["allow_remote_management"],
         max_body_bytes=server["max_request_size"],
         request_id_header=server["request_id_header_key"],
-        cors_headers={
-            name: _header(server, name) for name in ("origin", "methods", "headers") if _header(server, name)
-        },
+        api_key=server["api_key"],
+        cors_origins=re.findall(r"[^, ]+", _header(server, "origin")),
+        cors_headers={name: _header(server, name) for name in ("methods", "headers") if _header(server, name)},
         statuses={name: _status(server, key) for name, key in _STATUS_KEYS.items()},
         fails_fast=server["fail_fast"],
         ignores_failed_models=server["health_check_override"],
@@ -88,28 +107,17 @@ def _read_config(named: Path | None, home: Path) -> list[Setting]:
     return read_properties(file) if file else []
 
 
-def _rank_settings(config: list[Setting], flags: list[Setting]) -> tuple[Settings, list[Setting], list[Setting]]:
-    """The server's, then those of every model that rank below its file, and above."""
-    is_servers, is_models = Settings(declarations=SERVER_DECLARATIONS).knows, Settings().knows
-    low, high = [*config, *variables.serving_variables()], [*variables.sagemaker_variables(), *flags]
-    general = [each for each in low if is_models(each.key.strip()) or each.key.startswith("option.")]
-    server = Settings([each for each in [*low, *high] if is_servers(each.key.strip())], SERVER_DECLARATIONS)
-    server.check()
-    for each in (each for each in low if each not in general):
-        for warning in Settings([each], SERVER_DECLARATIONS + DECLARATIONS).warnings():
-            if each in config or "Did you mean" in warning:  # Kubernetes sets SERVING_PORT and the like.
-                print(f"Warning: {warning}", file=sys.stderr)
-    defaults = [*variables.fallback_variables(), *general, *variables.option_variables()]
-    return server, defaults, [each for each in high if not is_servers(each.key)]
-
-
-def _addresses(server: Settings, host: str | None, port: int | None) -> tuple[Address, Address | None]:
+def _addresses(
+    server: Settings, host: str | None, port: int | None, tgis: tgi.Values
+) -> tuple[Address, Address | None]:
     """The second is None unless management has an address of its own."""
     stated = read_address(server, "inference_address")
-    if port is None and (text := os.environ.get("SAGEMAKER_BIND_TO_PORT", "").strip()):
-        if not text.isdecimal() or int(text) > 65535:
-            raise ConfigError(f"SAGEMAKER_BIND_TO_PORT={text}: expected a port")
-        port = int(text)
+    host = host or (tgis["HOSTNAME"].value if "HOSTNAME" in tgis else None)
+    for name in ("SAGEMAKER_BIND_TO_PORT", *({"PORT"} & tgis.keys())):
+        if port is None and (text := os.environ.get(name, "").strip()):
+            if not text.isdecimal() or int(text) > 65535:
+                raise ConfigError(f"{name}={text}: expected a port")
+            port = int(text)
     inference = stated
     if host or port is not None:
         base = Address("http", "127.0.0.1", 8080) if stated.scheme == "unix" else stated

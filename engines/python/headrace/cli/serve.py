@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from headrace.cli.launch import plan_launch
-from headrace.contracts.errors import ConfigError
+from headrace.cli.options import JsonOutput, LoggerLevel, Options, exiting_on_error, read_flags
 from headrace.contracts.settings import Setting
 
 _JAR = Path(__file__).parent.parent / "headrace.jar"
@@ -24,6 +24,7 @@ _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
 
 def serve(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         typer.Argument(metavar="[MODEL]...", help="A model directory, an archive, a URL or a Hugging Face Hub id."),
@@ -43,29 +44,25 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="The port. 0 takes any free one.", show_default="8080")
+        int | None,
+        typer.Option("--port", "-p", min=0, max=65535, help="The port. 0 takes any free one.", show_default="8080"),
     ] = None,
-    options: Annotated[
-        list[str] | None,
-        typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a key of the server, or of every model."),
-    ] = None,
+    options: Options = None,
+    logger_level: LoggerLevel = None,
+    json_output: JsonOutput = False,
     install: Annotated[list[str] | None, typer.Option("--install", "-i", hidden=True)] = None,
 ) -> None:
-    """Serve models over HTTP."""
+    """Serve models over HTTP. The flags of TGI's launcher, such as --model-id, work too."""
     if install:
         raise typer.BadParameter("engines that run inside DJL's JVM are not supported", param_hint="-i")
     flags = [Setting("model_store", os.path.abspath(model_store), "command line")] if model_store else []  # noqa: PTH100
-    for option in options or []:
-        key, equals, value = option.partition("=")
-        if not equals:
-            raise typer.BadParameter(f"expected KEY=VALUE, got {option!r}", param_hint="-o")
-        flags.append(Setting(key.strip(), value, "command line"))
+    flags += read_flags(options, logger_level, json_output)
     if not _JAR.exists():
         sys.exit("Headrace was installed without its frontend. Install it again without HEADRACE_SKIP_FRONTEND.")
-    try:
-        _become_frontend(plan_launch([*(named_models or []), *(models or [])], flags, config_file, host, port))
-    except ConfigError as error:
-        sys.exit(f"Error: {error}")
+    with exiting_on_error():
+        _become_frontend(
+            plan_launch([*(named_models or []), *(models or [])], flags, context.obj, config_file, host, port)
+        )
 
 
 def _become_frontend(launch: Any) -> NoReturn:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
+
 
 class Finish(StrEnum):
     LENGTH = "length"
@@ -12,11 +14,12 @@ class Finish(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
-    """A token with its log-probability under the model, before any bias, penalty or filter."""
+    """A token with its log-probability: under the model, unless the request `scores_as_sampled`."""
 
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()  # Best first.
+    rank: int | None = None  # Of a prompt's token, from 1.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,11 @@ class RequestFailed:
 
     request_id: int
     message: str
+    field: str | None = None  # The one at fault, if the request is.
+
+    @property
+    def error(self) -> HeadraceError:
+        return InvalidRequestError(self.message, self.field) if self.field else GenerationError(self.message)
 
 
 Event = PromptRead | TokenSampled | RequestFailed

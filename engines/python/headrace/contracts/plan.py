@@ -22,6 +22,7 @@ class ModelPlan:
     memory_bytes: int  # Available before any of them started.
     num_models: int  # On this server.
     num_ranks: int | None  # The processes of one worker, if the model is written or sharded for ranks.
+    worker_address: str | None = None  # If so, the worker there has loaded it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,7 @@ class PoolPlan:
     min_workers: int  # These two are for each device.
     max_workers: int
     queue_size: int
+    max_requests: int | None  # Queued and running.
     batch_size: int
     batch_delay_millis: int
     idle_seconds: int
@@ -41,6 +43,9 @@ class PoolPlan:
     load_seconds: int
     retry_threshold: int
     served_name: str | None
+    adapters: dict[str, str] | None  # Their folders, by name. None if the model takes none.
+    speaks_tgi: bool  # On /invocations.
+    info: dict[str, str | int | None]  # For TGI's /info.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,13 @@
 """What a backend gives the engine: something that turns a batch of tokens into logits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.contracts.adapter import Adapter
 from headrace.contracts.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
@@ -24,6 +25,7 @@ class Chunk:
     block_ids: Sequence[int]
     num_logits: int  # Logits are wanted for this many of the last tokens.
     source: Sequence[int] = ()  # What the encoder reads, if the model has one.
+    adapter: Adapter | None = None  # Only for a Runner that is Adaptable.
 
     @property
     def end(self) -> int:
@@ -83,10 +85,10 @@ def bounded_batches(batch: Sequence[Chunk], max_rows: int = MAX_LOGIT_ROWS) -> I
     for chunk in batch:
         while (surplus := chunk.num_logits - room) > 0:
             if length := len(chunk.token_ids) - surplus:
-                part.append(Chunk(chunk.token_ids[:length], chunk.start, chunk.block_ids, room))
+                part.append(replace(chunk, token_ids=chunk.token_ids[:length], num_logits=room))
             yield part
             part, room = [], max_rows
-            chunk = Chunk(chunk.token_ids[length:], chunk.start + length, chunk.block_ids, surplus)
+            chunk = replace(chunk, token_ids=chunk.token_ids[length:], start=chunk.start + length, num_logits=surplus)
         part.append(chunk)
         room -= chunk.num_logits
     yield part

@@ -115,6 +115,10 @@ class Settings:
             if not re.fullmatch(r"[\w*;,. -]+", word):
                 raise self.error(key, "expected a plain word")
             return word
+        if kind == "number":
+            if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", word):
+                raise self.error(key, "expected a number such as 0.5")
+            return float(word)
         if kind in ("count", "amount"):
             least = int(kind == "count")
             if not re.fullmatch(r"0*[0-9]{1,9}", word) or int(word) < least:

@@ -1,15 +1,16 @@
 """What a backend's tokenizer must do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 Message = Mapping[str, Any]
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     end_token_ids: frozenset[int]
     special_token_ids: frozenset[int]
     max_token_chars: int
+    chat_template: str  # Its source. Empty if there is none.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 

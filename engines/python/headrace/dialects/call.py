@@ -1,10 +1,11 @@
 """What a dialect is given, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -70,16 +71,38 @@ class Framing(Enum):
         return b"data: " + data + b"\n\n" if self is Framing.EVENTS else data + b"\n"
 
 
-class Answer(Protocol):
-    """One parsed request. It keeps no state: its bytes follow from the transcript."""
+def named_event(kind: str, /, **fields: Any) -> bytes:
+    """A server-sent event whose name is also its `type`."""
+    return f"event: {kind}\n".encode() + Framing.EVENTS.frame({"type": kind, **fields})
+
+
+@dataclass(frozen=True, slots=True)
+class Times:
+    """Seconds so far."""
+
+    validation: float
+    queue: float  # In the frontend.
+    inference: float
+
+
+class Answer(ABC):
+    """One parsed request. Its bytes follow from the call and the engine's events alone."""
 
     request: TextRequest
     framing: Framing
 
+    def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:
+        """Asked for when the first bytes are ready."""
+        return self.framing.headers
+
+    def error_event(self, body: dict[str, Any]) -> bytes:
+        """What ends a stream that has failed."""
+        return self.framing.frame(body)
+
+    @abstractmethod
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:
         """What to stream after each event. The choice has no pieces yet at its first. Unused under Framing.JSON."""
-        ...
 
+    @abstractmethod
     def ending(self, transcript: Transcript) -> bytes:
         """The rest of the body, once every choice has finished."""
-        ...

@@ -34,7 +34,7 @@ class _Input(_Output, kw_only=True):
     data: list[Any] | None = None
 
 
-class _Body(Struct):
+class Body(Struct):
     inputs: Annotated[list[_Input], Meta(min_length=1)]
     outputs: list[_Output] = []
     parameters: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class Inference:
     def __init__(self, call: Call, model_version: str | None) -> None:
         stated = call.header(_JSON_LENGTH)
         length = int(stated) if stated.isdecimal() and len(stated) < 10 else len(call.body)
-        self._body = read_fields(read_object(call.body[:length]), _Body)
+        self._body = read_fields(read_object(call.body[:length]), Body)
         binary = io.BytesIO(call.body[length:])
         self.inputs = [_read_tensor(each, binary) for each in self._body.inputs]
         self.input_names = [each.name for each in self._body.inputs]

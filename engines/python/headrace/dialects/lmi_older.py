@@ -25,7 +25,7 @@ _TEXT_KEYS = {
 
 def answer_in_expected_form(call: Call, settings: Settings) -> Answer:
     """A model's settings show which of DJL's forms its clients were written for."""
-    if asks_for_rolling_batch(settings) or settings["option.async_mode"] or settings["option.tgi_compat"]:
+    if asks_for_rolling_batch(settings) or settings["option.async_mode"] or settings["option.tgi_compat"] != "false":
         return LmiAnswer(call, settings)
     if settings["option.enable_streaming"] != "false":
         return _StepLines(call, settings)
@@ -67,24 +67,24 @@ class _PipelineList(LmiAnswer):
     def ending(self, transcript: Transcript) -> bytes:
         if self.framing is not Framing.JSON:
             return b""
-        rows = [[self._item(each) for each in self._shown(samples)] for samples in transcript.by_prompt()]
+        rows = [[self._item(each, transcript) for each in self._shown(samples)] for samples in transcript.by_prompt()]
         is_nested = isinstance(self._inputs, list) and self._fields.n > 1
         return self.framing.frame(rows if is_nested else [item for row in rows for item in row])
 
     def _shown(self, samples: list[Choice]) -> list[Choice]:
         return sorted(samples, key=lambda each: -each.mean_logprob)[: self._fields.n]
 
-    def _item(self, choice: Choice) -> dict[str, Any]:
+    def _item(self, choice: Choice, transcript: Transcript) -> dict[str, Any]:
         echoes = choice.continues_prompt if self._fields.return_full_text is None else self._fields.return_full_text
         item: dict[str, Any] = {self._key: (choice.prompt.text if echoes else "") + choice.text}
-        return item | {"details": self._details(choice)} if self._fields.details else item
+        return item | {"details": self._details(choice, transcript)} if self._fields.details else item
 
 
 class _TextToText(_PipelineList):
     DEFAULTS = Defaults(max_tokens=256, sampling_names=())  # Such models end their answers themselves.
 
 
-class _StepLines:
+class _StepLines(Answer):
     framing = Framing.LINES
 
     def __init__(self, call: Call, settings: Settings) -> None:

@@ -6,17 +6,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Count, Parameters, Samples, Stops
+from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Count, Parameters, Samples, Stops, listed
 from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 
 _UNSUPPORTED = {
     **UNSUPPORTED,
-    **dict.fromkeys(("truncate", "forced_bos_token_id"), ()),
-    **dict.fromkeys(("bad_sequences", "bad_words_ids"), ([],)),
-    **dict.fromkeys(("adapters", "adapter_id"), ("", [])),
-    **dict.fromkeys(("num_beams", "beam_size", "beam_width"), (1,)),
+    **dict.fromkeys(("forced_bos_token_id", "prompt_logprobs"), ()),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("logprobs", "penalty_alpha"), (0,)),
-    "watermark": (False,),
 }
 _SYNONYMS = {
     "max_tokens": "max_new_tokens",
@@ -25,6 +22,7 @@ _SYNONYMS = {
     "num_return_sequences": "n",
     "manual_seed": "seed",
     "random_seed": "seed",
+    "bad_sequences": "bad_words",
     "max_seq_len": "max_length",
     "stop_strings": "stop_sequences",
 }
@@ -38,10 +36,11 @@ class Defaults:
     sampling_names: tuple[str, ...]  # Without `do_sample`, a request samples if it gives one of these.
 
 
-class _Body(Struct):
+class Body(Struct):
     inputs: str | list[str]
     parameters: dict[str, Any] = {}
     stream: bool = False
+    adapters: str | list[str | None] = []
 
 
 class LmiParameters(Parameters):
@@ -66,14 +65,14 @@ _PARAMETER_NAMES = [name for name in (*LmiParameters.__struct_fields__, *_SYNONY
 
 class LmiRequest:
     def __init__(self, body: Mapping[str, Any], defaults: Defaults, stops: Sequence[str] = ()) -> None:
-        given = read_fields(body, _Body)
+        given = read_fields(body, Body)
         refuse_unsupported({**body, **given.parameters}, _UNSUPPORTED)
         refuse_misplaced(body, _PARAMETER_NAMES, "put it inside `parameters`")
         self.inputs = given.inputs
         self.parameters = fields = _read_parameters(given.parameters, defaults, stops)
         fields.stream |= given.stream
         self.text = fields.text_request(
-            _listed(given.inputs),
+            listed(given.inputs),
             prompt_field="inputs",
             max_tokens_field="max_new_tokens",
             max_tokens=fields.max_new_tokens,
@@ -91,10 +90,6 @@ def _read_parameters(parameters: dict[str, Any], defaults: Defaults, stops: Sequ
     fields = read_fields(given, LmiParameters)
     if not (given.keys() & defaults.sampling_names if fields.do_sample is None else fields.do_sample):
         fields.temperature = 0.0
-    fields.stop = [*_listed(fields.stop), *_listed(fields.stop_sequences), *stops]
-    fields.stop_token_ids += _listed(fields.eos_token_id)
+    fields.stop = [*listed(fields.stop), *listed(fields.stop_sequences), *stops]
+    fields.stop_token_ids += listed(fields.eos_token_id)
     return fields
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -13,7 +13,7 @@ from headrace.dialects.openai_text import read_prompts
 from headrace.dialects.parsing import read_fields
 
 
-class _Fields(Struct):
+class Fields(Struct):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
@@ -21,7 +21,7 @@ class _Fields(Struct):
 
 class Embeddings:
     def __init__(self, call: Call) -> None:
-        self._fields = read_fields(call.fields, _Fields)
+        self._fields = read_fields(call.fields, Fields)
         self._model_name = call.model_name
         self.inputs = read_prompts(self._fields.input, "input")
 

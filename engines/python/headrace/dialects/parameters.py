@@ -2,47 +2,53 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.request import Sampling
+from headrace.dialects.formats import Formats
 from headrace.dialects.parsing import quote
-from headrace.text.request import Prompt, TextRequest
+from headrace.text.request import Constraint, Prompt, TextRequest, Truncation
+
+MAX_SAMPLES, MAX_ALTERNATIVES, MAX_STOPS = 128, 20, 64
 
 Count = Annotated[int, Meta(ge=0)]
-Samples = Annotated[int, Meta(ge=1, le=128)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Positive = Annotated[int, Meta(ge=1)]
+Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Temperature = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Factor = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 _Stop = Annotated[str, Meta(max_length=1024)]
-Stops = _Stop | Annotated[list[_Stop], Meta(max_length=64)]
+Stops = _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
+BadWords = Annotated[list[_Stop], Meta(max_length=256)]
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("use_beam_search", "return_token_ids", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("grammar", "json_schema", "truncate_prompt_tokens", "prompt_logprobs", "cache_salt"), ()),
-    **dict.fromkeys(("allowed_token_ids", "bad_words"), ([],)),
-    "response_format": ({"type": "text"},),
-    "length_penalty": (1,),
-    "priority": (0,),
+    **dict.fromkeys(("num_beams", "beam_size", "beam_width", "length_penalty"), (1,)),
+    "use_beam_search": (False,),
 }
 """Parameters that other servers know, each with the values that ask for nothing."""
 
 
-class Parameters(Struct, kw_only=True):
+class Parameters(Formats, kw_only=True):
     temperature: Temperature = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     top_p: _Share = 1.0
     min_p: _Share = 0.0
     typical_p: _Share = 1.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=sys.float_info.max)] = 1.0
+    repetition_penalty: _Factor = 1.0
+    repeat_penalty: _Factor | None = None  # llama.cpp's name for it.
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: dict[Any, Annotated[float, Meta(ge=-100, le=100)]] = {}
     no_repeat_ngram_size: Count = 0
+    bad_words: BadWords = []
+    bad_words_ids: Annotated[list[Annotated[list[int], Meta(max_length=1024)]], Meta(max_length=256)] = []
+    allowed_token_ids: list[int] = []
+    watermark: bool = False
     seed: int | None = None
     stop: Stops = []
     stop_token_ids: list[int] = []
@@ -51,15 +57,25 @@ class Parameters(Struct, kw_only=True):
     ignore_eos: bool = False
     add_special_tokens: bool | None = None
     skip_special_tokens: bool = True
+    truncate: Positive | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: int = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
-    def text_request(self, prompts: Sequence[Prompt], **rest: Any) -> TextRequest:
+    def text_request(self, prompts: Sequence[Prompt], constraint: Constraint | None = None, **rest: Any) -> TextRequest:
         """`rest` gives the fields of TextRequest that dialects spell differently."""
+        own = self.constraint()
+        if own and constraint:
+            raise InvalidRequestError(f"`{constraint.field}` and `{own.field}` both constrain the answer.", own.field)
         sampling = Sampling(
             logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
+            banned_runs=self.bad_words_ids,
+            allowed_token_ids=self.allowed_token_ids,
             temperature=self.temperature,
             top_k=self.top_k if self.top_k > 0 else None,
             top_p=self.top_p,
@@ -68,17 +84,33 @@ class Parameters(Struct, kw_only=True):
         )
         return TextRequest(
             prompts,
+            truncation=self._truncation(),
             sampling=sampling,
+            has_watermark=self.watermark,
+            bad_words=self.bad_words,
+            constraint=constraint or own,
             seed=None if self.seed in (None, -1) else self.seed % 2**64,  # -1 is llama.cpp's word for "random".
             min_tokens=self.min_tokens,
             ignores_eos=self.ignore_eos,
-            stop_strings=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop_strings=listed(self.stop),
             stop_token_ids=self.stop_token_ids,
             keeps_stop=self.include_stop_str_in_output,
             adds_special_tokens=self.add_special_tokens,
             skips_special_tokens=self.skip_special_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
             **rest,
         )
+
+    def _truncation(self) -> Truncation | None:
+        name = "truncate" if self.truncate else "truncate_prompt_tokens"
+        if (count := getattr(self, name)) == 0:
+            raise InvalidRequestError(f"`{name}` must be 1 or more, or -1 for as many as fit.", name)
+        return None if count is None else Truncation(None if count < 0 else count, name, self.truncation_side == "left")
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _token_id(key: Any) -> int:

@@ -1,22 +1,25 @@
-"""Picks the dialect that a call speaks."""
+"""Picks the dialect that a call speaks, and the adapters that it names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
+
+from msgspec import Struct
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
+from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
-from headrace.dialects import kserve, lmi, lmi_older, openai
+from headrace.dialects import anthropic, kserve, lmi, lmi_older, openai, tgi, tokenizing
 from headrace.dialects.call import Answer, Call
 from headrace.dialects.openai_chat import ChatAnswer
 from headrace.dialects.openai_text import TextAnswer
+from headrace.dialects.parameters import listed
+from headrace.dialects.parsing import read_fields
+from headrace.dialects.responses import ResponsesAnswer
 
-
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    parse: Callable[[Call, Settings], Answer]
-    describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
+ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"  # The frontend sets it too, if `model` names an adapter.
 
 
 def _refuse(call: Call, settings: Settings) -> Answer:
@@ -25,22 +28,54 @@ def _refuse(call: Call, settings: Settings) -> Answer:
     )
 
 
-_LMI = Dialect(lmi_older.answer_in_expected_form, lmi.describe_error)
-_TEXT = Dialect(TextAnswer, openai.describe_error)
-_CHAT = Dialect(ChatAnswer, openai.describe_error)
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
+    parse: Callable[[Call, Settings], Answer] = _refuse
+    look_up: Callable[[Call, Runner], Any] | None = None  # The whole answer, for a route that generates nothing.
+
+
+class _Adapters(Struct):
+    adapters: str | list[str | None] = []
+    adapter_id: str = ""
+
+
+_LMI = Dialect(lmi.describe_error, lmi_older.answer_in_expected_form)
+_TGI = Dialect(tgi.describe_error, tgi.TgiAnswer)
+_TEXT = Dialect(openai.describe_error, TextAnswer)
+_CHAT = Dialect(openai.describe_error, ChatAnswer)
 _BY_ROUTE = {
+    **dict.fromkeys(("/", "/generate", "/generate_stream"), _TGI),
+    "/tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize),
+    "/chat_tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize_chat),
     "/v1/completions": _TEXT,
     "/v1/chat/completions": _CHAT,
-    "/v1/embeddings": Dialect(_refuse, openai.describe_error),
-    kserve.ROUTE: Dialect(_refuse, kserve.describe_error),
+    "/v1/responses": Dialect(openai.describe_error, ResponsesAnswer),
+    "/v1/embeddings": Dialect(openai.describe_error),
+    "/v1/messages": Dialect(anthropic.describe_error, anthropic.AnthropicAnswer),
+    "/v1/messages/count_tokens": Dialect(anthropic.describe_error, look_up=tokenizing.count_tokens),
+    kserve.ROUTE: Dialect(kserve.describe_error),
 }
 _BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
 
 
-def dialect_of(call: Call) -> Dialect:
-    """SageMaker has only /invocations, so outside /v1 the body decides."""
+def dialect_of(call: Call, settings: Settings | None = None) -> Dialect:
+    """SageMaker has only /invocations, so there the body decides. Only a setting can say whose `inputs` are meant."""
     if call.route in _BY_ROUTE:
         return _BY_ROUTE[call.route]
+    default = _TGI if settings and settings["option.tgi_compat"] == "full" else _LMI
     with suppress(InvalidRequestError):
-        return next((dialect for key, dialect in _BY_KEY.items() if call.fields.get(key) is not None), _LMI)
-    return _LMI
+        return next((dialect for key, dialect in _BY_KEY.items() if call.fields.get(key) is not None), default)
+    return default
+
+
+def adapters_of(call: Call, known: Container[str]) -> list[str]:
+    if named := call.header(ADAPTER_HEADER) or dict(parse_qsl(call.query)).get("adapter"):
+        return [named]
+    nested = call.fields.get("parameters")
+    for fields in (call.fields, nested if isinstance(nested, dict) else {}):
+        given = read_fields(fields, _Adapters)
+        if names := given.adapters or given.adapter_id:
+            return ["" if each in (None, "__base_model__") else each for each in listed(names)]
+    # The frontend cannot tell this for a request that came before the model's files were read.
+    return [model] if isinstance(model := call.fields.get("model"), str) and model in known else []

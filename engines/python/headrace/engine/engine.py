@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from headrace.contracts.errors import GenerationError
+from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PromptRead, RequestFailed, TokenSampled
 from headrace.contracts.request import Request
 from headrace.contracts.runner import Logits, Runner
@@ -60,6 +60,8 @@ class Engine:
         plan = self._scheduler.plan()
         if not plan:
             return []
+        # One adapter's rows share its weights if they are together. Chunks that share blocks keep their order.
+        plan.sort(key=lambda each: each[0].adapter.key if each[0].adapter else b"")
         rows = chain.from_iterable(self._runner.run([chunk for _, chunk in plan]))
         wanted = [sequence for sequence, chunk in plan for _ in range(chunk.num_logits)]
         events: list[Event] = []
@@ -84,8 +86,8 @@ class Engine:
                 token = self._sampler.sample(logits, sequence)
                 finish = sequence.append(token.id)
                 yield TokenSampled(request.id, sequence.choice, token, finish)
-        except GenerationError as error:
+        except HeadraceError as error:
             self.retire(request.id)
-            yield RequestFailed(request.id, str(error))
+            yield RequestFailed(request.id, str(error), getattr(error, "field", None))
         if finish:
             self.retire(request.id, sequence.choice)

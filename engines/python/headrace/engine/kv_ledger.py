@@ -65,4 +65,4 @@ class KvLedger:
     def _next_key(self, sequence: Sequence, keys: list[bytes]) -> bytes:
         start = len(keys) * self._block_size
         tokens = array("i", sequence.token_ids[start : start + self._block_size])
-        return hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest()
+        return hashlib.sha256((keys[-1] if keys else sequence.root_key) + tokens.tobytes()).digest()

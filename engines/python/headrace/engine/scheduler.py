@@ -1,5 +1,6 @@
 """Plans each step within one token budget."""
 
+from bisect import insort
 from collections import Counter, deque
 
 from headrace.contracts.runner import Capabilities, Chunk
@@ -10,15 +11,15 @@ Plan = list[tuple[Sequence, Chunk]]
 
 
 class Scheduler:
-    """First come, first served, except that a request with many choices cannot keep another out of the batch.
+    """By priority and then by age, except that a request with many choices cannot keep its equals out of the batch.
 
-    When blocks run out the newest sequence gives way, to be computed again later.
+    When blocks run out the last sequence in that order gives way, to be computed again later.
     """
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.ledger = KvLedger(capabilities)
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
+        self.running: list[Sequence] = []  # In that order.
         self.num_preemptions = 0
         self._capabilities = capabilities
 
@@ -43,7 +44,9 @@ class Scheduler:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
             seats = self._seats()
             greediest = max(reversed(self.running), key=lambda each: seats[each.request.id])
-            if seats[greediest.request.id] > 1 and not seats[self._next_waiting().request.id]:
+            newcomer = self._next_waiting()
+            is_due = not seats[newcomer.request.id] and _priority(newcomer) <= _priority(greediest)
+            if is_due and seats[greediest.request.id] > 1:
                 self._preempt(greediest)
         for sequence in self.running:  # Only the end of the list is removed, so the iteration stays sound.
             while not self.ledger.grow(sequence):
@@ -61,12 +64,12 @@ class Scheduler:
 
     def _next_waiting(self) -> Sequence:
         seats = self._seats()
-        return min(self.waiting, key=lambda each: seats[each.request.id])
+        return min(self.waiting, key=lambda each: (_priority(each), seats[each.request.id]))
 
     def _plan_prompts(self, budget: int) -> Plan:
         plan: Plan = []
         reading = deque(sequence for sequence in self.running if not sequence.is_decoding)
-        while budget > 0 and (reading or self._admit(reading)):
+        while budget > 0 and (self._admit(reading) or reading):
             sequence = reading.popleft()
             length = sequence.num_pending_tokens
             if self._capabilities.splits_prompts:
@@ -80,15 +83,17 @@ class Scheduler:
     def _admit(self, reading: deque[Sequence]) -> bool:
         if not self.waiting or len(self.running) == self._capabilities.max_sequences:
             return False
+        sequence = self._next_waiting()
+        if reading and _priority(reading[0]) <= _priority(sequence):
+            return False
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
-        sequence = self._next_waiting()
         if not self.ledger.admit(sequence, num_spare_blocks=1 if grows else 0):
             return False
         self.waiting.remove(sequence)
         sequence.num_cached_tokens = sequence.num_computed_tokens
-        self.running.append(sequence)
-        reading.append(sequence)
+        insort(self.running, sequence, key=_priority)
+        reading.appendleft(sequence)
         return True
 
     def _advance(self, sequence: Sequence, length: int) -> tuple[Sequence, Chunk]:
@@ -96,4 +101,9 @@ class Scheduler:
         num_logits = max(0, end - max(start, sequence.first_logit_position))
         sequence.num_computed_tokens = end
         self.ledger.publish(sequence)  # Now, so that the other samples of a prompt share it within this very step.
-        return sequence, Chunk(sequence.token_ids[start:end], start, sequence.block_ids, num_logits, sequence.source)
+        token_ids = sequence.token_ids[start:end]
+        return sequence, Chunk(token_ids, start, sequence.block_ids, num_logits, sequence.source, sequence.adapter)
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority

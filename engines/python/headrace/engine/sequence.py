@@ -1,23 +1,24 @@
 """The state of one choice of a request, inside the engine."""
 
+import hashlib
 from collections import Counter
+from functools import cached_property
 
 from headrace.contracts.events import Finish, ScoredToken
-from headrace.contracts.request import Request
-
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # So that the samples under one seed are unlike those under the next.
+from headrace.contracts.request import Grammar, Request
 
 
 class Sequence:
     """A count of tokens known and a count computed. Each step closes some of the gap."""
 
     def __init__(self, request: Request, choice: int) -> None:
-        prompt_number, sample_number = divmod(choice, request.num_samples)
+        prompt_number = choice // request.num_samples
         self.request = request
         self.choice = choice
-        self.seed = (request.seed + sample_number * _SEED_STRIDE) % 2**64
+        self.seed = request.seed_of(choice)
         self.prompt = request.prompts[prompt_number]
         self.source = request.sources[prompt_number] if request.sources else ()
+        self.adapter = request.adapters[prompt_number] if request.adapters else None
         self.max_tokens = request.max_tokens[prompt_number]
         self.token_ids = list(self.prompt)
         self.output_counts: Counter[int] = Counter()
@@ -26,6 +27,16 @@ class Sequence:
         self.num_cached_tokens = 0
         self.block_ids: list[int] = []
         self.block_keys: list[bytes] = []  # Of the full blocks that the prefix cache knows.
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        """Copied at first use, so that a request with many choices does not stall one step."""
+        return self.request.grammar and self.request.grammar.copy()
+
+    @cached_property
+    def root_key(self) -> bytes:
+        """Everything but the tokens that decides whether cached blocks may be shared."""
+        return hashlib.sha256(repr((self.adapter and self.adapter.key, self.request.cache_salt)).encode()).digest()
 
     @property
     def num_pending_tokens(self) -> int:
@@ -51,4 +62,6 @@ class Sequence:
         self.output_counts[token_id] += 1
         if token_id in self.request.end_token_ids:
             return Finish.END_TOKEN
+        if self.grammar:
+            self.grammar.advance(token_id)
         return Finish.LENGTH if self.num_output_tokens == self.max_tokens else None

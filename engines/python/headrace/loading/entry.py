@@ -27,6 +27,7 @@ _BUILT_IN = (
 class Entry:
     target: Path | str  # A file, or a module's name.
     handles: bool  # If not, only its formatters count.
+    takes_adapters: bool = False  # A handler that defines `register_adapter`.
 
 
 def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
@@ -57,7 +58,7 @@ def _file_entry(file: Path, settings: Settings) -> Entry:
     handles = name in names or ("*" in names and b"_formatter" not in source)
     if not handles and b"_formatter" not in source:
         raise ConfigError(f"{file}: it has no function `{name}`, and no input or output formatter")
-    return Entry(file, handles)
+    return Entry(file, handles, "register_adapter" in names)
 
 
 def _names_bound(node: ast.AST) -> Iterator[str]:

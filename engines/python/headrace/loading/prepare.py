@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from headrace.backends.weights import find_weights
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.lmi import FRAMINGS
+from headrace.loading.adapters import find_adapters
 from headrace.loading.devices import choose_devices, count_gpus
 from headrace.loading.entry import find_entry
+from headrace.loading.info import describe_model
 from headrace.loading.interpreter import find_interpreter
 from headrace.loading.model_files import open_model
 from headrace.loading.parallel import backends_ranks, handlers_ranks
@@ -27,6 +30,9 @@ def prepare(
     source: str, defaults: Sequence[Setting], overrides: Sequence[Setting], num_models: int
 ) -> tuple[ModelPlan, PoolPlan]:
     model_dir, settings = open_model(source, defaults, overrides)
+    if address := settings["option.worker_address"]:
+        return _plan_attached(address, model_dir, settings, num_models)
+    named_id = settings["option.model_id"]
     if is_url(entry_point := settings["option.entryPoint"] or ""):
         settings = settings.with_value("option.entryPoint", str(fetch(entry_point)))
     entry = find_entry(model_dir, settings)
@@ -43,9 +49,21 @@ def prepare(
     if not entry and model_dir and (model_dir / "requirements.txt").exists():
         paths += interpreter.package_folders  # Pins that were made for DJL's handlers would break ours.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    pool = _pool(settings.on(devices[0].kind), python_for(model_dir, interpreter), environment, devices)
+    adapters = find_adapters(model_dir, settings, entry)
+    python = python_for(model_dir, interpreter)
+    pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, named_id)
     folder = str(model_dir) if model_dir else None
     return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
+
+
+def _plan_attached(
+    address: str, model_dir: Path | None, settings: Settings, num_models: int
+) -> tuple[ModelPlan, PoolPlan]:
+    path = (model_dir or Path.cwd()) / Path(address.removeprefix("unix:")).expanduser()
+    adapters = find_adapters(model_dir, settings, find_entry(model_dir, settings))
+    settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
+    pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
+    return ModelPlan(None, [], 0, num_models, None, str(path)), pool
 
 
 def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:
@@ -73,7 +91,14 @@ def _environment(settings: Settings) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
-def _pool(settings: Settings, python: str, environment: dict[str, str], devices: list[Device]) -> PoolPlan:
+def _pool(
+    settings: Settings,
+    python: str,
+    environment: dict[str, str],
+    devices: list[Device],
+    adapters: dict[str, str] | None,
+    named_id: str | None,
+) -> PoolPlan:
     min_workers = settings["minWorkers"]
     max_workers = settings["maxWorkers"] or max(1, min_workers)
     if max_workers < min_workers:
@@ -85,6 +110,7 @@ def _pool(settings: Settings, python: str, environment: dict[str, str], devices:
         min_workers=min_workers,
         max_workers=max_workers,
         queue_size=settings["job_queue_size"],
+        max_requests=settings["max_concurrent_requests"],
         batch_size=settings["batch_size"],
         batch_delay_millis=settings["max_batch_delay"],
         idle_seconds=settings["max_idle_time"],
@@ -92,4 +118,7 @@ def _pool(settings: Settings, python: str, environment: dict[str, str], devices:
         load_seconds=settings["option.model_loading_timeout"],
         retry_threshold=settings["retry_threshold"],
         served_name=settings["option.served_model_name"],
+        adapters=adapters,
+        speaks_tgi=settings["option.tgi_compat"] == "full",
+        info=describe_model(named_id, settings, devices[0]),
     )

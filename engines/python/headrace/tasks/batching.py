@@ -56,7 +56,7 @@ def run_batch(task: Task, works: dict[int, Work]) -> dict[int, Any]:
 
 def read_inputs(call: Call) -> tuple[Any, dict[str, Any]]:
     """The `inputs` and `parameters` of DJL's pipeline schema. Without the first, the whole body is the input."""
-    if call.route.startswith(("/v1/", "/v2/")):
+    if call.route not in ("/invocations", "/predictions", "/"):
         raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")
     payload = read_payload(call.body, call.header("content-type"))
     if not isinstance(payload, dict):

@@ -6,11 +6,13 @@ from contextlib import suppress
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat
+from headrace.text.tool_prompt import with_tools
 
 _MARK = "\ue000system\ue000"  # Private-use characters, which neither a template nor a user writes.
 
 
 def render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
+    chat = with_tools(tokenizer, chat)
     messages = chat.messages
     if any(each["role"] == "system" for each in messages) and not _keeps_system_text(tokenizer, chat):
         messages = _fold_system_text(messages)

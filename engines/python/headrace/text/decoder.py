@@ -14,6 +14,7 @@ class Token:
     is_special: bool
     logprob: float | None
     alternatives: tuple["Token", ...] = ()
+    rank: int | None = None
 
 
 class Decoder:
@@ -27,7 +28,7 @@ class Decoder:
     def spell(self, scored: ScoredToken) -> Token:
         """Describes the next token of the text."""
         alternatives = tuple(self._token(*each) for each in scored.alternatives)
-        token = self._token(scored.id, scored.logprob, alternatives)
+        token = self._token(scored.id, scored.logprob, alternatives, scored.rank)
         self._previous_id = scored.id
         return token
 
@@ -35,6 +36,8 @@ class Decoder:
         """The characters that these bytes complete."""
         return self._characters.decode(raw, is_last)
 
-    def _token(self, token_id: int, logprob: float | None, alternatives: tuple[Token, ...] = ()) -> Token:
+    def _token(
+        self, token_id: int, logprob: float | None, alternatives: tuple[Token, ...] = (), rank: int | None = None
+    ) -> Token:
         raw = self._tokenizer.token_bytes(token_id, self._previous_id)
-        return Token(token_id, raw, token_id in self._tokenizer.special_token_ids, logprob, alternatives)
+        return Token(token_id, raw, token_id in self._tokenizer.special_token_ids, logprob, alternatives, rank)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.request import Sampling
 from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
 from headrace.engine.engine import Engine
 from headrace.engine.sampler import Sampler
-from headrace.text.admission import admit
+from headrace.text.admission import Admission
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
 
@@ -15,13 +16,14 @@ from headrace.text.transcript import Choice, Transcript
 class Generator:
     """`prepare` may be called from any thread, the rest from one at a time."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, settings: Settings | None = None) -> None:
         self.runner = runner
+        self.admission = Admission(runner, settings or Settings())
         self.engine = Engine(runner, Sampler(runner.vocab_size))
         self._transcripts: dict[int, Transcript] = {}
 
     def prepare(self, text: TextRequest, request_id: int, default_seed: int) -> Transcript:
-        return Transcript(text, admit(text, self.runner, request_id, default_seed), self.runner.tokenizer)
+        return self.admission.admit(text, request_id, default_seed)
 
     def start(self, transcript: Transcript) -> None:
         self._transcripts[transcript.request.id] = transcript
@@ -49,7 +51,7 @@ class Generator:
                 yield event.request_id, event
                 continue
             choice = transcript.choices[event.choice]
-            if choice.finish:  # At a stop string, which the engine does not see.
+            if choice.finish:  # At a stop string or a last call, which the engine does not see.
                 continue
             choice.record(event)
             if transcript.is_finished:
@@ -61,6 +63,7 @@ class Generator:
     def warm_up(self) -> None:
         """Runs one token through everything that compiles at first use, so that no request waits for it."""
         text = TextRequest([[0]], "prompt", "max_tokens", 1, sampling=Sampling(top_p=0.9), num_alternatives=1)
+        Sampler(self.runner.vocab_size).warm_up()
         self.start(self.prepare(text, request_id=0, default_seed=0))
         while not self.engine.is_idle:
             list(self.step())

@@ -2,19 +2,53 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from headrace.contracts.request import Sampling
 from headrace.contracts.tokenizer import Message
 
+MAX_CHOICES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # A JSON Schema.
+    is_strict: bool = False  # Its arguments must fit the schema even when the model chooses to call it.
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    functions: Sequence[Function] = ()  # Those that may be called.
+    needs_call: bool = False
+    allows_several: bool = True
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: Sequence[Message]  # Each has a `role`, and a string as its `content`.
+    messages: Sequence[Message]  # Each has a `role`, and a string as its `content`. Calls' arguments are objects.
     variables: Mapping[str, Any]  # For the template.
+    tools: Tools = Tools()
 
 
 Prompt = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What the answer's text must be."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # A schema, a pattern, a list of strings, or GBNF or Lark.
+    field: str
+
+
+@dataclass(frozen=True, slots=True)
+class Truncation:
+    num_tokens: int | None  # None is as many as fit.
+    field: str
+    keeps_end: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +58,16 @@ class TextRequest:
     prompts: Sequence[Prompt]
     prompt_field: str  # This and the next are the client's own names, for error messages.
     max_tokens_field: str
-    max_tokens: int | None = None  # Refused if it does not fit.
+    max_tokens: int | None = None  # Refused if it does not fit,
+    enough_tokens: int | None = None  # unless this many do.
     default_max_tokens: int | None = None  # Shortened to fit. None is all the room left.
     max_length: int | None = None  # These two count the prompt too, as in `transformers`. `max_tokens` wins.
     min_length: int = 0
+    truncation: Truncation | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    has_watermark: bool = False
+    bad_words: Sequence[str] = ()
+    constraint: Constraint | None = None
     seed: int | None = None
     num_samples: int = 1
     min_tokens: int = 0
@@ -40,3 +79,7 @@ class TextRequest:
     skips_special_tokens: bool = True
     num_alternatives: int | None = None
     scores_prompt: bool = False
+    scores_as_sampled: bool = False
+    adapters: Sequence[str] = ()  # One name for all prompts, or one for each. An empty one is the model alone.
+    priority: int = 0
+    cache_salt: str = ""

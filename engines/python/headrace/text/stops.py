@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 
 class StopFinder:
-    """Holds back text for as long as it may become a stop string."""
+    """Holds back text for as long as it may become a stop string, unless that is kept anyway."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
         self._stops = [stop for stop in stops if stop]
         self._keeps_stop = keeps_stop
         self._held = ""
-        self.has_stopped = False
+        self.found: str | None = None
 
     def push(self, text: str, *, may_stop: bool = True, is_last: bool = False) -> str:
         """Returns the text that is now certain to be part of the answer."""
         text = self._held + text
         # A match must end in the new text. An earlier one came while stopping was not yet allowed.
-        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop)) for stop in self._stops)
-        if may_stop and (matches := [(start, length) for start, length in starts if start >= 0]):
-            self.has_stopped = True
-            start, length = min(matches)
-            return text[: start + length if self._keeps_stop else start]
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        old = len(self._held)
+        if may_stop and (matches := [(start, stop) for start, stop in starts if start >= 0]):
+            start, self.found = min(matches)
+            return text[old : start + len(self.found)] if self._keeps_stop else text[:start]
         unsure = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
         cut = len(text) if is_last else next(unsure, len(text))
         self._held = text[cut:]
-        return text[:cut]
+        return text[old:] if self._keeps_stop else text[:cut]

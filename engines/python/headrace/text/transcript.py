@@ -8,6 +8,8 @@ from headrace.contracts.events import Finish, PromptRead, ScoredToken, TokenSamp
 from headrace.contracts.request import Request
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.decoder import Decoder, Token
+from headrace.text.markup import Markup
+from headrace.text.parts import Delta, Kind, Part, Splitter
 from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
 
@@ -19,6 +21,7 @@ class Piece:
     token: Token
     text: str  # What it lets out: nothing while a character or a possible stop string is incomplete.
     offset: int  # Characters before the token's own.
+    deltas: tuple[Delta, ...] = ()  # In a chat: what that does to the answer's parts.
 
 
 class PromptText:
@@ -57,18 +60,39 @@ class Choice:
     """One answer so far."""
 
     def __init__(
-        self, index: int, prompt: PromptText, text: TextRequest, tokenizer: Tokenizer, continues: bool
+        self,
+        index: int,
+        prompt: PromptText,
+        text: TextRequest,
+        tokenizer: Tokenizer,
+        continues: bool,
+        markup: Markup | None,
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.continues_prompt = continues  # An encoder-decoder's answer is a text of its own.
         self.pieces: list[Piece] = []
         self.finish: Finish | None = None
-        self.num_cached_tokens = 0
+        self.stop_reason: str | int | None = None  # The stop string or stop token of the request that ended it.
+        self.num_cached_tokens = self.num_reasoning_tokens = 0
         self._request = text
         self._decoder = Decoder(tokenizer, prompt.token_ids[-1] if continues else None)
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
+        self._splitter = Splitter(markup) if markup else None
+        self._marks = {each.encode() for each in markup.marks} if markup else set()
+
+    @property
+    def parts(self) -> list[Part]:
+        """Of the answer to a chat."""
+        return self._splitter.parts if self._splitter else []
+
+    @property
+    def calls(self) -> list[Part]:
+        return [each for each in self.parts if each.kind is Kind.CALL]
+
+    def text_of(self, kind: Kind) -> str:
+        return "".join(each.text for each in self.parts if each.kind is kind)
 
     @property
     def text(self) -> str:
@@ -86,25 +110,36 @@ class Choice:
                 self.prompt.spell(event.scores)
             return
         token, is_last = self._decoder.spell(event.token), event.finish is not None
-        is_hidden = token.is_special and self._request.skips_special_tokens
+        is_hidden = token.is_special and self._request.skips_special_tokens and token.raw.strip() not in self._marks
         is_hidden |= event.finish is Finish.END_TOKEN and not self._request.keeps_stop
         text = self._decoder.text(b"" if is_hidden else token.raw, is_last=is_last)
         released = self._stops.push(text, may_stop=len(self.pieces) + 1 >= self._request.min_tokens, is_last=is_last)
-        self.pieces.append(Piece(token, released, self._num_characters))
+        if self._stops.found:
+            self.finish, self.stop_reason = Finish.STOP_STRING, self._stops.found
+        elif token.id in self._request.stop_token_ids and self.finish is Finish.END_TOKEN:
+            self.stop_reason = token.id
+        self.pieces.append(Piece(token, released, self._num_characters, self._split(released)))
         self._num_characters += len(text)
-        if self._stops.has_stopped:
-            self.finish = Finish.STOP_STRING
+
+    def _split(self, text: str) -> tuple[Delta, ...]:
+        if not (splitter := self._splitter):
+            return ()
+        deltas = splitter.push(text, is_last=self.finish is not None)
+        self.num_reasoning_tokens += splitter.is_thinking or any(e.part.kind is Kind.REASONING for e in deltas)
+        if splitter.is_done:
+            self.finish = Finish.END_TOKEN
+        return deltas
 
 
 class Transcript:
     """Every choice of one request."""
 
-    def __init__(self, text: TextRequest, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, text: TextRequest, request: Request, tokenizer: Tokenizer, markup: Markup | None = None) -> None:
         self.request = request
         pairs = zip(text.prompts, request.sources or request.prompts, strict=True)
         prompts = [PromptText(given, token_ids, tokenizer, text.skips_special_tokens) for given, token_ids in pairs]
         self.choices = [
-            Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources)
+            Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources, markup)
             for n in range(request.num_choices)
         ]
 
@@ -115,6 +150,14 @@ class Transcript:
     @property
     def num_prompt_tokens(self) -> int:
         return sum(map(len, self.request.sources or self.request.prompts))
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(samples[0].num_cached_tokens for samples in self.by_prompt())
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.num_reasoning_tokens for choice in self.choices)
 
     @property
     def num_generated_tokens(self) -> int:

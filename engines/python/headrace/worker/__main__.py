@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.loading.memory import is_out_of_memory
 from headrace.loading.prepare import prepare
+from headrace.worker.attaching import attach
 from headrace.worker.channel import Channel, connect, start_vital_thread
 from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
 from headrace.worker.logs import configure_log
@@ -31,12 +32,15 @@ class Worker:
 
     def run(self) -> None:
         first = self._channel.receive()
-        start_vital_thread("reader", self._read)
         first, rank = (first.load, first.rank) if isinstance(first, Follow) else (first, 0)
         try:
             if not isinstance(first, Prepare | Load) or first.protocol_version != PROTOCOL_VERSION:
                 raise ConfigError("The frontend and the worker are from different releases of Headrace.")
             configure_log(f"{first.model_name} rank {rank}" if rank else first.model_name)
+            if isinstance(first, Load) and first.plan.worker_address:
+                attach(self._channel, first, first.plan.worker_address)
+                return
+            start_vital_thread("reader", self._read)
             if isinstance(first, Prepare):
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return

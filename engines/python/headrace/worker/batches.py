@@ -16,17 +16,21 @@ class BatchService:
         self._answer = answer
         self._batch_size = batch_size
         self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
-        self._cancelled: set[int] = set()
+        self._cancelled: dict[int, set[int]] = {}  # Its batch's set, for each request that has not ended.
 
     def accept(self, frame: Work) -> None:
         if isinstance(frame, Cancel):
-            self._cancelled.add(frame.request_id)
+            self._cancelled.get(frame.request_id, set()).add(frame.request_id)
         else:
-            self._cancelled = set()
-            self._inbox.put((frame.submits, self._cancelled))
+            cancelled: set[int] = set()
+            self._cancelled |= {each.request_id: cancelled for each in frame.submits}
+            self._inbox.put((frame.submits, cancelled))
 
     def run(self, channel: Channel) -> NoReturn:
         channel.send([Ready(self._batch_size, None, takes_batches=True)])
         while True:
-            for frames in self._answer(*self._inbox.get()):
+            submits, cancelled = self._inbox.get()
+            for frames in self._answer(submits, cancelled):
                 channel.send(frames)
+            for each in submits:
+                del self._cancelled[each.request_id]

@@ -73,7 +73,7 @@ def load_model(
     plan = choose_backend(weights_dir, settings, share)
     if not (BACKENDS[plan.backend].needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_pytorch()
-    generator = Generator(load(plan, settings))
+    generator = Generator(load(plan, settings), settings)
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted)
 

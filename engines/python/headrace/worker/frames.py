@@ -8,8 +8,10 @@ from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.dialects.call import Call
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 HEARTBEAT_SECONDS = 0.25
+ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
+"""Routes of a Submit that the frontend makes itself. It may come to a full worker. The answer's body is a message."""
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True):
@@ -45,14 +47,15 @@ class Submit(Frame, frozen=True):
     body: bytes
     seed: int  # Used if the request names none.
     answer_id: str
-    created: int
+    received_millis: int  # Unix time.
 
     @property
     def submits(self) -> "list[Submit]":
         return [self]
 
     def call(self, model_name: str) -> Call:
-        return Call(self.route, self.query, self.headers, self.body, model_name, self.answer_id, self.created)
+        created = self.received_millis // 1000
+        return Call(self.route, self.query, self.headers, self.body, model_name, self.answer_id, created)
 
 
 class Batch(Frame, frozen=True):

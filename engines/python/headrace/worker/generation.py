@@ -10,8 +10,6 @@ from headrace.worker.channel import Channel, start_vital_thread, vital
 from headrace.worker.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Submit, Work
 from headrace.worker.jobs import Jobs, Parsed
 
-_NUM_PARSERS = 4  # Several, so that a short prompt need not wait while a long one is tokenised.
-
 
 class GenerationService:
     """Its queues hold no more than the capacity that it announces, because the frontend sends no more."""
@@ -19,7 +17,8 @@ class GenerationService:
     def __init__(self, jobs: Jobs, batch_size: int) -> None:
         self._jobs = jobs
         self._batch_size = batch_size
-        self._parsers = ThreadPoolExecutor(_NUM_PARSERS, thread_name_prefix="parser")
+        # One for each request that it can hold, and for an adapter, so that none waits for another's slow grammar.
+        self._parsers = ThreadPoolExecutor(jobs.generator.runner.capabilities.max_sequences + 1, "parser")
         self._parsing: dict[int, Future[None]] = {}
         self._inbox: SimpleQueue[list[Parsed] | Cancel] = SimpleQueue()
 

@@ -1,9 +1,10 @@
 """One generation request, from its parsed form to its last frame."""
 
 import logging
+import time
 
 from headrace.contracts.errors import GenerationError, HeadraceError
-from headrace.dialects.call import Answer, Framing
+from headrace.dialects.call import Answer, Framing, Times
 from headrace.dialects.routing import Dialect
 from headrace.text.transcript import Choice, Transcript
 from headrace.worker.frames import FromWorker
@@ -15,7 +16,10 @@ log = logging.getLogger(__name__)
 class Job:
     """The status waits for the first bytes, so that a failure before them gets its true one."""
 
-    def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript) -> None:
+    def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript, received: float, begun: float) -> None:
+        """The frontend `received` it, and parsing had `begun`, at these Unix times."""
+        self._parsed = time.time()
+        self._queue_seconds, self._validation_seconds = max(0, begun - received), max(0, self._parsed - begun)
         self.transcript = transcript
         self.is_whole = answer.framing is Framing.JSON
         self._dialect = dialect
@@ -28,11 +32,11 @@ class Job:
         if self.is_whole:
             if not is_finished:
                 return []
-            return reply.whole(200, answer.framing.headers, answer.ending(self.transcript)) + self.end()
+            return reply.whole(200, self._headers(), answer.ending(self.transcript)) + self.end()
         data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
         head = []
         if not reply.is_open and (data or is_finished):
-            head = reply.open_stream(200, answer.framing.headers, self._error_event(GenerationError(WORKER_LOST)))
+            head = reply.open_stream(200, self._headers(), self._error_event(GenerationError(WORKER_LOST)))
         return head + reply.write(data) + (self.end() if is_finished else [])
 
     def fail(self, error: HeadraceError) -> list[FromWorker]:
@@ -43,11 +47,16 @@ class Job:
 
     def end(self) -> list[FromWorker]:
         transcript = self.transcript
-        num_cached_tokens = sum(samples[0].num_cached_tokens for samples in transcript.by_prompt())
-        return self._reply.end(transcript.num_prompt_tokens, num_cached_tokens, transcript.num_generated_tokens)
+        return self._reply.end(
+            transcript.num_prompt_tokens, transcript.num_cached_tokens, transcript.num_generated_tokens
+        )
+
+    def _headers(self) -> dict[str, str]:
+        times = Times(self._validation_seconds, self._queue_seconds, max(0, time.time() - self._parsed))
+        return self._answer.headers(self.transcript, times)
 
     def _error_event(self, error: HeadraceError) -> bytes:
-        return self._answer.framing.frame(self._dialect.describe_error(error)[1])
+        return self._answer.error_event(self._dialect.describe_error(error)[1])
 
 
 def refusal(reply: Reply, dialect: Dialect, error: HeadraceError) -> list[FromWorker]:

@@ -1,19 +1,22 @@
 """Turns generation requests into frames, a step at a time."""
 
+import time
 from collections.abc import Iterable
+from dataclasses import replace
 
-from headrace.contracts.errors import GenerationError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import Settings
-from headrace.dialects.routing import dialect_of
+from headrace.dialects.call import Framing
+from headrace.dialects.routing import adapters_of, dialect_of
 from headrace.text.generator import Generator
+from headrace.worker.adapters import change_adapters
 from headrace.worker.formatting import Formatter
-from headrace.worker.frames import FromWorker, Submit
+from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
 from headrace.worker.job import Job, refusal, reportable
 from headrace.worker.reply import Reply
 
 Parsed = Job | list[FromWorker]
-"""A request that can run, or the frames that refuse it."""
+"""A request that can run, or the frames that answer it at once."""
 
 
 class Jobs:
@@ -32,16 +35,25 @@ class Jobs:
         return not self._jobs
 
     def parse(self, submit: Submit) -> Parsed:
-        call = submit.call(self._model_name)
+        if submit.route in ADAPTER_CALLS:
+            return change_adapters(submit, self.generator)
+        call, reply, begun = submit.call(self._model_name), Reply(submit.request_id), time.time()
         try:
             formatting = self._formatter(call, self.tokenizer)
             call = formatting.call
-            dialect = dialect_of(call)
+            dialect = dialect_of(call, self._settings)
+            if dialect.look_up:
+                body = Framing.JSON.frame(dialect.look_up(call, self.generator.runner))
+                return reply.whole(200, Framing.JSON.headers, body) + reply.end()
+            if len(adapters := adapters_of(call, self.generator.admission.adapters)) == 1 and adapters[0]:
+                call = replace(call, model_name=adapters[0])
             answer = formatting.answer(dialect.parse(call, self._settings))
-            return Job(dialect, answer, self.generator.prepare(answer.request, submit.request_id, submit.seed))
+            transcript = self.generator.prepare(
+                replace(answer.request, adapters=adapters), submit.request_id, submit.seed
+            )
+            return Job(dialect, answer, transcript, submit.received_millis / 1000, begun)
         except Exception as error:
-            reply = Reply(submit.request_id)
-            return refusal(reply, dialect_of(call), reportable(error)) + reply.end()
+            return refusal(reply, dialect_of(call, self._settings), reportable(error)) + reply.end()
 
     def start(self, requests: Iterable[Parsed]) -> list[FromWorker]:
         frames: list[FromWorker] = []
@@ -60,7 +72,7 @@ class Jobs:
         frames: list[FromWorker] = []
         for request_id, change in self.generator.step():
             if isinstance(change, RequestFailed):
-                frames += self._retire(request_id).fail(GenerationError(change.message))
+                frames += self._retire(request_id).fail(change.error)
                 continue
             job = self._jobs[request_id]
             try:

@@ -12,8 +12,9 @@ from headrace.dialects.call import Call, Framing
 from headrace.dialects.routing import dialect_of
 from headrace.loading.memory import is_out_of_memory
 from headrace.tasks.batching import Encoded, Task, run_batch
+from headrace.worker.adapters import change_adapters
 from headrace.worker.formatting import Formatter, Formatting
-from headrace.worker.frames import FromWorker, Submit
+from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
 from headrace.worker.job import refusal
 from headrace.worker.reply import Reply
 
@@ -28,6 +29,8 @@ class Predictions:
         self._formatter = formatter
 
     def answer(self, submits: list[Submit]) -> list[FromWorker]:
+        if submits[0].route in ADAPTER_CALLS:
+            return change_adapters(submits[0], None)
         calls = {each.request_id: each.call(self._model_name) for each in submits}
         formattings, works, frames = {}, {}, []
         for request_id, call in calls.items():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -42,7 +43,7 @@ class Ranks:
                 subprocess.Popen(command, pass_fds=[theirs.fileno()])
             self._followers.append(Channel(ours))
             self._followers[-1].send([Follow(load, rank)])
-            start_vital_thread(f"rank {rank}", lambda rank=rank, ours=ours: self._watch(rank, ours, frontend))  # type: ignore[misc]
+            start_vital_thread(f"rank {rank}", partial(self._watch, rank, frontend))
 
     def announce(self) -> None:
         """Sets the variables that torch.distributed, DeepSpeed and users' handlers read."""
@@ -80,15 +81,11 @@ class Ranks:
         for follower in self._followers:
             follower.send([order])
 
-    def _watch(self, rank: int, connection: socket.socket, frontend: Channel) -> NoReturn:
-        stream = connection.makefile("rb")
-        try:
-            while isinstance(frame := frames.read(stream, frames.FromWorker), Ready | Heartbeat):
-                with self._progress:
-                    self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
-                    self._progress.notify_all()
-        except ConnectionError:
-            frame = None
+    def _watch(self, rank: int, frontend: Channel) -> NoReturn:
+        while isinstance(frame := self._followers[rank - 1].read(frames.FromWorker), Ready | Heartbeat):
+            with self._progress:
+                self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
+                self._progress.notify_all()
         if isinstance(frame, LoadFailed):
             frontend.send([frame])
         else:

@@ -1,12 +1,11 @@
 <configuration>
   <appender name="stderr" class="ch.qos.logback.core.ConsoleAppender">
     <target>System.err</target>
-    <encoder>
-      <!-- The workers write the same format to the same stream. -->
-      <pattern>%d{yyyy-MM-dd HH:mm:ss} %-5level %msg%n</pattern>
+    <encoder class="ch.qos.logback.core.encoder.LayoutWrappingEncoder">
+      <layout class="headrace.serving.Log"/>
     </encoder>
   </appender>
-  <logger name="headrace" level="INFO"/>
+  <logger name="headrace" level="${HEADRACE_LOG_LEVEL:-INFO}"/>
   <root level="WARN">
     <appender-ref ref="stderr"/>
   </root>

@@ -27,7 +27,9 @@ class GgufTokenizer:
         self.end_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_eog(vocab, each))
         self.special_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_control(vocab, each))
         self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, each)) for each in token_ids)
-        self._template = configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
+        self.chat_template = (
+            configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
+        )
         self._piece = lru_cache(maxsize=8192)(self._piece_uncached)
         marks = {"bos_token": llama.llama_vocab_bos(vocab), "eos_token": llama.llama_vocab_eos(vocab)}
         self._marks = {name: self._piece(each).decode() if each >= 0 else "" for name, each in marks.items()}
@@ -46,9 +48,9 @@ class GgufTokenizer:
         return piece.removeprefix(b" ") if self._adds_space and previous_id is None else piece
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        with rendering(self._template):
+        with rendering(self.chat_template):
             texts, _ = render_jinja_template(
-                [list(messages)], chat_template=self._template, **self._marks | {**variables}
+                [list(messages)], chat_template=self.chat_template, **self._marks | {**variables}
             )
             return str(texts[0])
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig
 
 from headrace.backends import sizing
+from headrace.backends.checkpoint import Checkpoint
+from headrace.backends.configuration import load_config
 from headrace.backends.native.architecture import describe
-from headrace.backends.native.checkpoint import Checkpoint
 from headrace.backends.native.cpu_model import CpuModel
 from headrace.backends.native.cpu_runner import CpuRunner
 from headrace.backends.native.rope import rotary_frequencies
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
-    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
+    config = load_config(plan.weights, settings)
     max_model_len = sizing.context_length(config, settings)
     tokenizer = load_tokenizer(plan.weights, config, settings)
     architecture = describe(config)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.checkpoint import Checkpoint
 from headrace.backends.native.architecture import Architecture
-from headrace.backends.native.checkpoint import Checkpoint
 from headrace.kernels.bfloat16 import to_float32
 
 

@@ -2,17 +2,18 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from headrace.backends.transformers.adapters import Adapted
 from headrace.contracts.runner import Capabilities, Chunk, Logits
 from headrace.contracts.tokenizer import Tokenizer
 
 
-class CohortRunner:
+class CohortRunner(Adapted):
     """For encoder-decoders, and for models that a user has loaded. It needs nothing of a model but its `forward`."""
 
     def __init__(
@@ -31,24 +32,28 @@ class CohortRunner:
             scores_prompts=False,
             decoder_prompt=_decoder_prompt(model),
         )
-        self._model = model
+        super().__init__(model)
         self._device = device
         self._places: dict[int, tuple[_Cohort, int]] = {}  # The cohort and row of each slot.
 
     @torch.inference_mode()
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
-        newcomers: dict[int, list[Chunk]] = defaultdict(list)
+        newcomers: dict[Hashable, list[Chunk]] = defaultdict(list)
         next_tokens: dict[_Cohort, dict[int, int]] = defaultdict(dict)
         for chunk in batch:
             if chunk.start:
                 cohort, row = self._places[chunk.block_ids[0]]
                 next_tokens[cohort][row] = chunk.token_ids[0]
             else:  # A decoder behind an encoder takes no padding, and one that was preempted returns with more tokens.
-                newcomers[chunk.end if chunk.source else 0].append(chunk)
-        logits = {cohort: cohort.extend(tokens) for cohort, tokens in next_tokens.items()}
+                newcomers[chunk.end if chunk.source else 0, chunk.adapter].append(chunk)
+        logits = {}
+        for cohort, tokens in next_tokens.items():
+            with self._adapting([cohort.first]):
+                logits[cohort] = cohort.extend(tokens)
         for chunks in newcomers.values():
-            cohort = _Cohort(self._model, chunks, self._device)
-            logits[cohort] = cohort.forward()
+            with self._adapting(chunks[:1]):
+                cohort = _Cohort(self._model, chunks, self._device)
+                logits[cohort] = cohort.forward()
             self._places |= {chunk.block_ids[0]: (cohort, row) for row, chunk in enumerate(chunks)}
         self._places = {chunk.block_ids[0]: self._places[chunk.block_ids[0]] for chunk in batch}  # Frees ended cohorts.
         for cohort, row in self._places.values():
@@ -60,6 +65,7 @@ class _Cohort:
 
     def __init__(self, model: Any, chunks: Sequence[Chunk], device: Any) -> None:
         self._model = model
+        self.first = chunks[0]
         self._ids, self._mask = _padded([chunk.token_ids for chunk in chunks], device, "left")
         self._cache: dict[str, Any] = {}
         self._encoded: dict[str, Any] = {}

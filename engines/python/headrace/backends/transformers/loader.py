@@ -7,9 +7,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from headrace.backends import sizing
+from headrace.backends.configuration import load_config
 from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.transformers.cohort_runner import CohortRunner
 from headrace.backends.transformers.layers import input_device
@@ -36,7 +37,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
 
 def runner_around(load_model: Callable[[Any], Any], plan: LoadPlan, settings: Settings) -> Runner:
     """`load_model` takes one of the library's Auto classes."""
-    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
+    config = load_config(plan.weights, settings)
     if not _generates(config):
         raise ConfigError(f"{plan.weights}: {config.architectures or config.model_type} does not generate text")
     text_config = config if config.is_encoder_decoder else config.get_text_config()
@@ -68,7 +69,7 @@ def _generates(config: Any) -> bool:
 def _sharding(plan: LoadPlan, settings: Settings) -> dict[str, Any]:
     from transformers.distributed import DistributedConfig
 
-    config = AutoConfig.from_pretrained(plan.weights, trust_remote_code=settings["option.trust_remote_code"])
+    config = load_config(plan.weights, settings)
     config, key = config.get_text_config(), "option.tensor_parallel_degree"
     if not config.base_model_tp_plan:
         raise settings.error(key, f"transformers has no tensor-parallel plan for {config.model_type}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from headrace.backends.transformers.adapters import Adapted
 from headrace.backends.transformers.layers import can_replace_attention, has_window, input_device
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
 from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
@@ -14,18 +15,20 @@ from headrace.contracts.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-class PagedRunner:
+class PagedRunner(Adapted):
     def __init__(self, model: Any, tokenizer: Tokenizer, capabilities: Capabilities, cache_dtype: torch.dtype) -> None:
         self.tokenizer = tokenizer
         self.capabilities = capabilities
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        self._model = model
+        super().__init__(model)
         self._cache = PagedCache(capabilities.num_blocks, cache_dtype)
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         # The head may scale or cap its logits, so it stays inside the model, and the batch is cut instead.
         for part in bounded_batches(batch):
-            yield _forward(self._model, part, self._cache).float().cpu().numpy()
+            with self._adapting(part):
+                logits = _forward(self._model, part, self._cache)
+            yield logits.float().cpu().numpy()
 
 
 def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:

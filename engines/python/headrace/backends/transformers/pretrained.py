@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from headrace.backends.catalog import stretches_positions
+from headrace.backends.configuration import load_config
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
@@ -16,6 +18,8 @@ log = logging.getLogger(__name__)
 
 def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share, **placement: Any) -> Any:
     """`kind` is one of the library's Auto classes."""
+    if stretches_positions(settings):
+        placement["config"] = load_config(weights_dir, settings)
     try:
         model = kind.from_pretrained(weights_dir, **loading_options(settings, share) | placement)
     except SafetensorError as error:

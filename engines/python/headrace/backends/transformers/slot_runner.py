@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from headrace.backends.sizing import slot_capabilities
+from headrace.backends.transformers.adapters import Adapted
 from headrace.backends.transformers.layers import has_plain_layers, input_device
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Chunk, Logits, bounded_batches
@@ -15,13 +16,13 @@ from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 
 
-class SlotRunner:
+class SlotRunner(Adapted):
     def __init__(self, model: Any, tokenizer: Tokenizer, max_model_len: int, settings: Settings) -> None:
         self.tokenizer = tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.capabilities = replace(slot_capabilities(settings, max_model_len), splits_prompts=False)
         self._device = input_device(model)
-        self._model = model
+        super().__init__(model)
         # A scored prompt is cut, to bound its logits. Only attention layers are sure to continue by several tokens.
         self._scoring_length = MAX_LOGIT_ROWS if has_plain_layers(model) else 1
         self._parameters = inspect.signature(model.forward).parameters
@@ -40,9 +41,10 @@ class SlotRunner:
         arguments = {self._cache_name: self._caches[slot] if chunk.start else None}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = chunk.num_logits
-        output = self._model(
-            input_ids=torch.tensor([chunk.token_ids], device=self._device), use_cache=True, **arguments
-        )
+        with self._adapting([chunk]):
+            output = self._model(
+                input_ids=torch.tensor([chunk.token_ids], device=self._device), use_cache=True, **arguments
+            )
         if self._cache_name not in output:
             raise ConfigError(f"{type(self._model).__name__} returns no cache, so it cannot generate step by step")
         self._caches[slot] = output[self._cache_name]

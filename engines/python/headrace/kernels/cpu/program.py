@@ -35,6 +35,7 @@ class Per(IntEnum):
     STEP = 0
     BAND = 1  # BAND_ROWS rows.
     QUERY_TILE = 2
+    SEGMENT = 3  # Of rows under one adapter.
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +94,8 @@ class Program:
         self._per = np.array([each.per for each in operations])
         self._scratch = allocate((threads.count, max(each.scratch_bytes for each in operations) + 64), np.uint8)
 
-    def run(self, num_rows: int, num_query_tiles: int = 0) -> None:
-        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles])
+    def run(self, num_rows: int, num_query_tiles: int = 0, num_segments: int = 0) -> None:
+        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles, num_segments])
         ends = np.cumsum(self._num_tasks * units[self._per])
         # New counters each time: a helper that wakes late finds its own run finished, and touches nothing.
         self._threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)

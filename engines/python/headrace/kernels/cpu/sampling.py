@@ -24,6 +24,25 @@ def copy_logits(logits: Any, row: Any) -> Any:
 
 
 @kernel
+def keep_allowed(row: Any, words: Any, floor: Any) -> None:
+    """`words` has a bit for each token. Those that are allowed are left at `floor` or above."""
+    for number in range(len(words)):
+        part, word = row[32 * number : 32 * number + 32], words[number]
+        for bit in range(len(part)):
+            part[bit] = max(part[bit], floor) if (word >> np.uint32(bit)) & 1 else np.float32(-np.inf)
+
+
+@kernel
+def shuffle_front(ids: Any, draws: Any) -> None:
+    """Fills `ids` with the first places of a Fisher-Yates shuffle, one for each draw."""
+    for i in range(len(ids)):
+        ids[i] = i
+    for i in range(min(len(draws), len(ids))):
+        other = i + draws[i] % (len(ids) - i)
+        ids[i], ids[other] = ids[other], ids[i]
+
+
+@kernel
 def log_sum_exp(row: Any) -> Any:
     peak, sums = _peak(row), filled(0.0)
     for i in range(0, len(row), LANES):

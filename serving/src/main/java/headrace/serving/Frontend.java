@@ -54,7 +54,8 @@ final class Frontend extends VerticleBase {
                     LOG.info("Listening on {}", url);
                     ready = registry.loadAtStartup(sources).onSuccess(ignored -> {
                         store.ifPresent(each -> each.watch(vertx));
-                        printExample(url);
+                        String banner = "\nHeadrace is serving at " + url + "\n\n" + example(url);
+                        System.out.print(Log.notice("INFO", banner));
                     });
                     return url;
                 });
@@ -76,16 +77,14 @@ final class Frontend extends VerticleBase {
         }
     }
 
-    private void printExample(String url) {
-        System.out.printf("%nHeadrace is serving at %s%n%n", url);
+    private String example(String url) {
         Optional<Model> first = registry.listed().findFirst();
         if (first.isEmpty()) {
             String where = launch.store() == null ? "" : "put a model's directory into " + launch.store() + ", or ";
-            System.out.printf("  It has no models: %sPOST /models?url=MODEL%n%n", where);
-            return;
+            return "  It has no models: %sPOST /models?url=MODEL%n%n".formatted(where);
         }
         String name = URLEncoder.encode(first.get().name(), StandardCharsets.UTF_8).replace("+", "%20");
-        System.out.printf(
+        return String.format(
                 "  curl -N %s%s -H 'Content-Type: application/json' -d '{\"inputs\": \"%s\"%s}'%n%n",
                 url.replaceFirst("^unix:(.*)", "--unix-socket $1 localhost"),
                 registry.names().size() == 1 ? "/invocations" : "/predictions/" + name,

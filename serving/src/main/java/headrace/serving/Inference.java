@@ -8,18 +8,21 @@ import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Handler;
 import io.vertx.core.http.HttpServerRequest;
 import io.vertx.ext.web.RoutingContext;
-import java.time.Instant;
 import java.util.LinkedHashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
 import java.util.UUID;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.regex.Pattern;
+import java.util.stream.Stream;
 
 /** Hands a request's bytes to the model that it names. */
 final class Inference {
     private static final String CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes";
+    private static final String ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier";
+    private static final List<String> PLACEHOLDERS = List.of("", "tgi", "dummy"); // What TGI's clients send as `model`.
     private static final Pattern PAGING = Pattern.compile("(?i)x-starting-token|x-synchronous\\s*=\\s*false");
     private static final Pattern SESSION = Pattern.compile("\"requestType\"\\s*:\\s*\"NEW_SESSION\"");
     private static final int MAX_SESSION_REQUEST_BYTES = 64;
@@ -43,11 +46,18 @@ final class Inference {
     }
 
     private void route(RoutingContext context, String route, byte[] body) {
-        Optional<String> name = name(context, route, body);
+        // Where there are adapters, a `model` that names no model must name one of them.
+        boolean hasAdapters = registry.listed().anyMatch(each -> each.adapters().isPresent());
+        Optional<String> adapter = (hasAdapters ? BodyKeys.of(body).model() : Optional.<String>empty())
+                .filter(each -> !PLACEHOLDERS.contains(each) && registry.find(each).isEmpty());
+        Optional<String> name = parameter(context, "model", "model_name")
+                .or(() -> adapter.flatMap(this::ownerOf))
+                .or(() -> nameInBody(route, body));
         String version = parameter(context, "version", "model_version").map("/"::concat).orElse("");
         Optional<String> path = name.map(each -> each + version);
         Optional<Model> model = path.flatMap(registry::pick);
         Optional<String> unsupported = unsupported(context.request(), body);
+        model.flatMap(Model::plan).ifPresent(plan -> context.put(Refusal.SPEAKS_TGI, plan.speaksTgi()));
         if (unsupported.isPresent()) {
             Refusal.BAD_REQUEST.send(context, body, unsupported.get());
         } else if (name.isEmpty()) {
@@ -55,16 +65,29 @@ final class Inference {
             Refusal.BAD_REQUEST.send(context, body, advice + Refusal.knownModels(registry.names()));
         } else if (model.isEmpty()) {
             Refusal.NO_MODEL.send(context, body, Refusal.noSuchModel(path.get(), registry.names()));
+        } else if (route.startsWith("/v1/") && adapter.filter(each -> isStranger(each, model.get())).isPresent()) {
+            List<String> known = Stream.concat(registry.names().stream(), model.get().adapterNames().stream()).toList();
+            Refusal.NO_MODEL.send(context, body, Refusal.noSuchModel(adapter.get(), known));
         } else {
-            new Relay(context, model.get(), submit(context, route, body), metrics).start();
+            Optional<String> own = adapter.filter(model.get().adapterNames()::contains);
+            new Relay(context, model.get(), submit(context, route, body, own), metrics).start();
         }
     }
 
-    private Optional<String> name(RoutingContext context, String route, byte[] body) {
-        Optional<String> named = parameter(context, "model", "model_name");
+    private Optional<String> ownerOf(String adapter) {
+        return registry.listed().filter(each -> each.adapterNames().contains(adapter)).findFirst().map(Model::name);
+    }
+
+    private static boolean isStranger(String name, Model model) {
+        return model.adapters().isPresent()
+                && !model.adapterNames().contains(name)
+                && !name.equals(model.plan().orElseThrow().info().get("model_id"));
+    }
+
+    private Optional<String> nameInBody(String route, byte[] body) {
         // With one model, a body's `model` is whatever the client was written for, and is not looked at.
-        if (named.isPresent() || registry.names().size() == 1) {
-            return named.or(registry::defaultName);
+        if (registry.names().size() == 1) {
+            return registry.defaultName();
         }
         Optional<String> inBody = BodyKeys.of(body).model();
         // DJL never routes by it, so its clients may send anything there.
@@ -74,14 +97,16 @@ final class Inference {
                 .or(() -> inBody);
     }
 
-    private Submit submit(RoutingContext context, String route, byte[] body) {
+    private Submit submit(RoutingContext context, String route, byte[] body, Optional<String> adapter) {
         Map<String, String> headers = new LinkedHashMap<>();
         context.request().headers().forEach((name, value) -> headers.merge(name, value, (a, b) -> a + ", " + b));
         headers.put("requestId", context.response().headers().get(launch.requestIdHeader()));
+        adapter.filter(ignored -> !context.request().headers().contains(ADAPTER_HEADER))
+                .ifPresent(name -> headers.put(ADAPTER_HEADER, name));
         String query = Objects.toString(context.request().query(), "");
         long seed = ThreadLocalRandom.current().nextLong();
         String answerId = UUID.randomUUID().toString().replace("-", "");
-        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, Instant.now().getEpochSecond());
+        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, System.currentTimeMillis());
     }
 
     /** From the path, else the query, else a header. */

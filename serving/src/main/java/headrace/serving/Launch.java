@@ -21,6 +21,8 @@ record Launch(
         boolean allowsRemoteManagement,
         int maxBodyBytes,
         String requestIdHeader,
+        String apiKey,
+        List<String> corsOrigins,
         Map<String, String> corsHeaders,
         Map<Refusal, Integer> statuses,
         boolean failsFast,

@@ -34,14 +34,17 @@ final class Listing {
         }
     }
 
-    void list(RoutingContext context) {
+    static void sendPage(RoutingContext context, String key, List<JsonObject> all) {
         Parameters given = new Parameters(context, new byte[0]);
         int limit = given.number("limit").filter(each -> each > 0 && each < PAGE_SIZE).orElse(PAGE_SIZE);
         int first = given.number("next_page_token").orElse(0);
-        List<Model> models = registry.listed().sorted(comparing(Model::name)).toList();
-        List<JsonObject> page = models.stream().skip(first).limit(limit).map(Listing::summary).toList();
-        String next = first + limit < models.size() ? Integer.toString(first + limit) : null;
-        context.json(withoutNulls(JsonObject.of("nextPageToken", next, "models", page)));
+        List<JsonObject> page = all.stream().skip(first).limit(limit).toList();
+        String next = first + limit < all.size() ? Integer.toString(first + limit) : null;
+        context.json(withoutNulls(JsonObject.of("nextPageToken", next, key, page)));
+    }
+
+    void list(RoutingContext context) {
+        sendPage(context, "models", registry.listed().sorted(comparing(Model::name)).map(Listing::summary).toList());
     }
 
     void describe(RoutingContext context) {

@@ -39,7 +39,7 @@ public final class Main {
             ready.toCompletionStage().toCompletableFuture().join();
         } catch (CompletionException | IOException e) {
             if (e.getCause() instanceof LoadException cause) {
-                System.err.println("Error: " + cause.getMessage());
+                System.err.print(Log.notice("ERROR", "Error: " + cause.getMessage() + "\n"));
             } else {
                 e.printStackTrace();
             }

@@ -47,7 +47,7 @@ final class Management {
             String origin = context.request().getHeader("origin");
             if (!isOpen) {
                 Refusal.FORBIDDEN.send(context, "Off loopback this route needs allow_remote_management=true.");
-            } else if (origin != null && !origin.equals(launch.corsHeaders().get("origin"))) {
+            } else if (origin != null && !launch.corsOrigins().contains(origin)) {
                 Refusal.FORBIDDEN.send(context, "A web page may use this route only if cors_allowed_origin names it.");
             } else {
                 action.accept(context, new Parameters(context, body));
@@ -105,7 +105,7 @@ final class Management {
     }
 
     private ModelSource source(Parameters given) {
-        String url = given.text("url").orElseThrow(() -> new Parameters.Invalid("Parameter url is required."));
+        String url = given.required("url");
         List<Setting> own = new ArrayList<>();
         for (String key : NUMBERS) {
             given.number(key).ifPresent(value -> own.add(new Setting(key, value.toString(), "POST /models")));

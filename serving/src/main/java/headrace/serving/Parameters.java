@@ -4,6 +4,8 @@ import io.vertx.core.buffer.Buffer;
 import io.vertx.core.json.DecodeException;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
+import java.util.HashMap;
+import java.util.Map;
 import java.util.Optional;
 
 /** The parameters of a management call, from its query or its JSON body. */
@@ -28,6 +30,16 @@ final class Parameters {
 
     Optional<String> text(String name) {
         return Optional.ofNullable(values.getValue(name)).map(Object::toString).filter(text -> !text.isBlank());
+    }
+
+    String required(String name) {
+        return text(name).orElseThrow(() -> new Invalid("Parameter " + name + " is required."));
+    }
+
+    Map<String, String> all() {
+        Map<String, String> all = new HashMap<>();
+        values.fieldNames().forEach(name -> text(name).ifPresent(value -> all.put(name, value)));
+        return all;
     }
 
     /** DJL's clients send -1 for "not set". */

@@ -5,17 +5,22 @@ import io.vertx.core.http.HttpServerResponse;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.util.Collection;
+import java.util.List;
+import java.util.Locale;
 import java.util.Map;
+import java.util.stream.Stream;
 
-/** The errors that the frontend answers itself, each in DJL's shape, OpenAI's or KServe's. */
+/** The errors that the frontend answers itself, each in the shape of the caller's dialect. */
 enum Refusal {
     BAD_REQUEST(400, "BadRequestException", 400, "invalid_request_error", null),
+    NO_KEY(401, "UnauthorizedException", 401, "authentication_error", "invalid_api_key"),
     FORBIDDEN(403, "ForbiddenException", 403, "permission_error", null),
     NO_MODEL(404, "ModelNotFoundException", 404, "invalid_request_error", "model_not_found"),
     NO_ROUTE(404, "ResourceNotFoundException", 404, "invalid_request_error", null),
     BAD_METHOD(405, "MethodNotAllowedException", 405, "invalid_request_error", null),
     CONFLICT(409, "BadRequestException", 409, "invalid_request_error", null),
     TOO_LARGE(413, "BadRequestException", 413, "invalid_request_error", null),
+    FAILED(424, "EngineException", 424, "invalid_request_error", null),
     OVERLOADED(503, "WlmCapacityException", 429, "rate_limit_error", "overloaded"),
     UNAVAILABLE(503, "WlmException", 503, "server_error", null),
     NO_MEMORY(507, "WlmOutOfMemoryException", 507, "server_error", null),
@@ -23,6 +28,11 @@ enum Refusal {
 
     /** The key under which a request's context has the statuses that the user chose for DJL's shape. */
     static final String STATUSES = "statuses";
+
+    /** The key under which it says whether the model answers {@code inputs} as TGI does on every route. */
+    static final String SPEAKS_TGI = "speaksTgi";
+
+    static final List<String> TGI_ROUTES = List.of("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize");
 
     private static final int MAX_QUOTED_CHARACTERS = 200;
 
@@ -40,6 +50,11 @@ enum Refusal {
         this.openAiCode = openAiCode;
     }
 
+    /** For a status that a worker or a handler chose. */
+    static Refusal of(int status) {
+        return Stream.of(values()).filter(each -> each.openAiStatus == status).findFirst().orElse(FAILED);
+    }
+
     static String noSuchModel(String name, Collection<String> known) {
         String quoted = name.substring(0, Math.min(name.length(), MAX_QUOTED_CHARACTERS));
         return "There is no model '" + quoted + "'. " + knownModels(known);
@@ -55,19 +70,42 @@ enum Refusal {
     }
 
     Future<Void> send(RoutingContext context, byte[] requestBody, String message) {
-        boolean isOpenAi = context.request().path().startsWith("/v1/") || BodyKeys.of(requestBody).isOpenAi();
-        int status = context.get(STATUSES, Map.<Refusal, Integer>of()).getOrDefault(this, djlStatus);
-        JsonObject body = JsonObject.of("code", status, "type", djlType, "message", message);
-        if (isOpenAi) {
+        String path = context.request().path();
+        int status = openAiStatus;
+        JsonObject body;
+        if (path.startsWith("/v1/messages")) {
+            body = JsonObject.of("type", "error", "error", JsonObject.of("type", anthropicType(), "message", message));
+        } else if (path.startsWith("/v1/") || BodyKeys.of(requestBody).isOpenAi()) {
             body = JsonObject.of(
                     "error", JsonObject.of("message", message, "type", openAiType, "param", null, "code", openAiCode));
-        } else if (context.request().path().startsWith("/v2/")) {
-            body = JsonObject.of("error", message);
+        } else if (TGI_ROUTES.contains(path) || "/info".equals(path) || context.get(SPEAKS_TGI, false)) {
+            body = JsonObject.of("error", message, "error_type", tgiType());
+        } else {
+            status = context.get(STATUSES, Map.<Refusal, Integer>of()).getOrDefault(this, djlStatus);
+            body = path.startsWith("/v2/")
+                    ? JsonObject.of("error", message)
+                    : JsonObject.of("code", status, "type", djlType, "message", message);
         }
-        HttpServerResponse response = context.response().setStatusCode(isOpenAi ? openAiStatus : status);
+        HttpServerResponse response = context.response().setStatusCode(status);
         if (this == OVERLOADED) {
             response.putHeader("retry-after", "1");
         }
         return context.json(body);
+    }
+
+    private String anthropicType() {
+        return switch (this) {
+            case NO_MODEL, NO_ROUTE -> "not_found_error";
+            case TOO_LARGE -> "request_too_large";
+            default -> openAiStatus < 500 ? openAiType : "api_error";
+        };
+    }
+
+    private String tgiType() {
+        return switch (this) {
+            case BAD_REQUEST, TOO_LARGE -> "validation";
+            case UNAVAILABLE -> "incomplete_generation";
+            default -> name().toLowerCase(Locale.ROOT);
+        };
     }
 }

@@ -1,13 +1,22 @@
 package headrace.serving;
 
+import static java.nio.charset.StandardCharsets.ISO_8859_1;
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import headrace.wlm.Registry;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpMethod;
+import io.vertx.core.http.HttpServerRequest;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.Router;
 import io.vertx.ext.web.RoutingContext;
+import java.security.MessageDigest;
+import java.util.List;
+import java.util.Objects;
 import java.util.UUID;
+import java.util.regex.Pattern;
+import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -15,6 +24,11 @@ import org.slf4j.LoggerFactory;
 final class Routes {
     private static final Logger LOG = LoggerFactory.getLogger(Routes.class);
     private static final String KSERVE_MODEL = "/v2/models/(?<model>.+?)(?:/versions?/(?<version>[^/]+))?";
+    private static final String ADAPTERS = "(?:/models/(?<model>.+?))?/adapters";
+    private static final String ADAPTER = ADAPTERS + "/(?<adapter>.+)";
+    private static final List<String> V1_ROUTES =
+            List.of("completions", "chat/completions", "responses", "embeddings", "messages", "messages/count_tokens");
+    private static final Pattern WITHOUT_KEY = Pattern.compile("/(health|info|(server/)?metrics|v2/health/\\w+)?");
 
     private final Vertx vertx;
     private final Launch launch;
@@ -23,6 +37,8 @@ final class Routes {
     private final Status status;
     private final Management management;
     private final Listing listing;
+    private final AdapterRoutes adapters;
+    private final OpenApi openApi;
 
     Routes(Vertx vertx, Launch launch, Registry registry) {
         this.vertx = vertx;
@@ -32,12 +48,17 @@ final class Routes {
         this.status = new Status(registry, launch.ignoresFailedModels());
         this.management = new Management(launch, registry);
         this.listing = new Listing(registry);
+        this.adapters = new AdapterRoutes(registry);
+        this.openApi = new OpenApi(launch.python());
     }
 
     Router create(boolean infers, boolean manages) {
         Router router = Router.router(vertx);
         router.route().handler(this::begin);
         router.route("/ping").handler(status::ping);
+        router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
+        router.get("/docs").handler(context -> context.redirect("/openapi.json"));
+        router.route().handler(this::checkKey); // For all that follow.
         if (infers) {
             addInference(router);
         }
@@ -63,9 +84,10 @@ final class Routes {
         router.route("/invocations").handler(inference.at("/invocations"));
         router.routeWithRegex("/predictions/(?<model>.+?)/?").handler(inference.at("/predictions"));
         router.postWithRegex("/models/(?<model>.+)/invoke").handler(inference.at("/invocations"));
-        for (String route : new String[] {"/v1/completions", "/v1/chat/completions", "/v1/embeddings"}) {
-            router.post(route).handler(inference.at(route));
-        }
+        Stream.concat(Refusal.TGI_ROUTES.stream(), V1_ROUTES.stream().map("/v1/"::concat))
+                .forEach(route -> router.post(route).handler(inference.at(route)));
+        router.routeWithRegex("/(health)?").method(HttpMethod.GET).method(HttpMethod.HEAD).handler(status::health);
+        router.get("/info").handler(status::info);
         router.get("/v1/models").handler(status::listModels);
         router.getWithRegex("/v1/models/(?<model>.+)").handler(status::describeModel);
         router.get("/v2").handler(status::describeServerForKserve);
@@ -80,14 +102,34 @@ final class Routes {
         router.getWithRegex("(/server)?/metrics").handler(metrics::scrape);
         router.routeWithRegex("/workflows(/.*)?").handler(context ->
                 Refusal.BAD_REQUEST.send(context, "Workflows are not supported."));
-        router.routeWithRegex("(/models/.+)?/adapters(/.*)?").handler(context ->
-                Refusal.BAD_REQUEST.send(context, "LoRA is not enabled. Adapters are not supported."));
+        router.getWithRegex(ADAPTERS + "/?").handler(adapters::list);
+        router.getWithRegex(ADAPTER).handler(adapters::describe);
+        router.postWithRegex(ADAPTERS + "/?").handler(management.guarded(adapters::register));
+        router.postWithRegex(ADAPTER + "/update").handler(management.guarded(adapters::update));
+        router.deleteWithRegex(ADAPTER).handler(management.guarded(adapters::unregister));
         router.get("/models").handler(listing::list);
         router.getWithRegex("/models/(?<model>.+?)/?").handler(listing::describe);
         router.post("/models").handler(management.guarded(management::register));
         router.putWithRegex("/models/(?<model>.+?)/?").handler(management.guarded(management::scale));
         router.deleteWithRegex("/models/(?<model>.+?)/?").handler(management.guarded(management::unregister));
         router.post("/server/logging").handler(management.guarded(management::setLogLevel));
+    }
+
+    private void checkKey(RoutingContext context) {
+        HttpServerRequest request = context.request();
+        if (launch.apiKey() == null
+                || (request.method() != HttpMethod.POST && WITHOUT_KEY.matcher(context.normalizedPath()).matches())
+                || isKey(request.getHeader("x-api-key"))
+                || isKey(Objects.toString(request.getHeader("authorization"), "").replaceFirst("(?i)^bearer +", ""))) {
+            context.next();
+        } else {
+            context.response().putHeader("www-authenticate", "Bearer");
+            Refusal.NO_KEY.send(context, "Send the server's key as `Authorization: Bearer KEY`, or as `x-api-key`.");
+        }
+    }
+
+    private boolean isKey(String given) {
+        return given != null && MessageDigest.isEqual(given.getBytes(ISO_8859_1), launch.apiKey().getBytes(UTF_8));
     }
 
     /** What every response has. */
@@ -98,6 +140,11 @@ final class Routes {
         HttpServerResponse response = context.put(Refusal.STATUSES, launch.statuses()).response();
         response.putHeader(launch.requestIdHeader(), isUsable ? given : UUID.randomUUID().toString());
         response.putHeader("cache-control", "no-cache");
+        String origin = context.request().getHeader("origin");
+        if (launch.corsOrigins().size() == 1 || launch.corsOrigins().contains(origin)) {
+            String allowed = launch.corsOrigins().size() == 1 ? launch.corsOrigins().get(0) : origin;
+            response.putHeader("access-control-allow-origin", allowed).putHeader("vary", "origin");
+        }
         launch.corsHeaders().forEach((name, value) -> response.putHeader("access-control-allow-" + name, value));
         if (context.request().method() == HttpMethod.OPTIONS) {
             context.json(new JsonObject());

@@ -5,10 +5,14 @@ import headrace.wlm.Registry;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.time.Instant;
+import java.util.LinkedHashMap;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
+import java.util.Optional;
+import java.util.stream.Stream;
 
-/** Answers the routes that tell a client about health and models: DJL's, OpenAI's and KServe's. */
+/** Answers the routes that tell a client about health and models: DJL's, TGI's, OpenAI's and KServe's. */
 final class Status {
     private static final int NOT_READY = 424;
 
@@ -38,13 +42,47 @@ final class Status {
         context.json(body);
     }
 
+    void health(RoutingContext context) {
+        if (isReady()) {
+            context.end();
+        } else {
+            context.response().setStatusCode(503);
+            context.json(JsonObject.of("error", "unhealthy", "error_type", "healthcheck"));
+        }
+    }
+
+    void info(RoutingContext context) {
+        Optional<String> name = Optional.ofNullable(context.queryParams().get("model_name"))
+                .or(registry::defaultName)
+                .or(() -> registry.names().stream().findFirst());
+        Model model = name.flatMap(registry::pick).orElse(null);
+        if (model == null) {
+            Refusal.NO_MODEL.send(context, Refusal.noSuchModel(name.orElse(""), registry.names()));
+        } else if (!model.canAnswer()) {
+            Refusal.UNAVAILABLE.send(context, "The model is not ready.");
+        } else {
+            Map<String, Object> info = new LinkedHashMap<>(model.plan().orElseThrow().info());
+            Integer total = model.maxModelLen().orElse(null);
+            Object input = info.get("max_input_tokens");
+            if (total != null && !(input instanceof Integer given && given < total)) {
+                input = total - 1;
+            }
+            info.computeIfAbsent("model_id", ignored -> model.servedName());
+            context.json(new JsonObject(info)
+                    .put("max_input_tokens", input)
+                    .put("max_input_length", input)
+                    .put("max_total_tokens", total));
+        }
+    }
+
     void listModels(RoutingContext context) {
-        List<JsonObject> data = registry.names().stream().map(name -> entry(registry.find(name).get(0))).toList();
-        context.json(JsonObject.of("object", "list", "data", data));
+        context.json(JsonObject.of("object", "list", "data", entries().toList()));
     }
 
     void describeModel(RoutingContext context) {
-        Listing.withModels(context, registry, models -> context.json(entry(models.get(0))));
+        entries().filter(each -> each.getString("id").equals(context.pathParam("model"))).findFirst().ifPresentOrElse(
+                context::json,
+                () -> Listing.withModels(context, registry, models -> context.json(entry(models.get(0)))));
     }
 
     void describeServerForKserve(RoutingContext context) {
@@ -74,6 +112,13 @@ final class Status {
     private boolean isReady() {
         return registry.hasStarted()
                 && (ignoresFailedModels || registry.listed().noneMatch(model -> model.state() == Model.State.FAILED));
+    }
+
+    /** Each model, and then its adapters. */
+    private Stream<JsonObject> entries() {
+        return registry.names().stream().map(name -> registry.find(name).get(0)).flatMap(model -> Stream.concat(
+                Stream.of(entry(model)),
+                model.adapterNames().stream().map(id -> entry(model).put("id", id).put("parent", model.servedName()))));
     }
 
     private JsonObject entry(Model model) {

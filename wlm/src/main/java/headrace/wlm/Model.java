@@ -12,6 +12,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.Set;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -144,6 +145,15 @@ public final class Model {
         return Optional.ofNullable(pool).map(Pool::plan);
     }
 
+    /** Empty if the model takes none. */
+    public Optional<Adapters> adapters() {
+        return plan().map(PoolPlan::adapters).map(ignored -> pool.adapters());
+    }
+
+    public Set<String> adapterNames() {
+        return adapters().map(each -> each.registered().keySet()).orElse(Set.of());
+    }
+
     public Optional<Integer> maxModelLen() {
         return Optional.ofNullable(pool).map(Pool::maxModelLen);
     }
@@ -213,7 +223,9 @@ public final class Model {
     }
 
     private boolean isQueueFull() {
-        return queue.size() >= (pool == null ? QUEUE_SIZE_UNTIL_PREPARED : pool.plan().queueSize());
+        int numRequests = queue.size() + workers().mapToInt(Worker::numJobs).sum();
+        return queue.size() >= plan().map(PoolPlan::queueSize).orElse(QUEUE_SIZE_UNTIL_PREPARED)
+                || numRequests >= plan().map(PoolPlan::maxRequests).orElse(Integer.MAX_VALUE);
     }
 
     private List<Job> take(int most) {

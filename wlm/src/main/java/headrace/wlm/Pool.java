@@ -12,6 +12,7 @@ import io.vertx.core.Future;
 import io.vertx.core.Promise;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Optional;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
@@ -30,6 +31,7 @@ final class Pool implements Worker.Owner {
     private final Runnable onRoom;
     private final List<WorkerGroup> groups;
     private final RestartPolicy restarts;
+    private final Adapters adapters;
     private final Promise<Void> started = Promise.promise();
     private final Promise<Void> failed = Promise.promise();
     private Promise<Void> resized = started;
@@ -45,6 +47,7 @@ final class Pool implements Worker.Owner {
         this.totals = totals;
         this.onRoom = onRoom;
         this.restarts = new RestartPolicy(plan.retryThreshold());
+        this.adapters = new Adapters(Objects.requireNonNullElse(plan.adapters(), Map.of()), this::workers);
         Limits limits = new Limits(plan.minWorkers(), plan.maxWorkers());
         this.groups = plan.devices().stream().map(device -> new WorkerGroup(device, limits)).toList();
     }
@@ -115,6 +118,10 @@ final class Pool implements Worker.Owner {
         return plan;
     }
 
+    Adapters adapters() {
+        return adapters;
+    }
+
     List<WorkerGroup> groups() {
         return groups;
     }
@@ -128,11 +135,16 @@ final class Pool implements Worker.Owner {
     }
 
     @Override
-    public void onReady(Ready ready) {
+    public void onLoaded(Worker worker, Ready ready) {
         maxModelLen = ready.maxModelLen();
-        restarts.recordLoad();
-        onRoom.run();
-        adjust(false);
+        Runnable open = () -> {
+            worker.open();
+            restarts.recordLoad();
+            onRoom.run();
+            adjust(false);
+        };
+        adapters.equip(worker, !started.future().isComplete(), open)
+                .onFailure(error -> worker.abandon(error.getMessage()));
     }
 
     @Override

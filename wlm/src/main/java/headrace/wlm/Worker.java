@@ -28,7 +28,8 @@ public final class Worker {
     }
 
     interface Owner {
-        void onReady(Ready ready);
+        /** The worker gets no requests until it is opened. */
+        void onLoaded(Worker worker, Ready ready);
 
         void onJobEnd();
 
@@ -120,6 +121,15 @@ public final class Worker {
         }
     }
 
+    void open() {
+        state = state == State.LOADING ? State.READY : state;
+    }
+
+    void abandon(String message) {
+        failure = new LoadFailed(message, Cause.OTHER);
+        kill();
+    }
+
     /** It takes no more jobs, and goes when it has ended those that it has. */
     void retire() {
         state = State.UNLOADING;
@@ -143,9 +153,8 @@ public final class Worker {
     }
 
     private void giveUp(String reason) {
-        failure = new LoadFailed("The worker " + reason + " s", Cause.OTHER);
         fateOfJobs = Job.Failure.TIMED_OUT;
-        kill();
+        abandon("The worker " + reason + " s");
     }
 
     private boolean isSilentFor(int seconds) {
@@ -169,8 +178,7 @@ public final class Worker {
             load = heartbeat;
         } else if (frame instanceof Ready announced) {
             ready = announced;
-            state = state == State.LOADING ? State.READY : state;
-            owner.onReady(announced);
+            owner.onLoaded(this, announced);
         } else {
             failure = (LoadFailed) frame;
         }
@@ -189,6 +197,7 @@ public final class Worker {
     private void onExit(String reason) {
         List<Job> lost = List.copyOf(jobs.values());
         jobs.clear();
+        state = State.UNLOADING;
         boolean isAsked = isRetired && lost.isEmpty();
         owner.onExit(this, isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER));
         lost.forEach(job -> job.listener().onFailure(fateOfJobs));

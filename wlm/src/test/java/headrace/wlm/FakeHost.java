@@ -29,6 +29,7 @@ final class FakeHost implements Clock {
     final List<Process> workers = new ArrayList<>();
     final List<String> heard = new ArrayList<>();
     final Host host = new Host(this::launch, this, "python");
+    Map<String, String> adapters;
     private final PriorityQueue<Timer> timers = new PriorityQueue<>(Comparator.comparingLong(Timer::due));
     private Process preparation;
     private long now;
@@ -60,8 +61,10 @@ final class FakeHost implements Clock {
     Process prepare(int min, int max, Device... devices) {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
-                4, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, RETRY_THRESHOLD, null);
-        preparation.onFrame.accept(new FromWorker.Prepared(new ModelPlan("/tiny", List.of(), 1, 1, null), pool));
+                4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, RETRY_THRESHOLD, null,
+                adapters, false, Map.of());
+        ModelPlan plan = new ModelPlan("/tiny", List.of(), 1, 1, null, null);
+        preparation.onFrame.accept(new FromWorker.Prepared(plan, pool));
         preparation.exit();
         return last();
     }

@@ -11,10 +11,14 @@ public record PoolPlan(
         int minWorkers,
         int maxWorkers,
         int queueSize,
+        Integer maxRequests,
         int batchSize,
         int batchDelayMillis,
         int idleSeconds,
         int predictSeconds,
         int loadSeconds,
         int retryThreshold,
-        String servedName) {}
+        String servedName,
+        Map<String, String> adapters,
+        boolean speaksTgi,
+        Map<String, Object> info) {}

@@ -21,7 +21,7 @@ import org.junit.jupiter.params.provider.ValueSource;
 class FrameCodecTest {
     private static final List<Setting> SETTINGS =
             List.of(new Setting("option.model_id", "modèle", "serving.properties"));
-    private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3, 2);
+    private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3, 2, null);
     private static final Device DEVICE = new Device("gpu", List.of(2, 3));
     private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
             Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000);
@@ -33,7 +33,8 @@ class FrameCodecTest {
             new ToWorker.Cancel(7));
     private static final List<FromWorker> RECEIVED = List.of(
             new FromWorker.Prepared(
-                    PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, 4, 5, 6, 7, 8, 9, null)),
+                    PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
+                            null, Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
             new FromWorker.Ready(32, null, true),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),

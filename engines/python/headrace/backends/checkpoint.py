@@ -17,10 +17,12 @@ _DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtyp
 class Checkpoint:
     """The library checks the files, but hands out bfloat16 only through imports that add seconds to the start."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, stem: str = "model") -> None:
         self._directory = directory
-        index = directory / "model.safetensors.index.json"
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        index = directory / f"{stem}.safetensors.index.json"
+        shards = (
+            set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {f"{stem}.safetensors"}
+        )
         self._tensors: dict[str, tuple[Path, int, Any]] = {}
         for file in (directory / shard for shard in shards):
             try:
@@ -32,6 +34,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: entry["shape"] for name, (_, _, entry) in self._tensors.items() if name != "__metadata__"}
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """The kernels trust their sizes, so a tensor must have the shape that the configuration implies."""

@@ -1,0 +1,22 @@
+"""A model's `transformers` configuration, with what the settings change in it."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+from headrace.backends.catalog import stretches_positions
+from headrace.contracts.settings import Settings
+
+_FACTOR = "option.rope_factor"
+
+
+def load_config(weights_dir: str, settings: Settings) -> Any:
+    config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    if stretches_positions(settings):
+        rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        if (settings[_FACTOR] or 0) < 1:
+            raise settings.error(_FACTOR, "expected 1 or more")
+        if rope.get("rope_type") not in ("default", "linear", "dynamic"):
+            raise settings.error(_FACTOR, "the model has no plain rotary positions to stretch")
+        rope |= {"rope_type": settings["option.rope_type"] or "linear", "factor": settings[_FACTOR]}
+    return config

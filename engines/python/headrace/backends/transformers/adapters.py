@@ -1,0 +1,63 @@
+"""Applies each chunk's adapter to its own rows, through hooks on the model's linear layers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.backends.lora import check_shapes
+from headrace.contracts.adapter import Factors
+from headrace.contracts.runner import Chunk
+
+_Packed = dict[str, tuple[Tensor, Tensor]]
+
+
+class Adapted:
+    """What makes a Runner around a `transformers` model Adaptable."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._hooked: set[str] = set()
+        self._spans: list[tuple[_Packed, slice]] = []
+
+    def pack_adapter(self, factors: Factors) -> _Packed:
+        check_shapes(factors, linear_shapes(self._model))
+        for name in factors.keys() - self._hooked:
+            self._model.get_submodule(name).register_forward_hook(partial(self._add, name))
+            self._hooked.add(name)
+        return {name: (torch.from_numpy(a).T, torch.from_numpy(b).T) for name, (a, b) in factors.items()}
+
+    @contextmanager
+    def _adapting(self, batch: Sequence[Chunk]) -> Iterator[None]:
+        """For a forward pass over chunks laid end to end. The adapter of a lone chunk applies to every row."""
+        first = 0
+        for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
+            end = first + sum(len(chunk.token_ids) for chunk in chunks)
+            if adapter:
+                self._spans.append((adapter.packed, slice(first, end) if batch[1:] else slice(None)))
+            first = end
+        try:
+            yield
+        finally:
+            self._spans.clear()
+
+    def _add(self, name: str, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        inputs = arguments[0].to(output.device)
+        for packed, rows in self._spans:
+            if name in packed:
+                a, b = packed[name] = packed[name][0].to(inputs.device), packed[name][1].to(inputs.device)
+                output[..., rows, :] += inputs[..., rows, :].float() @ a @ b
+
+
+def linear_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """Outputs and inputs, of the layers that see every row: not the head, and no expert."""
+    head, shapes = model.get_output_embeddings(), {}
+    for name, layer in model.named_modules():
+        for sizes in (("out_features", "in_features"), ("nf", "nx")):  # The second is GPT-2's Conv1D.
+            if hasattr(layer, sizes[1]) and layer is not head and ".experts." not in name:
+                shapes[name] = tuple(getattr(layer, each) for each in sizes)
+    return shapes

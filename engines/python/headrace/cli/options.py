@@ -1,0 +1,56 @@
+"""What the commands share: some options, and the way they report."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.settings import Setting, Settings
+from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE, json_line
+
+LoggerLevel = Annotated[
+    str | None, typer.Option(metavar="LEVEL", help="Log from debug, info, warn or error up.", show_default="info")
+]
+JsonOutput = Annotated[bool, typer.Option("--json-output", help="Log a JSON object on each line.")]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a key of the server, or of every model."),
+]
+
+
+def read_flags(options: list[str] | None, logger_level: str | None, json_output: bool) -> list[Setting]:
+    flags = [Setting("logger_level", logger_level, "--logger-level")] if logger_level else []
+    if json_output:
+        os.environ[JSON_VARIABLE] = "true"  # Already for an error in the other flags.
+        flags.append(Setting("json_output", "true", "--json-output"))
+    for option in options or []:
+        key, equals, value = option.partition("=")
+        if not equals:
+            raise typer.BadParameter(f"expected KEY=VALUE, got {option!r}", param_hint="-o")
+        flags.append(Setting(key.strip(), value, "command line"))
+    return flags
+
+
+def choose_log(server: Settings) -> None:
+    os.environ |= {LEVEL_VARIABLE: server["logger_level"].upper(), JSON_VARIABLE: str(server["json_output"]).lower()}
+
+
+def warn(message: str) -> None:
+    if os.environ.get(LEVEL_VARIABLE) != "ERROR":
+        print(_line("WARN", f"Warning: {message}"), file=sys.stderr)
+
+
+@contextmanager
+def exiting_on_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        sys.exit(_line("ERROR", f"Error: {error}"))
+
+
+def _line(level: str, text: str) -> str:
+    return json_line(level, text) if os.environ.get(JSON_VARIABLE) == "true" else text

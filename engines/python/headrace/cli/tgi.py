@@ -1,0 +1,120 @@
+"""Reads the flags and variables of TGI's launcher. `--max-total-tokens` is `MAX_TOTAL_TOKENS`, and so on."""
+
+import argparse
+import ipaddress
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.settings import Setting
+
+_KEYS = {
+    "REVISION": "option.revision",
+    "NUM_SHARD": "option.tensor_parallel_degree",
+    "MAX_INPUT_LENGTH": "option.max_input_tokens",
+    "MAX_INPUT_TOKENS": "option.max_input_tokens",
+    "MAX_TOTAL_TOKENS": "option.max_model_len",
+    "MAX_BATCH_PREFILL_TOKENS": "option.max_rolling_batch_prefill_tokens",
+    "MAX_BATCH_TOTAL_TOKENS": "option.max_batch_total_tokens",
+    "MAX_BATCH_SIZE": "option.max_rolling_batch_size",
+    "MAX_CONCURRENT_REQUESTS": "max_concurrent_requests",
+    "MAX_BEST_OF": "option.max_best_of",
+    "MAX_STOP_SEQUENCES": "option.max_stop_sequences",
+    "MAX_TOP_N_TOKENS": "option.max_top_n_tokens",
+    "MAX_CLIENT_BATCH_SIZE": "option.max_client_batch_size",
+    "DTYPE": "option.dtype",
+    "QUANTIZE": "option.quantize",
+    "LORA_ADAPTERS": "option.lora_adapters",
+    "TRUST_REMOTE_CODE": "option.trust_remote_code",
+    "ROPE_SCALING": "option.rope_type",
+    "ROPE_FACTOR": "option.rope_factor",
+    "WATERMARK_GAMMA": "option.watermark_gamma",
+    "WATERMARK_DELTA": "option.watermark_delta",
+    "TOKENIZER_CONFIG_PATH": "option.chat_template",
+    "PREFIX_CACHING": "option.enable_prefix_caching",
+    "API_KEY": "api_key",
+    "CORS_ALLOW_ORIGIN": "cors_allowed_origin",
+    "PAYLOAD_LIMIT": "max_request_size",
+    "JSON_OUTPUT": "json_output",
+    "LOG_LEVEL": "logger_level",
+}
+_READ_APART = ["MODEL_ID", "HOSTNAME", "PORT", "SHARDED", "HUGGINGFACE_HUB_CACHE"]
+_MISSED = """SPECULATE KV_CACHE_DTYPE CUDA_MEMORY_FRACTION CUDA_GRAPHS OTLP_ENDPOINT OTLP_SERVICE_NAME
+    GRACEFUL_TERMINATION_TIMEOUT WEIGHTS_CACHE_OVERRIDE DISABLE_GRAMMAR_SUPPORT""".split()  # noqa: SIM905
+_OF_TGIS_INTERNALS = """WAITING_SERVED_RATIO MAX_WAITING_TOKENS VALIDATION_WORKERS SHARD_UDS_PATH MASTER_ADDR
+    MASTER_PORT PROMETHEUS_PORT USAGE_STATS DISABLE_CUSTOM_KERNELS ENABLE_PREFILL_LOGPROBS ENV""".split()  # noqa: SIM905
+_NAMES = [*_KEYS, *_READ_APART, *_MISSED, *_OF_TGIS_INTERNALS]
+_SWITCHES = re.compile("TRUST_REMOTE_CODE|JSON_OUTPUT|ENV|(DIS|EN)ABLE_.*")
+
+Values = Mapping[str, Setting]
+"""By the variable's name."""
+
+
+class TgiCommand(TyperCommand):
+    """Takes the launcher's flags out of the arguments, into `context.obj`. They would drown the others in the help."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        own = {spelling for each in self.params for spelling in each.opts}
+        for name in (each for each in _NAMES if _flag(each) not in own):
+            options: Any = (
+                {"action": "append_const", "const": "true"} if _SWITCHES.fullmatch(name) else {"action": "append"}
+            )
+            parser.add_argument(_flag(name), dest=name, **options)
+        try:
+            given, rest = parser.parse_known_args(args)
+        except argparse.ArgumentError as error:
+            raise typer.BadParameter(str(error), ctx) from error
+        ctx.obj = {name: Setting(name, ",".join(each), _flag(name)) for name, each in vars(given).items() if each}
+        return super().parse_args(ctx, rest)
+
+
+def read_variables() -> dict[str, Setting]:
+    """Other programs set HOSTNAME, PORT and LOG_LEVEL too, so those count only in a form that has a meaning here."""
+    texts = {name: os.environ.get(name, "").strip() for name in _NAMES}
+    level = re.search(r"(?i)(?:^|,)(trace|debug|info|warn|error)(?:ing)?(?:,|$)", texts["LOG_LEVEL"])
+    texts["LOG_LEVEL"] = level[1] if level else ""
+    host, texts["HOSTNAME"] = texts["HOSTNAME"], ""
+    with suppress(ValueError):
+        texts["HOSTNAME"] = str(ipaddress.ip_address(host))
+    return {name: Setting(name, text, name) for name, text in texts.items() if text}
+
+
+def belongs_to_djl(store: Path | None) -> bool:
+    """There, names such as API_KEY and MODEL_ID are the handler's own."""
+    patterns = ("serving.properties", "model.py", "*/serving.properties", "*/model.py")
+    return store is not None and any(any(store.glob(each)) for each in patterns)
+
+
+def settings_of(values: Values) -> list[Setting]:
+    if {"MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH"} <= values.keys():
+        raise ConfigError(f"Set {values['MAX_INPUT_TOKENS'].source} or {values['MAX_INPUT_LENGTH'].source}, not both.")
+    implied = []
+    if (sharded := values.get("SHARDED")) and sharded.value.lower() == "false":
+        implied.append(Setting("option.tensor_parallel_degree", "1", sharded.source))
+    if origins := values.get("CORS_ALLOW_ORIGIN"):
+        implied.append(Setting("cors_allowed_headers", "authorization, content-type", origins.source))
+    return implied + [Setting(_KEYS[name], each.value, each.source) for name, each in values.items() if name in _KEYS]
+
+
+def warnings(values: Values) -> Iterable[str]:
+    return (f"{values[name].source} has no effect in Headrace." for name in _MISSED if name in values)
+
+
+def pass_on_to_hub(values: Values) -> None:
+    """Before `huggingface_hub` is imported, here or in a worker."""
+    if cache := values.get("HUGGINGFACE_HUB_CACHE"):
+        os.environ["HF_HUB_CACHE"] = str(Path(cache.value).absolute())
+    if token := os.environ.get("HF_API_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
+        os.environ.setdefault("HF_TOKEN", token)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.lower().replace("_", "-")

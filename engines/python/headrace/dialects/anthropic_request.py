@@ -1,0 +1,114 @@
+"""Reads a request in the schema of Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.tokenizer import Message
+from headrace.dialects.formats import Format
+from headrace.dialects.messages import refuse_media, template_variables
+from headrace.dialects.parameters import Parameters, Positive, Stops
+from headrace.dialects.tools import FunctionName, ToolChoice, choose_tools, earlier_call
+from headrace.text.request import Chat, Function
+
+
+class _Text(Struct):
+    type: str
+    text: str = ""
+
+
+class _Block(_Text):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    content: str | list[_Text] | None = None
+    is_error: bool | None = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    name: FunctionName
+    type: Literal["custom"] | None = None  # The others run on Anthropic's servers, or are trained into its models.
+    description: str | None = None
+    input_schema: dict[str, Any] = {}
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: str = "disabled"
+
+
+class _OutputConfig(Struct):
+    format: Format | None = None
+    effort: str | None = None
+
+
+class Conversation(Struct, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    system: str | list[_Text] = ""
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
+    thinking: _Thinking = field(default_factory=_Thinking)
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat(self) -> Chat:
+        """A last message from the assistant is continued."""
+        messages: list[Message] = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        messages += [each for message in self.messages for each in _plain(message)]
+        continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        if continues and not messages[-1]["content"]:
+            messages, continues = messages[:-1] or messages, False
+        own = {"enable_thinking": self.thinking.type != "disabled", **self.chat_template_kwargs}
+        functions = [Function(e.name, e.description or "", e.input_schema, bool(e.strict)) for e in self.tools]
+        asked = self.tool_choice
+        choice = (
+            ToolChoice(name=asked.name) if asked.type == "tool" else "required" if asked.type == "any" else asked.type
+        )
+        tools = choose_tools(functions, choice, not asked.disable_parallel_tool_use)
+        return Chat(messages, template_variables(not continues, continues, self.output_config.effort, own), tools)
+
+
+class Fields(Parameters, kw_only=True):
+    max_tokens: Positive
+    temperature: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    stop_sequences: Stops = []
+    stream: bool = False
+    output_format: Format | None = None  # Where `output_config.format` was at first.
+
+
+def _plain(message: _Message) -> Iterator[Message]:
+    blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
+    results = [each for each in blocks if each.type == "tool_result"]
+    calls = [earlier_call(each.id, each.name, each.input) for each in blocks if each.type == "tool_use"]
+    if (calls and message.role != "assistant") or (results and message.role != "user"):
+        raise InvalidRequestError("In `messages` a tool_use is the assistant's, and its result the user's.", "messages")
+    for each in results:
+        content = ("Error: " if each.is_error else "") + _joined(each.content or "")
+        yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": content}
+    texts: list[_Text] = [
+        e for e in blocks if e.type not in ("tool_result", "tool_use", "thinking", "redacted_thinking")
+    ]
+    extras = {"tool_calls": calls, "reasoning_content": "".join(each.thinking for each in blocks)}
+    if texts or not results:
+        yield {"role": message.role, "content": _joined(texts), **{key: each for key, each in extras.items() if each}}
+
+
+def _joined(content: str | list[_Text]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(each.text if each.type == "text" else refuse_media(each.type, "messages") for each in content)

@@ -1,0 +1,97 @@
+"""Reads a request in the schema of OpenAI's Responses API."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.formats import Format
+from headrace.dialects.messages import refuse_media, template_variables
+from headrace.dialects.parameters import Alternatives, Parameters, Positive
+from headrace.dialects.tools import FunctionName, ToolChoice, choose_tools, earlier_call
+from headrace.text.request import Chat, Function
+
+_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "refusal")
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[_Part] | None = None
+    call_id: str = ""
+    name: str | None = None
+    arguments: str = ""
+    output: str | list[_Part] = ""
+
+
+class _Tool(Struct):
+    type: Literal["function"]
+    name: FunctionName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct):
+    format: Format | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class Fields(Parameters, kw_only=True):
+    input: str | Annotated[list[_Item], Meta(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: Positive | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_logprobs: Alternatives = 0
+    include: list[str] = []
+    stream: bool = False
+    tools: list[_Tool] = []
+    tool_choice: str | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = field(default_factory=_Text)
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat(self) -> Chat:
+        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+            _add(item, messages)
+        functions = [Function(e.name, e.description or "", e.parameters or {}, bool(e.strict)) for e in self.tools]
+        variables = template_variables(True, False, self.reasoning.effort, self.chat_template_kwargs)
+        return Chat(messages, variables, choose_tools(functions, self.tool_choice, self.parallel_tool_calls))
+
+
+def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
+    """The items of one answer become one message again."""
+    if item.type == "function_call_output":
+        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+        return
+    if item.type in (None, "message") and (item.role is None or item.content is None):
+        raise InvalidRequestError("A message in `input` needs a `role` and a `content`.", "input")
+    if item.role and item.role != "assistant":
+        messages.append({"role": "user" if item.role == "user" else "system", "content": _joined(item.content)})
+        return
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    if item.type == "function_call":
+        messages[-1].setdefault("tool_calls", []).append(earlier_call(item.call_id, item.name or "", item.arguments))
+    else:
+        key = "reasoning_content" if item.type == "reasoning" else "content"
+        messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), _joined(item.content)]))
+
+
+def _joined(content: str | list[_Part] | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    return "\n".join(
+        e.text or e.refusal or "" if e.type in _TEXT_PARTS else refuse_media(e.type, "input") for e in content
+    )
