@@ -50,7 +50,7 @@ class Server:
         return found
 
     def connect(self):
-        self.url = self.wait_for_log(r"Listening on (\S+)\n")[1]
+        self.url = self.wait_for_log(r'Listening on ([^\s"]+)["\n]')[1]
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         return self
@@ -87,9 +87,9 @@ class Server:
         """A bare socket, which reads nothing unless the test does."""
         data = json.dumps(body).encode()
         with socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), PATIENCE_SECONDS) as connection:
-            connection.sendall(
-                f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-            )
+            key = self.http.headers.get("authorization", "")
+            head = f"POST {route} HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\nContent-Length: {len(data)}\r\n\r\n"
+            connection.sendall(head.encode() + data)
             yield connection
 
     def metric(self, name, **labels):

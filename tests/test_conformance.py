@@ -117,6 +117,12 @@ def test_a_stop_string_ends_the_text(server):
     assert (stopped["text"], stopped["finish_reason"]) == (whole["text"].partition("ab")[0], "stop")
 
 
+def test_a_schema_is_enforced(server):
+    schema = {"type": "array", "items": {"enum": ["é", 7]}, "minItems": 2, "maxItems": 2}
+    answer = server.json("/generate", inputs="a", parameters={"do_sample": True, "seed": 1, "json_schema": schema})
+    assert [each in ("é", 7) for each in json.loads(answer["generated_text"])] == [True, True]
+
+
 def test_twenty_requests_through_two_slots_are_each_as_alone(server):
     calls = [
         partial(complete, server, PROMPTS[n % 4], max_tokens=3 + n % 7, temperature=n % 2, seed=n) for n in range(20)

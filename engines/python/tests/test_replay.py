@@ -23,6 +23,10 @@ CALLS = {
     "chat as lines": ("/invocations", CHAT),
     "text": ("/v1/completions", {**TEXT, **STOPS, **USAGE, "n": 2}),
     "lmi": ("/invocations", {"inputs": "Hi", "parameters": {**LMI, **STOPS}}),
+    "tgi": ("/", {"inputs": "Hi", "parameters": {**LMI, **STOPS, "decoder_input_details": False}}),
+    "anthropic": ("/v1/messages", {**CHAT, **STOPS}),
+    "responses": ("/v1/responses", {"input": "Hi", "max_output_tokens": 20, "top_logprobs": 1}),
+    "call": ("/v1/chat/completions", {**CHAT, "max_tokens": 50, "truncate": 20, "tools": [{"function": {"name": "f"}}], "tool_choice": "f"}),
 }
 
 
@@ -35,7 +39,7 @@ def answer(runner, route, body, steps=None):
     """The bytes after each step, and the steps' events. Given `steps`, those stand in for the engine's."""
     call, generator = Call(route, "", {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
     parsed = dialect_of(call).parse(call, settings_of())
-    job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5))
+    job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5), 0, 0)
     generator.start(job.transcript)
     next_step, seen, sent = generator.engine.step if steps is None else iter(steps).__next__, [], [b""]
     generator.engine.step = lambda: seen.append(next_step()) or seen[-1]

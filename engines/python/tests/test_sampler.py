@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.contracts.request import Request, Sampling
+from headrace.contracts.request import Request, Sampling, Watermark
 from headrace.engine.sampler import Sampler
 from headrace.engine.sequence import Sequence
 from headrace.kernels.cpu.sampling import keep_candidates
@@ -109,3 +109,12 @@ def test_logprobs_are_the_models_own_whatever_the_sampling():
     assert (token.id, token.logprob) == (7, pytest.approx(float(expected[7]), abs=1e-5))
     assert [each for each, _ in token.alternatives] == expected.topk(5).indices.tolist()
     assert [each for _, each in token.alternatives] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("previous", [0, 1, 277, 999])
+def test_the_watermark_favours_the_tokens_that_transformers_detects(previous):
+    marker = transformers.WatermarkLogitsProcessor(1000, "cpu", greenlist_ratio=0.25, bias=2.0)
+    expected = marker(torch.tensor([[previous]]), torch.zeros(1, 1000))[0].log_softmax(-1)
+    scoring = {"num_alternatives": 1000, "scores_as_sampled": True}
+    token = sample(np.zeros(1000), [previous], request=scoring, temperature=0, watermark=Watermark(0.25, 2.0))
+    assert [score for _, score in sorted(token.alternatives)] == pytest.approx(expected.tolist(), abs=1e-5)

@@ -58,6 +58,18 @@ def save_encoder_decoder(directory, model_type):
     return directory
 
 
+def save_adapter(base, directory, seed=0, **options):
+    import peft
+
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(reference_model(base), peft.LoraConfig(**{"r": 4, "lora_alpha": 8, **options}))
+    with torch.no_grad():
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            parameter += torch.randn_like(parameter) * 0.05
+    model.save_pretrained(directory)
+    return directory
+
+
 def byte_tokenizer():
     """Adds a start token, which its chat template also writes."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
