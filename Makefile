@@ -36,6 +36,7 @@ format: $(INSTALLED)
 
 bench: setup
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
+	$(BIN)/python -m benchmarks.features $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 
 bench-backends: setup $(SLOW_BACKENDS)

@@ -19,7 +19,6 @@ from headrace.contracts.runner import Logits
 from headrace.contracts.settings import Setting, Settings
 from headrace.kernels.cpu.isa import ISA, TARGET
 
-_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SEEDS = itertools.count()
 
 
@@ -31,7 +30,7 @@ def main() -> None:
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
-    model_dir = find_weights(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]))
+    model_dir = find_weights(None, Settings([Setting("option.model_id", load.MODEL, "benchmark")]))
     contests = [Contest("bf16", "none", ("BF16", "F16")), Contest("int8", "int8", ("Q8_0",))]
     ggufs: dict[str, Path] = {}
     engines: dict[str, Callable[[list[int]], Logits]] = {}

@@ -90,7 +90,7 @@ def test_choices_are_numbered_by_prompt_then_sample(smol):
     ]
     assert [(each["index"], each["text"]) for each in answer["choices"]] == list(enumerate(solo))
     assert len(set(solo)) == 4
-    assert answer["usage"] == {"prompt_tokens": 5, "completion_tokens": 32, "total_tokens": 37}
+    assert answer["usage"].items() >= {"prompt_tokens": 5, "completion_tokens": 32, "total_tokens": 37}.items()
 
 
 def test_best_of_returns_the_likeliest_sample(smol):
@@ -101,6 +101,42 @@ def test_best_of_returns_the_likeliest_sample(smol):
         max(samples, key=lambda each: sum(each["logprobs"]["token_logprobs"]))["text"],
         None,
     )
+
+
+def test_the_prefix_cache_is_reported_and_shared_only_under_one_salt(smol):
+    def cached(salt):
+        answer = smol.openai.completions.create(model="m", prompt=[300] * 200, max_tokens=1, extra_body={"cache_salt": salt})
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [100 < cached(each) < 200 for each in ("a", "a", "b", None, "b")] == [False, True, False, False, True]
+
+
+def test_prompt_logprobs_have_the_ranks_of_transformers(smol):
+    answer = smol.json(CHAT, messages=QUESTION, max_tokens=1, prompt_logprobs=2, return_token_ids=True)
+    ids, (first, *rest) = answer["prompt_token_ids"], answer["prompt_logprobs"]
+    expected = torch.tensor(reference_logits(SMOLLM2, ids)).log_softmax(-1)
+    assert first is None
+    for row, token_id, entry in zip(expected[:-1], ids[1:], rest, strict=True):
+        assert set(map(int, entry)) == {token_id, *row.topk(2).indices.tolist()}
+        assert entry[str(token_id)]["logprob"] == pytest.approx(row[token_id].item(), abs=1e-3)
+        assert entry[str(token_id)]["rank"] == pytest.approx(1 + (row > row[token_id]).sum().item(), rel=0.01)
+
+
+def test_words_can_be_banned_and_tokens_allowed(smol):
+    prompt = "The capital of France is"
+    assert ["Paris" in smol.text(prompt, **each) for each in ({}, {"bad_words": ["Paris"]})] == [True, False]
+    (choice,) = smol.json(TEXT, prompt=prompt, allowed_token_ids=[500, 501], return_token_ids=True, seed=1)["choices"]
+    assert (len(choice["token_ids"]), set(choice["token_ids"]) <= {500, 501}) == (16, True)
+
+
+def test_a_prompt_is_truncated_on_either_side(zoo):
+    def kept(**body):
+        answer = zoo.json(TEXT, model="short", prompt=[*range(100, 400)], max_tokens=8, return_token_ids=True, **body)
+        return answer["choices"][0]["prompt_token_ids"]
+
+    assert kept(truncate_prompt_tokens=2) == [398, 399]
+    assert kept(truncate_prompt_tokens=2, truncation_side="right") == [100, 101]
+    assert kept(truncate_prompt_tokens=-1) == [*range(280, 400)]
 
 
 def test_min_tokens_ignore_eos_and_stop_ids_decide_the_length(smol):
@@ -174,8 +210,12 @@ def test_outside_v1_the_body_picks_the_dialect_and_streams_are_lines(smol, route
         {"best_of": 2},
         {"min_tokens": 9000},
         {"use_beam_search": True},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "web_search"}]},
+        {"response_format": {"type": "json_schema"}},
+        {"allowed_token_ids": [10**6]},
+        {"truncate_prompt_tokens": 0},
+        {"prompt_logprobs": 1},
+        {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
         {"messages": [{"role": "wizard", "content": "Hi"}]},
         {"messages": None},

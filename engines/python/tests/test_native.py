@@ -66,6 +66,13 @@ def test_a_rotary_scaling_matches_transformers(rope, tmp_path):
     assert_matches_transformers(save_model(tmp_path, rope_parameters={"rope_theta": 1000.0, **rope}))
 
 
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_a_rope_factor_setting_equals_a_model_saved_with_it(engine, tmp_path):
+    saved = save_model(tmp_path / "saved", rope_parameters={"rope_theta": 10000.0, "rope_type": "linear", "factor": 2.5})
+    runner = load(save_model(tmp_path / "plain"), dtype="fp32", engine=engine, rope_factor=2.5)
+    np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), reference_logits(saved, IDS), atol=3e-4)
+
+
 def test_dynamic_scaling_past_the_trained_length_matches_transformers_at_the_set_length(tmp_path):
     rope = {"rope_theta": 1000.0, "rope_type": "dynamic", "factor": 4.0}
     assert_matches_transformers(

@@ -75,6 +75,7 @@ def random_request(request_id, chance):
     shared = [[1, 2, 3, 4] * 5, [5] * 20][chance.randrange(2)][: chance.randrange(21)]
     prompt = shared + chance.choices(range(20), k=chance.randint(1, 8))
     extras = {"num_samples": chance.choice([1, 1, 3]), "scores_prompt": chance.random() < 0.2, "num_alternatives": 1}
+    extras["priority"] = chance.randrange(3)
     return a_request(request_id, prompt, chance.randint(0, 20), seed=request_id, end_token_ids=frozenset({0}), **extras)
 
 
@@ -113,6 +114,16 @@ def test_a_long_prompt_gets_what_running_requests_leave():
     engine.add(a_request(1, [2] * 20))
     assert [event.request_id for event in engine.step()] == [0]
     assert sorted(len(chunk.token_ids) for chunk in runner.batches[-1]) == [1, 7]
+
+
+@pytest.mark.parametrize("capabilities", [replace(PAGED, max_sequences=1), replace(PAGED, num_blocks=7)], ids=["seats", "blocks"])
+def test_a_lower_priority_number_gets_what_is_scarce(capabilities):
+    engine, order = engine_of(FakeRunner(capabilities)), []
+    for number, priority in enumerate([2, 0, 1, 0, -1]):
+        engine.add(a_request(number, [number] * 4, max_tokens=20, priority=priority))
+    while not engine.is_idle:
+        order += [event.request_id for event in engine.step() if event.finish]
+    assert order == [4, 1, 3, 2, 0]
 
 
 def test_a_repeated_prompt_runs_only_its_last_block():
