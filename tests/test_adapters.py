@@ -49,14 +49,26 @@ def server(request, base):
 
 
 def complete(server, model, **body):
-    return server.json(TEXT, model=model, prompt=PROMPT, temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, return_token_ids=True, **body)
+    return server.json(
+        TEXT,
+        model=model,
+        prompt=PROMPT,
+        temperature=0,
+        max_tokens=8,
+        ignore_eos=True,
+        logprobs=0,
+        return_token_ids=True,
+        **body,
+    )
 
 
 def assert_as_peft(answer, base, adapter):
     model, (choice,) = reference_model(base), answer["choices"]
     model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
     with torch.no_grad():
-        best = model(torch.tensor([PROMPT + choice["token_ids"]])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1).max(-1)
+        best = (
+            model(torch.tensor([PROMPT + choice["token_ids"]])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1).max(-1)
+        )
     assert choice["token_ids"] == best.indices.tolist()
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(best.values.tolist(), abs=1e-3)
 
@@ -142,7 +154,11 @@ def test_a_bad_adapter_in_the_folder_fails_the_start(base, tmp_path):
     config = shutil.copytree(base, tmp_path / "copy") / "adapters/a/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
     with Server([tmp_path / "copy"]) as server:
-        assert (server.process.wait(), "The adapter a did not load" in server.log, "use_dora" in server.log) == (1, True, True)
+        assert (server.process.wait(), "The adapter a did not load" in server.log, "use_dora" in server.log) == (
+            1,
+            True,
+            True,
+        )
 
 
 @pytest.mark.parametrize("mode", ["option.rolling_batch=disable", "option.rolling_batch=auto"])

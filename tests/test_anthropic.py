@@ -4,7 +4,10 @@ import pytest
 from harness import CHAT, user
 
 QUESTION = user("What is the capital of France?")
-TOOL = {"name": "book_table", "input_schema": {"type": "object", "properties": {"guests": {"enum": [2, 4]}}, "required": ["guests"]}}
+TOOL = {
+    "name": "book_table",
+    "input_schema": {"type": "object", "properties": {"guests": {"enum": [2, 4]}}, "required": ["guests"]},
+}
 GREEDY = {"model": "claude", "extra_body": {"temperature": 0}}
 
 
@@ -18,7 +21,9 @@ def both_ways(messages, **body):
     with messages.stream(**GREEDY, **body) as stream:
         streamed = stream.get_final_message()
     shown = {"type", "text", "name", "input"}
-    assert [each.model_dump(include=shown) for each in streamed.content] == [e.model_dump(include=shown) for e in whole.content]
+    assert [each.model_dump(include=shown) for each in streamed.content] == [
+        e.model_dump(include=shown) for e in whole.content
+    ]
     assert (streamed.stop_reason, streamed.usage.output_tokens) == (whole.stop_reason, whole.usage.output_tokens)
     return whole
 
@@ -37,7 +42,11 @@ def test_a_message_is_the_chats_answer_and_its_tokens_can_be_counted(smol, messa
 def test_each_way_to_end_has_its_reason(messages):
     assert both_ways(messages, messages=QUESTION, max_tokens=2).stop_reason == "max_tokens"
     stopped = both_ways(messages, messages=QUESTION, max_tokens=30, stop_sequences=[" France"])
-    assert (stopped.stop_reason, stopped.stop_sequence, stopped.content[0].text) == ("stop_sequence", " France", "The capital of")
+    assert (stopped.stop_reason, stopped.stop_sequence, stopped.content[0].text) == (
+        "stop_sequence",
+        " France",
+        "The capital of",
+    )
 
 
 def test_a_last_message_from_the_assistant_is_continued(messages):
@@ -45,15 +54,22 @@ def test_a_last_message_from_the_assistant_is_continued(messages):
     assert both_ways(messages, messages=begun, max_tokens=1).content[0].text == " Paris"
 
 
-@pytest.mark.parametrize("choice", [{"type": "tool", "name": "book_table"}, {"type": "any", "disable_parallel_tool_use": True}])
+@pytest.mark.parametrize(
+    "choice", [{"type": "tool", "name": "book_table"}, {"type": "any", "disable_parallel_tool_use": True}]
+)
 def test_a_tool_is_used_and_its_result_goes_back(messages, choice):
     answer = both_ways(messages, messages=user("Book for four."), max_tokens=60, tools=[TOOL], tool_choice=choice)
     (use,) = answer.content
     assert (answer.stop_reason, use.name, use.input["guests"] in (2, 4)) == ("tool_use", "book_table", True)
 
     def count(result):
-        turns = [{"role": "assistant", "content": answer.content}, *user([{"type": "tool_result", "tool_use_id": use.id, "content": result}])]
-        return messages.count_tokens(model="claude", messages=[*user("Book for four."), *turns], tools=[TOOL]).input_tokens
+        turns = [
+            {"role": "assistant", "content": answer.content},
+            *user([{"type": "tool_result", "tool_use_id": use.id, "content": result}]),
+        ]
+        return messages.count_tokens(
+            model="claude", messages=[*user("Book for four."), *turns], tools=[TOOL]
+        ).input_tokens
 
     assert count("done and done") == count("done") + 2
 

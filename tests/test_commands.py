@@ -39,7 +39,9 @@ def test_a_downloaded_model_serves_offline(tmp_path):
     assert "no-such" in download(model, "--revision", "no-such", status=1, HF_HUB_OFFLINE="1", **cache)
     assert {each.suffix for each in tmp_path.glob("*/snapshots/*/*")} == {".json", ".txt", ".safetensors"}
     with Server([], variables={"MODEL_ID": model, "HUGGINGFACE_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 1}) as server:
-        answer = server.ready().json("/invocations", inputs="The capital of France is", parameters={"max_new_tokens": 1})
+        answer = server.ready().json(
+            "/invocations", inputs="The capital of France is", parameters={"max_new_tokens": 1}
+        )
         assert answer == [{"generated_text": "The capital of France is Paris"}]
 
 

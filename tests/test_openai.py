@@ -105,7 +105,9 @@ def test_best_of_returns_the_likeliest_sample(smol):
 
 def test_the_prefix_cache_is_reported_and_shared_only_under_one_salt(smol):
     def cached(salt):
-        answer = smol.openai.completions.create(model="m", prompt=[300] * 200, max_tokens=1, extra_body={"cache_salt": salt})
+        answer = smol.openai.completions.create(
+            model="m", prompt=[300] * 200, max_tokens=1, extra_body={"cache_salt": salt}
+        )
         return answer.usage.prompt_tokens_details.cached_tokens
 
     assert [100 < cached(each) < 200 for each in ("a", "a", "b", None, "b")] == [False, True, False, False, True]

@@ -35,7 +35,9 @@ def test_every_described_route_exists_and_every_documented_one_is_described(serv
 def test_the_description_agrees_with_the_parser(server, document):
     schema = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     validator = jsonschema.Draft202012Validator({**schema, "components": document["components"]})
-    bodies = [{"messages": user("a"), "max_tokens": 1, **each} for each in ({}, {"n": 0}, {"top_p": 2}, {"tools": [{}]})]
+    bodies = [
+        {"messages": user("a"), "max_tokens": 1, **each} for each in ({}, {"n": 0}, {"top_p": 2}, {"tools": [{}]})
+    ]
     assert [validator.is_valid(each) for each in bodies] == [server.post(CHAT, **each).is_success for each in bodies]
 
 

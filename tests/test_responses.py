@@ -8,7 +8,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 from harness import CHAT, user
 
 QUESTION = "What is the capital of France?"
-TOOL = {"type": "function", "name": "book_table", "parameters": {"type": "object", "properties": {"guests": {"enum": [2, 4]}}, "required": ["guests"]}}
+TOOL = {
+    "type": "function",
+    "name": "book_table",
+    "parameters": {"type": "object", "properties": {"guests": {"enum": [2, 4]}}, "required": ["guests"]},
+}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
@@ -27,8 +31,13 @@ def both_ways(smol, **body):
 def test_a_response_is_the_chats_answer(smol):
     chat = smol.json(CHAT, messages=[{"role": "system", "content": "Be brief."}, *user(QUESTION)], temperature=0)
     answer = both_ways(smol, input=QUESTION, instructions="Be brief.")
-    assert (answer.output_text, answer.usage.total_tokens) == (chat["choices"][0]["message"]["content"], chat["usage"]["total_tokens"])
-    with smol.openai.responses.stream(model="any", input=user(QUESTION), instructions="Be brief.", temperature=0) as stream:
+    assert (answer.output_text, answer.usage.total_tokens) == (
+        chat["choices"][0]["message"]["content"],
+        chat["usage"]["total_tokens"],
+    )
+    with smol.openai.responses.stream(
+        model="any", input=user(QUESTION), instructions="Be brief.", temperature=0
+    ) as stream:
         assert stream.get_final_response().output_text == answer.output_text
 
 
@@ -39,12 +48,20 @@ def test_a_response_that_is_cut_short_says_so(smol):
 
 
 def test_a_function_is_called_and_its_output_goes_back(smol):
-    (call,) = both_ways(smol, input="Book for four.", tools=[TOOL], tool_choice={"type": "function", "name": "book_table"}).output
+    (call,) = both_ways(
+        smol, input="Book for four.", tools=[TOOL], tool_choice={"type": "function", "name": "book_table"}
+    ).output
     assert (call.name, json.loads(call.arguments)["guests"] in (2, 4)) == ("book_table", True)
 
     def count(output):
-        items = [*user("Book for four."), call, {"type": "function_call_output", "call_id": call.call_id, "output": output}]
-        return smol.openai.responses.create(model="any", input=items, tools=[TOOL], max_output_tokens=1).usage.input_tokens
+        items = [
+            *user("Book for four."),
+            call,
+            {"type": "function_call_output", "call_id": call.call_id, "output": output},
+        ]
+        return smol.openai.responses.create(
+            model="any", input=items, tools=[TOOL], max_output_tokens=1
+        ).usage.input_tokens
 
     assert count("done and done") == count("done") + 2
 
@@ -53,7 +70,9 @@ def test_the_client_parses_a_typed_answer(smol):
     class Verdict(pydantic.BaseModel):
         ok: bool
 
-    assert isinstance(smol.openai.responses.parse(model="any", input=QUESTION, text_format=Verdict).output_parsed, Verdict)
+    assert isinstance(
+        smol.openai.responses.parse(model="any", input=QUESTION, text_format=Verdict).output_parsed, Verdict
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,17 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from harness import CHAT, TEXT, Server, assert_refused, at_once, user
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
-GUESTS = {"type": "object", "properties": {"guests": {"type": "integer", "minimum": 1, "maximum": 20}}, "required": ["guests"]}
+GUESTS = {
+    "type": "object",
+    "properties": {"guests": {"type": "integer", "minimum": 1, "maximum": 20}},
+    "required": ["guests"],
+}
 BOOK = {"type": "function", "function": {"name": "book_table", "description": "Books a table.", "parameters": GUESTS}}
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]}
-WEATHER = {"type": "function", "function": {"name": "get_weather", "description": "Tells the weather.", "parameters": CITY}}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "get_weather", "description": "Tells the weather.", "parameters": CITY},
+}
 
 
 def with_schema(schema):
@@ -31,7 +38,9 @@ def both_ways(server, **body):
         state.handle_chunk(chunk)
 
     def essence(choice):
-        calls = [(each.function.name, each.function.arguments, bool(each.id)) for each in choice.message.tool_calls or ()]
+        calls = [
+            (each.function.name, each.function.arguments, bool(each.id)) for each in choice.message.tool_calls or ()
+        ]
         return choice.finish_reason, choice.message.content or "", getattr(choice.message, "reasoning", None), calls
 
     assert essence(state.current_completion_snapshot.choices[0]) == essence(whole)
@@ -62,7 +71,9 @@ def test_functions_are_described_where_the_template_has_no_place_for_them(smol):
 
     assert all(word in prompt(tools=[BOOK]) for word in ("book_table", "Books a table.", "guests", "<tool_call>"))
     assert prompt(tools=[BOOK], tool_choice="none") == prompt()
-    assert_refused(smol.post(CHAT, messages=user("a"), tools=[BOOK], tool_choice={"function": {"name": "x"}}), "tool_choice")
+    assert_refused(
+        smol.post(CHAT, messages=user("a"), tools=[BOOK], tool_choice={"function": {"name": "x"}}), "tool_choice"
+    )
 
 
 def test_qwen_reasons_and_then_chooses_to_call():
@@ -133,7 +144,9 @@ def test_the_client_parses_a_nested_model(smol):
 
 
 def test_two_constraints_are_refused(smol):
-    assert_refused(smol.post(TEXT, prompt="a", guided_regex="a", **with_schema(FLAG)), "guided_regex", "response_format")
+    assert_refused(
+        smol.post(TEXT, prompt="a", guided_regex="a", **with_schema(FLAG)), "guided_regex", "response_format"
+    )
 
 
 def test_hard_grammars_harm_no_other_request(smol):

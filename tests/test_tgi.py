@@ -47,7 +47,11 @@ def test_generate_gives_the_text_and_tokens_of_the_other_dialects(smol, client):
 def test_a_stream_ends_with_the_whole_text_and_keeps_its_stop(smol, client):
     events = list(client.generate_stream(PROMPT, stop_sequences=["."], top_n_tokens=2))
     assert "".join(each.token.text for each in events) == events[-1].generated_text == " Paris."
-    assert (events[-1].details.finish_reason, events[0].details, len(events[0].top_tokens)) == ("stop_sequence", None, 2)
+    assert (events[-1].details.finish_reason, events[0].details, len(events[0].top_tokens)) == (
+        "stop_sequence",
+        None,
+        2,
+    )
 
     async def asynchronously():
         other = text_generation.AsyncClient(smol.url, timeout=240)
@@ -80,7 +84,10 @@ def test_a_grammar_and_a_watermark_act(client):
 
 
 def test_tgis_client_chats_and_gets_its_own_errors(client):
-    assert "Paris" in client.chat(user("What is the capital of France?"), max_tokens=20, temperature=0).choices[0].message.content
+    assert (
+        "Paris"
+        in client.chat(user("What is the capital of France?"), max_tokens=20, temperature=0).choices[0].message.content
+    )
     for call in (client.generate, lambda *given, **more: list(client.generate_stream(*given, **more))):
         with pytest.raises(text_generation.errors.ValidationError, match="context limit"):
             call("a " * 9000)
@@ -95,7 +102,11 @@ def test_the_hubs_client(smol):
     chunks = hub.chat_completion(user("Is it?"), response_format=wanted, stream=True)
     assert json.loads("".join(each.choices[0].delta.content for each in chunks)).keys() == {"ok"}
     info = hub.get_endpoint_info()
-    assert (hub.health_check(), info["model_id"], len(info["model_sha"])) == (True, "HuggingFaceTB/SmolLM2-135M-Instruct", 40)
+    assert (hub.health_check(), info["model_id"], len(info["model_sha"])) == (
+        True,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        40,
+    )
     assert info["max_input_tokens"] == info["max_total_tokens"] - 1
     with pytest.raises(ValidationError, match="top_n_tokens"):
         hub.text_generation(PROMPT, top_n_tokens=99)
@@ -137,7 +148,9 @@ def test_tokens_are_listed_with_their_places_in_bytes(smol):
     assert (tokens[0]["start"], tokens[-1]["stop"]) == (0, len(text.encode()))
     chat = smol.json("/chat_tokenize", messages=user(text))
     assert text in chat["templated_text"]
-    assert len(chat["tokenize_response"]) == smol.json(CHAT, messages=user(text), max_tokens=1)["usage"]["prompt_tokens"]
+    assert (
+        len(chat["tokenize_response"]) == smol.json(CHAT, messages=user(text), max_tokens=1)["usage"]["prompt_tokens"]
+    )
 
 
 def test_flags_outrank_variables_and_the_log_is_json(launched):
@@ -148,7 +161,9 @@ def test_flags_outrank_variables_and_the_log_is_json(launched):
     assert_refused(launched.post("/", inputs="a", parameters={"best_of": 4, "do_sample": True}), "to 3", status=422)
     lines = [json.loads(each) for each in launched.log.splitlines()]
     assert all(each.keys() == {"timestamp", "level", "message"} for each in lines)
-    assert [each["message"] for each in lines if each["level"] == "WARN"] == ["Warning: --speculate has no effect in Headrace."]
+    assert [each["message"] for each in lines if each["level"] == "WARN"] == [
+        "Warning: --speculate has no effect in Headrace."
+    ]
 
 
 def test_a_temperature_near_zero_with_top_tokens_is_greedy_on_float16_logits(launched):
@@ -183,7 +198,9 @@ def test_a_request_past_the_concurrent_ones_is_overloaded(launched):
 
 def test_the_key_guards_all_but_the_probes(launched):
     def status(method, route, **headers):
-        return launched.http.request(method, route, json={"inputs": "a"}, headers={"authorization": "", **headers}).status_code
+        return launched.http.request(
+            method, route, json={"inputs": "a"}, headers={"authorization": "", **headers}
+        ).status_code
 
     assert {status("GET", each) for each in ("/", "/health", "/ping", "/info", "/metrics", "/v2/health/ready")} == {200}
     guarded = ["POST /", "POST /tokenize", "GET /v1/models", "GET /invocations", "DELETE /models/tiny", "GET /models"]
@@ -194,7 +211,11 @@ def test_the_key_guards_all_but_the_probes(launched):
 
 def test_only_listed_origins_are_allowed(launched):
     answers = [launched.http.options("/", headers={"origin": f"https://{each}.example"}).headers for each in "abc"]
-    assert [each.get("access-control-allow-origin") for each in answers] == ["https://a.example", "https://b.example", None]
+    assert [each.get("access-control-allow-origin") for each in answers] == [
+        "https://a.example",
+        "https://b.example",
+        None,
+    ]
     assert "content-type" in answers[0]["access-control-allow-headers"]
 
 

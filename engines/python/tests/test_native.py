@@ -68,7 +68,9 @@ def test_a_rotary_scaling_matches_transformers(rope, tmp_path):
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])
 def test_a_rope_factor_setting_equals_a_model_saved_with_it(engine, tmp_path):
-    saved = save_model(tmp_path / "saved", rope_parameters={"rope_theta": 10000.0, "rope_type": "linear", "factor": 2.5})
+    saved = save_model(
+        tmp_path / "saved", rope_parameters={"rope_theta": 10000.0, "rope_type": "linear", "factor": 2.5}
+    )
     runner = load(save_model(tmp_path / "plain"), dtype="fp32", engine=engine, rope_factor=2.5)
     np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), reference_logits(saved, IDS), atol=3e-4)
 

@@ -16,7 +16,13 @@ FORMS = {"<tool_call>": HERMES, "<|python_tag|>": LLAMA, "[TOOL_CALLS]": MISTRAL
 TOOLS = Tools([Function("f"), Function("g")])
 PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", '{"name": "f", "arguments": ']
 NOISE = st.lists(st.sampled_from([*PIECES, *'{}[]"\\<f \n']), max_size=12).map("".join)
-CALLS = st.lists(st.tuples(st.sampled_from("fg"), st.dictionaries(NOISE, NOISE | st.dictionaries(NOISE, NOISE, max_size=1), max_size=2)), min_size=1, max_size=3)
+CALLS = st.lists(
+    st.tuples(
+        st.sampled_from("fg"), st.dictionaries(NOISE, NOISE | st.dictionaries(NOISE, NOISE, max_size=1), max_size=2)
+    ),
+    min_size=1,
+    max_size=3,
+)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
@@ -44,7 +50,11 @@ def test_the_parts_do_not_depend_on_where_the_text_is_cut(form, text, size):
 @pytest.mark.parametrize(
     ("form", "text", "parts"),
     [
-        (HERMES, 'One moment.\n<tool_call>\n{"name":"f","arguments":{"a":1}}\n</tool_call>', [(Kind.CONTENT, "One moment."), ("f", '{"a":1}')]),
+        (
+            HERMES,
+            'One moment.\n<tool_call>\n{"name":"f","arguments":{"a":1}}\n</tool_call>',
+            [(Kind.CONTENT, "One moment."), ("f", '{"a":1}')],
+        ),
         (HERMES, '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "g"}</tool_call>', [("g", '{"a": 1}')]),
         (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "abcdefghi"}]', [("f", "{}")]),
@@ -56,7 +66,9 @@ def test_the_ways_that_models_write_calls(form, text, parts):
 
 
 @pytest.mark.parametrize("form", FORMS.values())
-@pytest.mark.parametrize("text", [" a < b ", '{"name": "Ann"}', "<tool_call>oops", '<tool_call>{"name": "h", "arguments": {}}'])
+@pytest.mark.parametrize(
+    "text", [" a < b ", '{"name": "Ann"}', "<tool_call>oops", '<tool_call>{"name": "h", "arguments": {}}']
+)
 def test_what_is_no_call_stays_content(form, text):
     assert split(text, form) == [(Kind.CONTENT, text)]
 
@@ -75,7 +87,13 @@ def test_a_required_call_is_enforced_in_the_form_of_the_template(tiny_llama, mar
     template = f"{{# {mark} #}}{TEMPLATE}"
     runner = load(tiny_llama, chat_template=template, max_model_len=256)
     tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"]}}}]
-    body = {"messages": [{"role": "user", "content": "?"}], "tools": tools, "tool_choice": "f", "logprobs": True, "truncate": 50}
+    body = {
+        "messages": [{"role": "user", "content": "?"}],
+        "tools": tools,
+        "tool_choice": "f",
+        "logprobs": True,
+        "truncate": 50,
+    }
     (choice,) = json.loads(respond(runner, settings_of(), body)[1])["choices"]
     assert own_call_form(template) is FORMS[mark]
     assert FORMS[mark].head_for("f")[0] in "".join(each["token"] for each in choice["logprobs"]["content"])

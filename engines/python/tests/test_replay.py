@@ -26,7 +26,10 @@ CALLS = {
     "tgi": ("/", {"inputs": "Hi", "parameters": {**LMI, **STOPS, "decoder_input_details": False}}),
     "anthropic": ("/v1/messages", {**CHAT, **STOPS}),
     "responses": ("/v1/responses", {"input": "Hi", "max_output_tokens": 20, "top_logprobs": 1}),
-    "call": ("/v1/chat/completions", {**CHAT, "max_tokens": 50, "truncate": 20, "tools": [{"function": {"name": "f"}}], "tool_choice": "f"}),
+    "call": (
+        "/v1/chat/completions",
+        {**CHAT, "max_tokens": 50, "truncate": 20, "tools": [{"function": {"name": "f"}}], "tool_choice": "f"},
+    ),
 }
 
 

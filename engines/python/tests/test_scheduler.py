@@ -116,7 +116,9 @@ def test_a_long_prompt_gets_what_running_requests_leave():
     assert sorted(len(chunk.token_ids) for chunk in runner.batches[-1]) == [1, 7]
 
 
-@pytest.mark.parametrize("capabilities", [replace(PAGED, max_sequences=1), replace(PAGED, num_blocks=7)], ids=["seats", "blocks"])
+@pytest.mark.parametrize(
+    "capabilities", [replace(PAGED, max_sequences=1), replace(PAGED, num_blocks=7)], ids=["seats", "blocks"]
+)
 def test_a_lower_priority_number_gets_what_is_scarce(capabilities):
     engine, order = engine_of(FakeRunner(capabilities)), []
     for number, priority in enumerate([2, 0, 1, 0, -1]):

@@ -9,8 +9,8 @@ import java.util.Optional;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** The little that the frontend needs from a body: what routes it, and which shape its refusal takes. */
-record BodyKeys(Optional<String> model, boolean isOpenAi) {
+/** The little that the frontend needs from a body: its model, its place in the queue, and its refusal's shape. */
+record BodyKeys(Optional<String> model, long priority, boolean isOpenAi) {
     private static final JsonFactory JSON = new JsonFactory();
     private static final Pattern FORM_FIELD = Pattern.compile(
             "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
@@ -24,6 +24,7 @@ record BodyKeys(Optional<String> model, boolean isOpenAi) {
 
     static BodyKeys of(byte[] body) {
         Optional<String> model = Optional.empty();
+        long priority = 0;
         boolean isOpenAi = false;
         try (JsonParser parser = JSON.createParser(body)) {
             parser.nextToken();
@@ -31,13 +32,15 @@ record BodyKeys(Optional<String> model, boolean isOpenAi) {
                 JsonToken value = parser.nextToken();
                 if ("model".equals(key) && value == JsonToken.VALUE_STRING) {
                     model = Optional.of(parser.getText());
+                } else if ("priority".equals(key) && value == JsonToken.VALUE_NUMBER_INT) {
+                    priority = parser.getLongValue();
                 }
                 isOpenAi |= ("messages".equals(key) || "prompt".equals(key)) && value != JsonToken.VALUE_NULL;
                 parser.skipChildren();
             }
         } catch (IOException e) {
-            return new BodyKeys(model, isOpenAi); // Malformed JSON is the worker's to describe.
+            return new BodyKeys(model, priority, isOpenAi); // Malformed JSON is the worker's to describe.
         }
-        return new BodyKeys(model, isOpenAi);
+        return new BodyKeys(model, priority, isOpenAi);
     }
 }

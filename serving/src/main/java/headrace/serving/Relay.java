@@ -32,7 +32,9 @@ final class Relay implements Job.Listener {
         this.context = context;
         this.response = context.response();
         this.model = model;
-        this.job = new Job(submit, this);
+        // Elsewhere a key of that name may be a handler's own.
+        long priority = submit.route().startsWith("/v1/") ? BodyKeys.of(submit.body()).priority() : 0;
+        this.job = new Job(submit, priority, this);
         this.metrics = metrics;
     }
 

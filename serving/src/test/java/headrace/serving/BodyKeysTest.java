@@ -10,14 +10,16 @@ import org.junit.jupiter.params.provider.CsvSource;
 class BodyKeysTest {
     @ParameterizedTest
     @CsvSource(delimiter = '|', textBlock = """
-            {"messages": [{"model": "inner"}], "model": "outer"} | outer | true
-            {"inputs": "x", "parameters": {"prompt": "y"}}       |       | false
-            {"prompt": null, "inputs": "x", "model": 5}          |       | false
-            {"model": "cut", "prompt": "x", "n":                 | cut   | true
-            ["model", "x"]                                       |       | false
-            ''                                                   |       | false
+            {"messages": [{"model": "inner"}], "model": "outer"} | outer | 0  | true
+            {"inputs": "x", "parameters": {"prompt": "y"}}       |       | 0  | false
+            {"prompt": null, "model": 5, "priority": "1"}        |       | 0  | false
+            {"priority": -3, "metadata": {"priority": 4}}        |       | -3 | false
+            {"model": "cut", "prompt": "x", "n":                 | cut   | 0  | true
+            ["model", "x"]                                       |       | 0  | false
+            ''                                                   |       | 0  | false
             """)
-    void onlyTopLevelKeysCount(String body, String model, boolean isOpenAi) {
-        assertThat(BodyKeys.of(body.getBytes(UTF_8))).isEqualTo(new BodyKeys(Optional.ofNullable(model), isOpenAi));
+    void onlyTopLevelKeysCount(String body, String model, long priority, boolean isOpenAi) {
+        assertThat(BodyKeys.of(body.getBytes(UTF_8)))
+                .isEqualTo(new BodyKeys(Optional.ofNullable(model), priority, isOpenAi));
     }
 }

@@ -121,7 +121,7 @@ public final class Adapters {
             call.onFailure(Job.Failure.WORKER_LOST);
         } else {
             Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0);
-            worker.submit(List.of(new Job(submit, call)));
+            worker.submit(List.of(new Job(submit, 0, call)));
         }
         return call.answer.future();
     }

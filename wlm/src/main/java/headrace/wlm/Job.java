@@ -4,8 +4,8 @@ import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Future;
 
-/** One request to a model, with the listener that its answer goes to. */
-public record Job(Submit submit, Listener listener) {
+/** One request to a model, with the listener that its answer goes to. A lower priority goes first. */
+public record Job(Submit submit, long priority, Listener listener) {
     /** Hears exactly one of {@code onEnd} and {@code onFailure}, unless the job is cancelled. */
     public interface Listener {
         void onHead(Head head);

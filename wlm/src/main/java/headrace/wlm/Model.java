@@ -8,6 +8,7 @@ import headrace.wlm.frames.ToWorker;
 import headrace.wlm.frames.ToWorker.Prepare;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
+import java.util.Comparator;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
@@ -229,7 +230,8 @@ public final class Model {
     }
 
     private List<Job> take(int most) {
-        List<Job> jobs = queue.values().stream().limit(most).map(Waiting::job).toList();
+        Stream<Job> oldestFirst = queue.values().stream().map(Waiting::job);
+        List<Job> jobs = oldestFirst.sorted(Comparator.comparingLong(Job::priority)).limit(most).toList();
         jobs.forEach(job -> queue.remove(job.id()));
         return jobs;
     }

@@ -74,7 +74,12 @@ final class FakeHost implements Clock {
     }
 
     Job submit(Model model, long id) {
-        Job job = new Job(new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0), new Job.Listener() {
+        return submit(model, id, 0);
+    }
+
+    Job submit(Model model, long id, long priority) {
+        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0);
+        Job job = new Job(submit, priority, new Job.Listener() {
             @Override
             public void onHead(FromWorker.Head head) {}
 

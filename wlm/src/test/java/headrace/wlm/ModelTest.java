@@ -28,6 +28,17 @@ class ModelTest {
     }
 
     @Test
+    void theQueueGoesByPriorityAndThenByAge() {
+        fake.prepare(1, 1).ready(1);
+        submit(1);
+        fake.submit(model, 2, 5);
+        submit(3, 4);
+        fake.submit(model, 5, -1);
+        LongStream.of(1, 5, 3, 4).forEach(fake.last()::end);
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 5", "Submit 3", "Submit 4", "Submit 2");
+    }
+
+    @Test
     void aJobCancelledInTheQueueNeverRuns() {
         fake.prepare(1, 1).ready(1);
         submit(1);
