@@ -16,7 +16,7 @@ def messages(smol):
     return anthropic.Anthropic(base_url=smol.url, api_key="unused", max_retries=0).messages
 
 
-def both_ways(messages, **body):
+def both_ways(messages, /, **body):
     whole = messages.create(**GREEDY, **body)
     with messages.stream(**GREEDY, **body) as stream:
         streamed = stream.get_final_message()

@@ -4,12 +4,15 @@ import json
 import re
 from functools import partial
 
+import anthropic
 import jsonschema
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from harness import CHAT, TEXT, Server, assert_refused, at_once, user
+from headrace.text.markup import HERMES
+from tiny_models import save_reciter
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 GUESTS = {
@@ -76,17 +79,50 @@ def test_functions_are_described_where_the_template_has_no_place_for_them(smol):
     )
 
 
-def test_qwen_reasons_and_then_chooses_to_call():
-    with Server(["Qwen/Qwen3-0.6B", "-o", "option.quantize=int8", "-o", "option.max_model_len=1024"]) as server:
-        body = {"tools": [WEATHER, BOOK], "max_tokens": 400}
-        asked = user("What is the weather in Paris?")
-        message = both_ways(server.ready(), messages=asked, **body).message
-        (call,) = message.tool_calls
-        assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
-        assert (message.content, "Paris" in message.reasoning, "think>" in message.reasoning) == (None, True, False)
-        turns = [*asked, message, {"role": "tool", "tool_call_id": call.id, "content": "31 degrees"}]
-        last = both_ways(server, messages=turns, reasoning_effort="none", **body)
-        assert (last.finish_reason, "31" in last.message.content) == ("stop", True)
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    """Answers a user with a thought, a remark and two calls, and a function's result with words."""
+    calls = HERMES.write([("get_weather", {"city": "Paris"}), ("book_table", {"guests": 4})])
+    answers = {"user:": f"<think>\nHm.\n</think>\n\nOne moment.\n{calls}", "tool:": "It is warm."}
+    template = "{# <tool_call> </think> #}{{ 'tool' if '31 degrees' in messages[-1].content else 'user' }}:"
+    with Server([save_reciter(tmp_path_factory.mktemp("reciter"), template, answers)]) as server:
+        yield server.ready()
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_model_reasons_and_then_chooses_to_call(reciter, is_strict):
+    tools = [{**each, "function": {**each["function"], "strict": is_strict}} for each in (WEATHER, BOOK)]
+    choice = both_ways(reciter, messages=user("Well?"), tools=tools)
+    message = choice.message
+    calls = [(each.function.name, json.loads(each.function.arguments)) for each in message.tool_calls]
+    assert calls == [("get_weather", {"city": "Paris"}), ("book_table", {"guests": 4})]
+    assert (choice.finish_reason, message.reasoning, message.content) == ("tool_calls", "Hm.", "One moment.")
+    one = both_ways(reciter, messages=user("Well?"), tools=tools, parallel_tool_calls=False)
+    assert [each.function.name for each in one.message.tool_calls] == ["get_weather"]
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "31 degrees"}
+    last = both_ways(reciter, messages=[*user("Well?"), message, result], tools=tools)
+    assert (last.finish_reason, last.message.content) == ("stop", "It is warm.")
+
+
+def test_a_schema_begins_after_the_reasoning(reciter):
+    message = both_ways(reciter, messages=user("Well?"), **with_schema(FLAG)).message
+    assert (message.reasoning, [*json.loads(message.content)]) == ("Hm.", ["ok"])
+
+
+def test_reasoning_and_calls_are_blocks_for_anthropic_and_items_for_responses(reciter):
+    functions = [each["function"] for each in (WEATHER, BOOK)]
+    client = anthropic.Anthropic(base_url=reciter.url, api_key="unused", max_retries=0)
+    tools = [{"name": each["name"], "input_schema": each["parameters"]} for each in functions]
+    body = {"model": "any", "extra_body": {"temperature": 0}}
+    with client.messages.stream(**body, messages=user("Well?"), max_tokens=200, tools=tools) as stream:
+        blocks = stream.get_final_message().content
+    assert [each.type for each in blocks] == ["thinking", "text", "tool_use", "tool_use"]
+    assert (blocks[0].thinking, blocks[3].input) == ("Hm.", {"guests": 4})
+    tools = [{"type": "function", **each} for each in functions]
+    with reciter.openai.responses.stream(**body, input="Well?", tools=tools) as stream:
+        items = stream.get_final_response().output
+    assert [each.type for each in items] == ["reasoning", "message", "function_call", "function_call"]
+    assert (items[0].content[0].text, json.loads(items[3].arguments)) == ("Hm.", {"guests": 4})
 
 
 def test_white_space_is_bounded_however_much_it_is_favoured(smol):

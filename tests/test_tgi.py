@@ -94,7 +94,7 @@ def test_tgis_client_chats_and_gets_its_own_errors(client):
 
 
 def test_the_hubs_client(smol):
-    hub = InferenceClient(smol.url)
+    hub = InferenceClient(smol.url, provider="hf-inference")  # It asks for /info only under that name.
     assert hub.text_generation(PROMPT, stop=["."]) == PROMPT + " Paris."
     assert "".join(hub.text_generation(PROMPT, stop=["."], stream=True)) == " Paris."
     assert hub.text_generation(PROMPT, max_new_tokens=2, details=True).details.generated_tokens == 2

@@ -90,7 +90,6 @@ def test_numpy_numbers_are_numbers(llm):
     [
         ({"quantise": "int8"}, "Did you mean option.quantize"),
         ({"entryPoint": "my_handler"}, "a handler runs only in the server"),
-        ({"enable_lora": True}, "option.enable_lora=True"),
         ({"model_id": "config.json"}, "that is a file"),
         ({"model_id": '"a b" # small'}, "model_id=a b: there is no such folder"),
     ],

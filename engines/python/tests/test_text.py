@@ -59,9 +59,9 @@ def test_a_stray_byte_spoils_only_itself(tokenizer):
 def test_text_ends_just_before_a_stop_string_however_it_is_cut(pieces, stop):
     finder, released = StopFinder([stop]), ""
     for number, piece in enumerate(pieces, 1):
-        if not finder.has_stopped:
+        if not finder.found:
             released += finder.push(piece, is_last=number == len(pieces))
-    assert (released, finder.has_stopped) == ("".join(pieces).partition(stop)[0], stop in "".join(pieces))
+    assert (released, bool(finder.found)) == ("".join(pieces).partition(stop)[0], stop in "".join(pieces))
 
 
 def test_only_what_may_become_a_stop_string_is_held_back():
