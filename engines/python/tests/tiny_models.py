@@ -78,12 +78,15 @@ def save_reciter(directory, template, answers):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SHAPE, **LLAMA_SHAPE))
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Beside another test, two would wait for each other at every small operation.
     for _ in range(150):
         for prompt, answer in answers.items():
             ids = torch.tensor([tokenizer.encode(f"{prompt}{answer}</s>", add_special_tokens=False)])
             model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    torch.set_num_threads(num_threads)
     model.save_pretrained(directory)
     tokenizer.save_pretrained(directory)
     return directory
