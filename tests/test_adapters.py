@@ -143,6 +143,17 @@ def test_a_setting_that_is_not_implemented_fails_the_load_by_name(server, base, 
     assert change(server, "GET", "/odd").status_code == 404
 
 
+def test_an_adapter_cannot_take_the_models_name(server, base):
+    change(server, "POST", name="base", src=base / "adapters/a").raise_for_status()
+    assert_as_peft(complete(server, "base"), base, None)
+    change(server, "DELETE", "/base").raise_for_status()
+
+
+def test_a_backend_that_takes_no_adapters_says_so_before_it_loads(base):
+    with Server([base, "-o", "option.engine=onnxruntime"]) as server:
+        assert (server.process.wait(), "takes no adapters" in server.log) == (1, True)
+
+
 def test_a_replacement_worker_has_the_adapters(server, base, tmp_path):
     change(server, "POST", name="late", src=save_adapter(base, tmp_path, seed=3)).raise_for_status()
     server.workers()[0].kill()

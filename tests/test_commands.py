@@ -13,6 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from harness import HEADRACE, TEXT, Server, assert_refused, is_gone, model_dir, saying, wait_until
+from headrace.backends.conversion import merge_adapter
+from headrace.backends.weights import find_weights
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.settings import Settings
 from tiny_models import reference_model, save_adapter, save_model
 
 
@@ -57,6 +61,22 @@ def test_pickles_become_safetensors_unless_they_are_asked_for(tmp_path):
     torch.testing.assert_close(load_file(file), tensors, rtol=0, atol=0)
 
 
+def test_a_model_directory_names_what_to_download(tmp_path):
+    folder = model_dir(tmp_path, "option.model_id=HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "models--HuggingFaceTB" in download(folder).splitlines()[-1]
+
+
+def test_a_merge_spares_a_folder_of_the_users_and_is_not_served_when_stale(tmp_path):
+    adapter = save_adapter(base := save_model(tmp_path / "base"), tmp_path / "adapter")
+    (adapter / "merged").mkdir()
+    assert "in the way" in download(adapter, "--merge-lora", status=1)
+    (adapter / "merged").rmdir()
+    merge_adapter(adapter, base, adapter / "merged", Settings())
+    assert find_weights(adapter, Settings()) == adapter / "merged"
+    with pytest.raises(ConfigError, match="has changed"):
+        find_weights(save_adapter(base, adapter, seed=1), Settings())
+
+
 def test_a_merged_adapter_serves_as_a_model(tmp_path):
     base, ids = save_model(tmp_path / "base"), list(range(2, 30))
     adapter = save_adapter(base, tmp_path / "adapter", use_rslora=True)
@@ -95,6 +115,7 @@ def test_either_side_can_be_restarted(address, tmp_path):
             assert server.ready().post("/invocations").text == "one"
             alone.process.kill()
             wait_until(lambda: server.metric("worker_restarts_total") == 1)
+            assert server.http.get("/health").status_code == 503
             (folder / "model.py").write_text(saying("another"))
             with worker(folder, "--uds-path", address):
                 assert server.post("/invocations").text == "another"

@@ -160,6 +160,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused(smol, schema, stream):
         ({"structured_outputs": {"grammar": 'start: "yes" | "no"'}}, "yes|no"),
         ({"structured_outputs": {"regex": "a/b"}, "min_tokens": 9, "ignore_eos": True}, "a/b"),
         ({"json_schema": {"type": "boolean"}}, "true|false"),
+        ({"guided_grammar": '\ufeff?start: "yes" | "no"'}, "yes|no"),
+        ({"guided_choice": [f"item {n}" for n in range(3000)]}, r"item \d+"),
+        ({"guided_choice": ["", "a"]}, "a?"),
+        (
+            {"guided_json": {"type": "object", "required": ["b"], "anyOf": [{"properties": {"a": False}}]}},
+            r'(?s)\{.*"b".*',
+        ),
     ],
 )
 def test_each_field_constrains_a_text_in_each_dialect(smol, body, pattern):
@@ -177,6 +184,27 @@ def test_the_client_parses_a_nested_model(smol):
 
     answer = smol.openai.chat.completions.parse(model="any", messages=user("Who?"), response_format=Owner, seed=1)
     assert isinstance(answer.choices[0].message.parsed.pets[0], Pet)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"guided_regex": "(?=a)b"}, "look-around"),
+        ({"guided_grammar": "start: absent"}, "absent"),
+        ({"guided_grammar": "\n".join(f'r{n} ::= "a"' for n in range(1001))}, "1000 rules"),
+        ({"guided_grammar": "start: s\ns: s s | /[a-zA-Z ,.]/", "logit_bias": {"2": -100}}, "too long to check"),
+    ],
+)
+def test_a_refusal_gives_the_cause_and_no_place_in_our_own_grammar(smol, body, cause):
+    response = smol.post(TEXT, prompt="Once upon a time", max_tokens=2000, temperature=0, **body)
+    assert_refused(response, cause)
+    assert not re.search(r"\d\(\d|part0", response.text)
+
+
+def test_marks_are_plain_text_unless_they_are_expected(smol):
+    assert both_ways(smol, messages=user("a"), extra_body={"guided_choice": ["<think>a"]}).message.content == "<think>a"
+    cut = both_ways(smol, messages=user("a"), tools=[BOOK], tool_choice="required", max_tokens=5)
+    assert (cut.finish_reason, cut.message.content) == ("length", "")
 
 
 def test_two_constraints_are_refused(smol):

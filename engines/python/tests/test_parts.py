@@ -6,7 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import load, respond, settings_of
+from driving import load, respond, settings_of, submit_of
+from headrace.contracts.events import Finish, ScoredToken, TokenSampled
+from headrace.dialects.anthropic import AnthropicAnswer
+from headrace.text.generator import Generator
 from headrace.text.markup import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, Markup, Thinking, own_call_form
 from headrace.text.parts import Kind, Splitter
 from headrace.text.request import Function, Tools
@@ -56,6 +59,11 @@ def test_the_parts_do_not_depend_on_where_the_text_is_cut(form, text, size):
             [(Kind.CONTENT, "One moment."), ("f", '{"a":1}')],
         ),
         (HERMES, '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "g"}</tool_call>', [("g", '{"a": 1}')]),
+        (
+            MISTRAL,
+            '[TOOL_CALLS][{"name": "f", "arguments": {}}] [1] says so',
+            [("f", "{}"), (Kind.CONTENT, "[1] says so")],
+        ),
         (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "abcdefghi"}]', [("f", "{}")]),
         (MISTRAL_NAMED, "[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}", [("f", "{}")]),
@@ -80,6 +88,24 @@ def test_arguments_are_let_out_before_they_are_complete():
 
 def test_reasoning_that_the_prompt_began_ends_at_its_mark():
     assert split("Hm.</think>Yes.", thinking=Thinking.BEGUN) == [(Kind.REASONING, "Hm."), (Kind.CONTENT, "Yes.")]
+
+
+def test_anthropics_client_is_not_given_a_malformed_call_as_an_empty_one(tiny_llama):
+    body = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 99, "truncate": 50}
+    body |= {"tools": [{"name": "f", "input_schema": {}}]}
+    runner, settings = load(tiny_llama), settings_of()
+    answer = AnthropicAnswer(submit_of(body).call("tiny"), settings)
+    transcript = Generator(runner, settings).prepare(answer.request, 1, 0)
+    *ids, last = runner.tokenizer.encode(
+        """<tool_call>{"name": "f", "arguments": {"a": 'x'}}</s>""", add_special_tokens=False
+    )
+    for event in [
+        *(TokenSampled(1, 0, ScoredToken(each)) for each in ids),
+        TokenSampled(1, 0, ScoredToken(last), Finish.END_TOKEN),
+    ]:
+        transcript.choices[0].record(event)
+    message = json.loads(answer.ending(transcript))
+    assert (message["stop_reason"], message["content"]) == ("end_turn", [{"type": "text", "text": """{"a": 'x'}"""}])
 
 
 @pytest.mark.parametrize("mark", FORMS)

@@ -13,6 +13,7 @@ class Backend:
     install: str = ""
     quantizes: bool = False
     shards: bool = False
+    adapts: bool = False
     needs_pytorch: bool = True
     stretches_positions: bool = False
     runs_encoders: bool = False  # As part of an encoder-decoder.
@@ -35,14 +36,17 @@ def stretches_positions(settings: Settings) -> bool:
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend("native.loader", quantizes=True, needs_pytorch=False, stretches_positions=True),
-    "transformers": Backend("transformers.loader", shards=True, runs_encoders=True, stretches_positions=True),
-    "accelerate": Backend("accelerate", runs_encoders=True, stretches_positions=True),
+    "native": Backend("native.loader", quantizes=True, adapts=True, needs_pytorch=False, stretches_positions=True),
+    "transformers": Backend(
+        "transformers.loader", shards=True, adapts=True, runs_encoders=True, stretches_positions=True
+    ),
+    "accelerate": Backend("accelerate", adapts=True, runs_encoders=True, stretches_positions=True),
     "deepspeed": Backend(
         "deepspeed",
         "deepspeed",
         "pip install 'headrace[deepspeed]'",
         shards=True,
+        adapts=True,
         runs_encoders=True,
         stretches_positions=True,
     ),

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.backends.lora import check_shapes, read_factors
+from headrace.backends.weights import MERGED_FROM, adapter_digest
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
@@ -40,6 +41,8 @@ def merge_adapter(adapter_dir: Path, base_dir: Path, target: Path, settings: Set
 
     from headrace.backends.transformers.adapters import linear_shapes
 
+    if target.exists() and not (target / MERGED_FROM).is_file():
+        raise ConfigError(f"{target}: this folder is in the way, and Headrace did not make it")
     factors, trust = read_factors(adapter_dir), {"trust_remote_code": settings["option.trust_remote_code"]}
     has_encoder = AutoConfig.from_pretrained(base_dir, **trust).is_encoder_decoder
     model = (AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM).from_pretrained(base_dir, **trust)
@@ -52,6 +55,7 @@ def merge_adapter(adapter_dir: Path, base_dir: Path, target: Path, settings: Set
     with TemporaryDirectory(prefix=".merging-", dir=target.parent) as work:
         model.save_pretrained(merged := Path(work, "merged"))
         AutoTokenizer.from_pretrained(adapter_dir if has_tokenizer else base_dir, **trust).save_pretrained(merged)
+        (merged / MERGED_FROM).write_text(adapter_digest(adapter_dir))
         shutil.rmtree(target, ignore_errors=True)
         merged.rename(target)
 

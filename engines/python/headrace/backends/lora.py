@@ -54,6 +54,8 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     for name, value in config.items():
         if value and name not in _UNDERSTOOD and value not in _PLAIN_VALUES.get(name, ()):
             raise ConfigError(f"{folder}: adapter_config.json sets {name} to {value!r}, which is not supported")
+    if isinstance(config.get("use_rslora"), str):
+        raise ConfigError(f"{folder}: adapter_config.json must have use_rslora as true or false, without quotes")
     return config
 
 
@@ -72,7 +74,9 @@ def read_factors(folder: Path) -> Factors:
     for name, pair in found.items():
         rank, alpha = _setting(config, "r", "rank_pattern", name), _setting(config, "lora_alpha", "alpha_pattern", name)
         if len(pair) < 2 or not len(pair["A"]) == pair["B"].shape[1] == rank:
-            raise ConfigError(f"{folder}: {name} needs a lora_A and a lora_B of rank {rank}")
+            raise ConfigError(
+                f"{folder}: {name} needs a lora_A and a lora_B of rank {rank:g}, as adapter_config.json says"
+            )
         factors[name] = (
             pair["A"],
             pair["B"] * np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)),

@@ -1,5 +1,6 @@
 """Finds a model's weights, in a folder or on the Hub."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 
 MERGED = "merged"  # In an adapter's folder: its base model with it added.
+MERGED_FROM = "adapter.sha256"  # In that: the adapter's digest.
 
 _MODEL_ID = "option.model_id"
 _FILE = "option.model_file"
@@ -30,11 +32,13 @@ def find_weights(model_dir: Path | None, settings: Settings) -> Path:
             raise settings.error(_MODEL_ID, "that is a file; name the model's directory, or a .gguf file")
         return path
     if is_adapter(path):
-        if not (path / MERGED / "config.json").is_file():
+        if not (record := path / MERGED / MERGED_FROM).is_file():
             ways = (
                 "name its base model and list it in option.lora_adapters, or run headrace download-weights --merge-lora"
             )
             raise ConfigError(f"{model_id or path}: this is an adapter, not a whole model: {ways}")
+        if record.read_text() != adapter_digest(path):
+            raise ConfigError(f"{path}: the adapter has changed; run headrace download-weights --merge-lora again")
         return path / MERGED
     if gguf := _find_gguf(path, settings):
         return gguf
@@ -61,6 +65,11 @@ def find_onnx(folder: Path, settings: Settings) -> Path | None:
 def is_adapter(folder: Path) -> bool:
     has_own_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
     return (folder / "adapter_config.json").is_file() and not has_own_weights
+
+
+def adapter_digest(folder: Path) -> str:
+    files = sorted([*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")])
+    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
 
 
 def is_onnx_only(weights: Path) -> bool:

@@ -13,6 +13,7 @@ from headrace.cli.options import JsonOutput, LoggerLevel, exiting_on_error, read
 from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading.model_files import open_model
 from headrace.worker.logs import configure_log
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def download_weights(
             if merge_lora:
                 from headrace.backends.conversion import merge_adapter
 
-                log.info("Merging the adapter into %s", base)
+                log.info("Merging the adapter with a copy of %s", base)
                 merge_adapter(place, base, place / MERGED, settings)
                 place /= MERGED
         elif merge_lora:
@@ -65,11 +66,19 @@ def _fetch(
     values = {"model_id": model, "revision": revision or "", "trust_remote_code": str(trusts)}
     values |= {"engine": "onnxruntime"} if extension is Extension.ONNX else {}
     settings = Settings(Setting(f"option.{key}", value, "command line") for key, value in values.items())
-    if not (place := Path(model).expanduser()).exists():
+    if ((place := Path(model).expanduser()) / "serving.properties").is_file():
+        settings = open_model(model, [each for each in settings.entries.values() if each.key != "option.model_id"], [])[
+            1
+        ]
+        model = settings["option.model_id"] or "."
+        place /= Path(model).expanduser()
+    if not place.exists():
         log.info("Downloading %s", model)
-        place = download(model, settings, prefers_pickles=extension is Extension.BIN)
+        place = download(model.removeprefix("hf:"), settings, prefers_pickles=extension is Extension.BIN)
     if not is_adapter(place):
         place = find_weights(place, Settings())
+    if extension is not Extension.SAFETENSORS and not any(place.rglob(f"*{extension}")):
+        log.warning("There are no %s weights, so another form was taken", extension.value)
     pickles = [*place.glob("pytorch_model*.bin"), *place.glob("adapter_model.bin")]
     if converts and pickles and not any(place.glob("*.safetensors")):
         from headrace.backends.conversion import convert_pickles

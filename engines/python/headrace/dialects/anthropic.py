@@ -53,7 +53,11 @@ class AnthropicAnswer(Answer):
         (choice,) = transcript.choices
         parts = choice.parts or [Part(0, Kind.CONTENT)]  # Clients take the first block without looking.
         if self.framing is Framing.JSON:
-            return self.framing.frame(self._message(transcript, [self._block(each, each.text) for each in parts]))
+            blocks = [
+                self._block(Part(each.number, Kind.CONTENT) if _is_malformed(each, choice) else each, each.text)
+                for each in parts
+            ]
+            return self.framing.frame(self._message(transcript, blocks))
         empty = named_event("content_block_start", index=0, content_block=self._block(parts[0], ""))
         events = [
             b"" if choice.parts else empty,
@@ -78,7 +82,7 @@ class AnthropicAnswer(Answer):
     def _block(self, part: Part, text: str) -> dict[str, Any]:
         if part.kind is Kind.CALL:
             call_id = part_id("toolu_", self._call.answer_id, part.number)
-            return {"type": "tool_use", "id": call_id, "name": part.name, "input": arguments_object(text)}
+            return {"type": "tool_use", "id": call_id, "name": part.name, "input": arguments_object(text) or {}}
         if part.kind is Kind.REASONING:
             return {"type": "thinking", "thinking": text, "signature": ""}
         return {"type": "text", "text": text}
@@ -89,8 +93,13 @@ def describe_error(error: HeadraceError) -> tuple[int, dict[str, Any]]:
     return status, {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
+def _is_malformed(part: Part, choice: Choice) -> bool:
+    """Its `input` would be empty, and the client would run the function with that."""
+    return part.kind is Kind.CALL and choice.finish is Finish.END_TOKEN and arguments_object(part.text) is None
+
+
 def _outcome(choice: Choice) -> dict[str, Any]:
-    end = "tool_use" if choice.calls else "end_turn"
+    end = "end_turn" if all(_is_malformed(each, choice) for each in choice.calls) else "tool_use"
     reason = {None: None, Finish.LENGTH: "max_tokens", Finish.STOP_STRING: "stop_sequence", Finish.END_TOKEN: end}
     stop = choice.stop_reason if choice.finish is Finish.STOP_STRING else None
     return {"stop_reason": reason[choice.finish], "stop_sequence": stop}

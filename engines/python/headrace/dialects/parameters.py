@@ -29,6 +29,7 @@ BadWords = Annotated[list[_Stop], Meta(max_length=256)]
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("num_beams", "beam_size", "beam_width", "length_penalty"), (1,)),
     "use_beam_search": (False,),
+    "guided_whitespace_pattern": (),
 }
 """Parameters that other servers know, each with the values that ask for nothing."""
 

@@ -78,4 +78,5 @@ def adapters_of(call: Call, known: Container[str]) -> list[str]:
         if names := given.adapters or given.adapter_id:
             return ["" if each in (None, "__base_model__") else each for each in listed(names)]
     # The frontend cannot tell this for a request that came before the model's files were read.
-    return [model] if isinstance(model := call.fields.get("model"), str) and model in known else []
+    model = call.fields.get("model")
+    return [model] if isinstance(model, str) and model in known and model != call.model_name else []

@@ -88,16 +88,16 @@ def choose_tools(functions: Sequence[Function], choice: str | ToolChoice, allows
 
 
 def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """As templates take it."""
+    """As templates take it. Clients do send back calls that were cut short."""
     given = arguments_object(arguments) if isinstance(arguments, str) else arguments
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": given}}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": given or {}}}
 
 
-def arguments_object(text: str) -> dict[str, Any]:
-    """Empty for a call that was cut short, which clients do send back."""
+def arguments_object(text: str) -> dict[str, Any] | None:
+    """None for a call that is malformed, or was cut short."""
     with suppress(InvalidRequestError):
         return read_object(text.encode())
-    return {}
+    return None
 
 
 def part_id(prefix: str, answer_id: str, *place: int) -> str:

@@ -1,38 +1,56 @@
 """Compiles grammars with llguidance, which then says at each step which tokens may come."""
 
 import os
+import re
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.errors import GenerationError, InvalidRequestError
 from headrace.contracts.runner import Runner
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_COMPILE_SECONDS = 30
 _QUICK_SECONDS = 0.25
+_MAX_SLOW_COMPILES = 8
+_MASK_SECONDS, _MAX_CREDIT_SECONDS = 0.01, 1.0  # What each mask earns, and what may be saved. Most take under 1 ms.
+# Places in, and lines of, the grammar that we wrote around the user's; and advice on an option that is ours to set.
+_OF_OUR_OWN_TEXT = re.compile(r"at \d+\(\d+\): |^ *\d* *\|.*|^ *\^+ *$|Enable 'coerce_one_of'.*", re.MULTILINE)
 _STACK_BYTES = 1 << 29  # The compiler recurses for each rule of a chain. Only what it touches takes memory.
 # Without this the library would pick the tokens of fixed text itself, through a tokenizer that may not keep bytes.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
+@dataclass(slots=True)
+class _Credit:
+    """The time that a request's masks may still take. They are computed in the step, so every stream waits for them."""
+
+    seconds: float = _MAX_CREDIT_SECONDS
+
+
 class Matcher:
     """A `Grammar`."""
 
-    def __init__(self, matcher: Any, field: str) -> None:
+    def __init__(self, matcher: Any, field: str, credit: _Credit) -> None:
         self._matcher = matcher
         self._field = field
+        self._credit = credit
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._field)
+        return Matcher(self._matcher.deep_copy(), self._field, self._credit)
 
     def allowed(self) -> bytes:
+        credit, begun = self._credit, time.thread_time()
         bits: bytes = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise _refusal(self._field, self._matcher.get_error().partition("\n")[0][:300])
+        credit.seconds = min(credit.seconds + _MASK_SECONDS, _MAX_CREDIT_SECONDS) - (time.thread_time() - begun)
+        _check(self._matcher, self._field)
+        if credit.seconds < 0:
+            raise _refusal(self._field, "each token takes too long to check. Is the grammar ambiguous?")
         return bits
 
     def advance(self, token_id: int) -> None:
@@ -46,40 +64,53 @@ class Grammars:
         self._runner = runner
         self._vocabulary: Any = None
         self._lock = threading.Lock()
-        self.compile = lru_cache(maxsize=32)(self._compile)
+        self._slow: set[Future[Any]] = set()
+        self._started = lru_cache(maxsize=32)(self._start)
 
-    def _compile(self, lark: str, field: str) -> Matcher:
+    def compile(self, lark: str, field: str) -> Matcher:
         """`field` is the one that errors name."""
-        from llguidance import LLMatcher, LLParserLimits
-
         if len(lark) > MAX_GRAMMAR_CHARACTERS:
             raise _refusal(field, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
         if not self._runner.tokenizer.end_token_ids:
             raise _refusal(field, "this model has no end token")
-
-        def build() -> Matcher:
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._vocabulary, _OPTIONS + lark, log_level=0, limits=limits)
-            (start := Matcher(matcher, field)).allowed()
-            return start
-
         with self._lock:
-            self._vocabulary = self._vocabulary or _read_vocabulary(self._runner)
-            thread_id, built = _start_with_deep_stack(build)
+            thread_id, built, deadline = self._started(lark)
         if not wait([built], _QUICK_SECONDS).done:  # It cannot be stopped, but it can give way to the model's threads.
+            self._slow.add(built)
+            built.add_done_callback(self._slow.discard)
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread_id, 19)
-        if not wait([built], MAX_COMPILE_SECONDS).done:
+        if not wait([built], max(0, deadline - time.monotonic())).done:
             raise _refusal(field, f"it did not compile within {MAX_COMPILE_SECONDS} s")
-        return built.result()
+        _check(built.result(), field)
+        return Matcher(built.result(), field, _Credit())
+
+    def _start(self, lark: str) -> tuple[int, Future[Any], float]:
+        from llguidance import LLMatcher, LLParserLimits
+
+        def build() -> Any:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._vocabulary, _OPTIONS + lark, log_level=0, limits=limits)
+            matcher.compute_bitmask()
+            return matcher
+
+        if len(self._slow) >= _MAX_SLOW_COMPILES:
+            raise GenerationError(f"{len(self._slow)} slow grammars are still compiling. Try a new one later.")
+        self._vocabulary = self._vocabulary or _read_vocabulary(self._runner)
+        return *_start_with_deep_stack(build), time.monotonic() + MAX_COMPILE_SECONDS
+
+
+def _check(matcher: Any, field: str) -> None:
+    if matcher.is_error():
+        raise _refusal(field, " ".join(_OF_OUR_OWN_TEXT.sub("", matcher.get_error()).split())[:400])
 
 
 def _refusal(field: str, cause: str) -> InvalidRequestError:
     return InvalidRequestError(f"`{field}` cannot be enforced: {cause}", field)
 
 
-def _start_with_deep_stack(build: Callable[[], Matcher]) -> tuple[int, Future[Matcher]]:
-    built: Future[Matcher] = Future()
+def _start_with_deep_stack(build: Callable[[], Any]) -> tuple[int, Future[Any]]:
+    built: Future[Any] = Future()
 
     def run() -> None:
         try:

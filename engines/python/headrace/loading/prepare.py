@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from headrace.backends.catalog import BACKENDS
 from headrace.backends.choice import name_backend
 from headrace.backends.machine import available_memory_bytes
 from headrace.backends.weights import find_weights
@@ -50,6 +51,8 @@ def prepare(
         paths += interpreter.package_folders  # Pins that were made for DJL's handlers would break ours.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     adapters = find_adapters(model_dir, settings, entry)
+    if adapters and not has_handler and not BACKENDS.get(settings["option.engine"], BACKENDS["native"]).adapts:
+        raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
     python = python_for(model_dir, interpreter)
     pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, named_id)
     folder = str(model_dir) if model_dir else None

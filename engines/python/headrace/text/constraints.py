@@ -1,14 +1,20 @@
 """Writes what an answer must be, its reasoning and calls included, as one grammar in llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Tokenizer
+from headrace.engine.grammar import MAX_GRAMMAR_CHARACTERS
 from headrace.text.markup import END_THINK, THINK, Markup, Thinking
 from headrace.text.request import Constraint, Function
 
+MAX_GBNF_RULES = 1000
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # With no bound a model can fill its whole answer with legal white space.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,20}"}}
 _ANY_TEXT = "/(?s:.*)/"
@@ -85,21 +91,32 @@ class _Writer:
 
 def _expression(constraint: Constraint) -> str:
     import llguidance
-    from llguidance.gbnf_to_lark import any_to_lark
 
     if constraint.kind == "json":
         return _json(constraint.value)
     if constraint.kind == "choice":
-        return " | ".join(json.dumps(each, ensure_ascii=False) for each in constraint.value)
+        # As one terminal: a rule's alternatives are each tried at every token.
+        return f"CHOICE\nCHOICE: {' | '.join(json.dumps(each, ensure_ascii=False) for each in constraint.value)}"
     if constraint.kind == "regex":
         return f"/{llguidance.regex_to_lark(constraint.value, 'dw')}/" if constraint.value else '""'
     try:
-        return f"%lark {{\n{any_to_lark(constraint.value)}\n}}"
+        return f"%lark {{\n{_as_lark(constraint.value)}\n}}"
     except Exception as error:  # The converter raises all kinds.
         cause = " ".join(str(error).split())[:300]
-        raise InvalidRequestError(
-            f"`{constraint.field}` is neither GBNF nor Lark: {cause}", constraint.field
-        ) from error
+        raise InvalidRequestError(f"`{constraint.field}` cannot be read as GBNF: {cause}", constraint.field) from error
+
+
+@lru_cache(maxsize=32)
+def _as_lark(grammar: str) -> str:
+    """The converter is Python, which holds up the step, and takes time by the square of the rules."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    grammar = grammar.removeprefix("\ufeff")
+    if not (num_rules := len(_GBNF_RULE.findall(grammar))):
+        return grammar
+    if num_rules > MAX_GBNF_RULES or len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"the limits are {MAX_GBNF_RULES} rules and {MAX_GRAMMAR_CHARACTERS} characters")
+    return gbnf_to_lark(grammar)
 
 
 def _arguments(function: Function, needs_call: bool) -> str:
@@ -111,13 +128,20 @@ def _arguments(function: Function, needs_call: bool) -> str:
 
 
 def _json(schema: dict[str, Any]) -> str:
-    is_combined = any(f'"{keyword}":' in json.dumps(schema) for keyword in ("allOf", "oneOf"))
-    return "%json " + json.dumps((schema if is_combined else _closed(schema)) | _JSON_OPTIONS)
+    return "%json " + json.dumps((schema if _combines(schema) else _closed(schema)) | _JSON_OPTIONS)
+
+
+def _combines(node: Any) -> bool:
+    """Whether any object's properties may be stated in more than one place."""
+    keys = node.keys() if isinstance(node, dict) else set()
+    if keys & {"allOf", "oneOf"} or (keys & {"anyOf", "$ref"} and keys & {"properties", "required"}):
+        return True
+    return any(map(_combines, node.values() if keys else node if isinstance(node, list) else ()))
 
 
 def _closed(schema: Any) -> Any:
     """An object that lists its properties gets no others. The schema allows them, but whoever wrote it expects none."""
-    if not isinstance(schema, dict) or ("properties" in schema and schema.keys() & {"anyOf", "$ref"}):
+    if not isinstance(schema, dict):
         return schema
     closed = dict(schema)
     for keyword, value in schema.items():

@@ -80,13 +80,16 @@ class Markup:
 
     @property
     def marks(self) -> tuple[str, ...]:
-        return (THINK, END_THINK, *(self.form.marks if self.tools.functions else ()))
+        thoughts = () if self.thinking is Thinking.UNEXPECTED else (THINK, END_THINK)
+        return (*thoughts, *(self.form.marks if self.tools.functions else ()))
 
 
 def markup_of(chat: Chat, rendered: str, template: str) -> Markup:
     end = rendered.rstrip()
-    may_think = (
-        END_THINK in template and not end.endswith(END_THINK) and not chat.variables.get("continue_final_message")
+    thinking = Thinking.BEGUN if end.endswith(THINK) else Thinking.POSSIBLE
+    is_over = end.endswith(END_THINK) or (
+        thinking is Thinking.POSSIBLE and chat.variables.get("continue_final_message")
     )
-    thinking = Thinking.BEGUN if end.endswith(THINK) else Thinking.POSSIBLE if may_think else Thinking.UNEXPECTED
+    if is_over or not (THINK in template or END_THINK in template):
+        thinking = Thinking.UNEXPECTED
     return Markup(thinking, own_call_form(template) or HERMES, chat.tools)

@@ -64,7 +64,7 @@ class Splitter:
         return tuple(self._deltas)
 
     def _read(self) -> _Reading[None]:
-        start = yield from self._pass_over(0, (THINK,))
+        start = 0 if self._markup.thinking is Thinking.UNEXPECTED else (yield from self._pass_over(0, (THINK,)))
         if self._markup.thinking is Thinking.BEGUN or THINK in self._unread[:start]:
             self._unread, self.is_thinking = self._unread[start:], True
             yield from self._copy_until(Kind.REASONING, END_THINK)
@@ -88,7 +88,10 @@ class Splitter:
         while self._markup.tools.allows_several:
             start = yield from self._pass_over(0, form.marks)
             if not (yield from self._call(start)):
-                self._unread = self._unread[start:]
+                rest = self._unread if self._unread[start:] else ""
+                for mark in form.closing:
+                    rest = rest.lstrip().removeprefix(mark.strip())
+                self._unread = rest.lstrip()
                 return True
         self.is_done, self._unread = True, ""
         return True
@@ -176,7 +179,7 @@ class Splitter:
         self._deltas.append(Delta(self.parts[-1], "", opens=True))
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if text:
+        if text and not (kind is Kind.CONTENT and self._markup.tools.needs_call):  # That is a call's head, cut short.
             if not self.parts or self.parts[-1].kind is not kind:
                 self._open(kind)
             self.parts[-1].texts.append(text)

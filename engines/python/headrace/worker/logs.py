@@ -40,7 +40,7 @@ def configure_log(model_name: str, shows_progress: bool = False) -> None:
     logging.captureWarnings(True)
     logging.addLevelName(logging.WARNING, "WARN")
     logging.getLogger("headrace").setLevel(level)
-    for name in ("transformers", "huggingface_hub"):
+    for name in ("transformers", "huggingface_hub", "DeepSpeed"):
         logging.getLogger(name).__class__ = _Adopted
     for name in ("httpx", "httpx2"):  # They would report each request to the Hub.
         logging.getLogger(name).setLevel(logging.WARNING)

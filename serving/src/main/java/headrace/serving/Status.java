@@ -2,6 +2,7 @@ package headrace.serving;
 
 import headrace.wlm.Model;
 import headrace.wlm.Registry;
+import headrace.wlm.Worker;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.time.Instant;
@@ -43,7 +44,7 @@ final class Status {
     }
 
     void health(RoutingContext context) {
-        if (isReady()) {
+        if (isReady() && registry.listed().noneMatch(Status::hasLostEveryWorker)) {
             context.end();
         } else {
             context.response().setStatusCode(503);
@@ -114,6 +115,11 @@ final class Status {
                 && (ignoresFailedModels || registry.listed().noneMatch(model -> model.state() == Model.State.FAILED));
     }
 
+    private static boolean hasLostEveryWorker(Model model) {
+        return model.state() == Model.State.RECOVERING
+                && model.workers().noneMatch(each -> each.state() == Worker.State.READY);
+    }
+
     /** Each model, and then its adapters. */
     private Stream<JsonObject> entries() {
         return registry.names().stream().map(name -> registry.find(name).get(0)).flatMap(model -> Stream.concat(
@@ -123,6 +129,9 @@ final class Status {
 
     private JsonObject entry(Model model) {
         return JsonObject.of("id", model.servedName(), "object", "model", "created", created, "owned_by", "headrace")
-                .put("max_model_len", model.maxModelLen().orElse(null));
+                .put("max_model_len", model.maxModelLen().orElse(null))
+                .put("type", "model") // These three are Anthropic's.
+                .put("display_name", model.servedName())
+                .put("created_at", Instant.ofEpochSecond(created).toString());
     }
 }

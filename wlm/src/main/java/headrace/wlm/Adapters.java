@@ -34,6 +34,7 @@ public final class Adapters {
 
     private static final Logger LOG = LoggerFactory.getLogger(Adapters.class);
     private static final String REGISTER = "register_adapter";
+    private static final String UPDATE = "update_adapter";
     private static final String UNREGISTER = "unregister_adapter";
 
     private final Map<String, Map<String, String>> registered = new TreeMap<>();
@@ -56,12 +57,11 @@ public final class Adapters {
                 ? Future.failedFuture(new Refused(409, "The adapter " + name + " already exists."))
                 : callAll(REGISTER, parameters)
                         .onSuccess(ignored -> registered.put(name, parameters))
-                        .recover(error ->
-                                callAll(UNREGISTER, parameters).transform(ignored -> Future.failedFuture(error))));
+                        .recover(error -> undo(UNREGISTER, parameters, error)));
     }
 
     public Future<String> update(String name, Map<String, String> changes) {
-        return change("update_adapter", name, changes);
+        return change(UPDATE, name, changes);
     }
 
     public Future<String> unregister(String name, Map<String, String> parameters) {
@@ -96,9 +96,17 @@ public final class Adapters {
             }
             Map<String, String> parameters = new HashMap<>(registered.get(name));
             parameters.putAll(changes);
-            return callAll(route, parameters).onSuccess(ignored ->
-                    registered.compute(name, (key, old) -> UNREGISTER.equals(route) ? null : parameters));
+            return UPDATE.equals(route)
+                    ? callAll(route, parameters)
+                            .onSuccess(ignored -> registered.put(name, parameters))
+                            .recover(error -> undo(UPDATE, registered.get(name), error))
+                    : callAll(route, parameters).onSuccess(ignored -> registered.remove(name));
         });
+    }
+
+    /** For the workers that made a change which another refused. */
+    private Future<String> undo(String route, Map<String, String> parameters, Throwable error) {
+        return callAll(route, parameters).transform(ignored -> Future.failedFuture(error));
     }
 
     private Future<String> inTurn(Supplier<Future<String>> change) {
@@ -112,6 +120,9 @@ public final class Adapters {
     private Future<String> callAll(String route, Map<String, String> parameters) {
         List<Worker> ready = workers.get().filter(each -> each.state() == Worker.State.READY).toList();
         List<Future<String>> calls = ready.stream().map(each -> call(each, route, parameters)).toList();
+        if (calls.isEmpty() && !UNREGISTER.equals(route)) {
+            return Future.failedFuture(new Refused(503, "No worker is ready to load the adapter."));
+        }
         return Future.join(calls).map(all -> calls.isEmpty() ? "" : calls.get(0).result());
     }
 

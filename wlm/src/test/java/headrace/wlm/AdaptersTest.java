@@ -50,6 +50,28 @@ class AdaptersTest {
         assertThat(host.last().sent).containsExactly("Submit -2");
     }
 
+    @Test
+    void anUpdateThatFailsIsUndone() {
+        Adapters adapters = startTwo();
+        adapters.register("late", LATE);
+        answer(host.workers.get(0), -1, 200);
+        Future<String> updated = adapters.update("late", Map.of("src", "/other"));
+        answer(host.workers.get(0), -2, 424);
+        assertThat(updated.isComplete()).isFalse();
+        answer(host.workers.get(0), -3, 200);
+        assertThat(updated.failed()).isTrue();
+        assertThat(adapters.registered()).containsEntry("late", LATE);
+    }
+
+    @Test
+    void anAdapterThatNoWorkerHasTriedIsNotRegistered() {
+        host.adapters = Map.of();
+        model.start(1);
+        host.prepare(1, 1);
+        Future<String> registered = model.adapters().orElseThrow().register("late", LATE);
+        assertThat(((Adapters.Refused) registered.cause()).status()).isEqualTo(503);
+    }
+
     /** The second is still loading. */
     private Adapters startTwo() {
         host.adapters = Map.of();
