@@ -19,6 +19,7 @@ run: setup
 test: lint
 	gradle/run test
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
+	$(BIN)/pytest -n 2 engines/python/gpu_tests $(ARGS)
 
 test-all: test $(SLOW_BACKENDS)
 	$(BIN)/pytest -m slow_install $(ARGS)

@@ -14,7 +14,6 @@ from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
-from headrace.engine.sampler import Sampler
 
 
 class InProcess:
@@ -22,7 +21,7 @@ class InProcess:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false"}
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
         self._runner = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
-        self._engine = Engine(self._runner, Sampler(self._runner.vocab_size))
+        self._engine = Engine(self._runner)
         self.measure_throughput([[100]], 1)
 
     def measure_throughput(self, prompts: list[list[int]], num_streams: int) -> float:

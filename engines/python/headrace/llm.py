@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from headrace.backends import load_runner
@@ -19,6 +19,7 @@ from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import finish_reason
 from headrace.dialects.parameters import Count, Parameters
 from headrace.dialects.parsing import read_fields
+from headrace.loading.devices import choose_devices, count_gpus
 from headrace.loading.entry import find_entry
 from headrace.loading.model_files import open_model
 from headrace.text.generator import Generator
@@ -59,7 +60,9 @@ class LLM:
         settings.check()
         if entry := find_entry(model_dir, settings):
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
-        plan = choose_backend(find_weights(model_dir, settings), settings, share_out(settings))
+        gpus = choose_devices(settings.with_value("option.tensor_parallel_degree", "1"), count_gpus(), False)[0].ids
+        share = replace(share_out(settings), device=f"cuda:{gpus[0]}" if gpus else "cpu")
+        plan = choose_backend(find_weights(model_dir, settings), settings, share)
         self._generator = Generator(load_runner(plan, settings), settings)
         self._request_ids = itertools.count()
         self._failures: dict[int, HeadraceError] = {}

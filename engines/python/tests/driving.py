@@ -14,7 +14,6 @@ from headrace.contracts.events import TokenSampled
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
-from headrace.engine.sampler import Sampler
 from headrace.text.generator import Generator
 from headrace.worker.formatting import unformatted
 from headrace.worker.frames import Head, Submit
@@ -32,7 +31,7 @@ def load(source, **options):
 
 
 def engine_of(runner):
-    return Engine(runner, Sampler(runner.vocab_size))
+    return Engine(runner)
 
 
 def random_ids(count, seed=0):

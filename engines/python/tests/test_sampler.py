@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from headrace.contracts.request import Request, Sampling, Watermark
-from headrace.engine.sampler import Sampler
+from headrace.engine.cpu_sampler import CpuSampler
 from headrace.engine.sequence import Sequence
 from headrace.kernels.cpu.sampling import keep_candidates
 
@@ -15,7 +15,7 @@ def sample(logits, prompt=(0,), output=(), seed=0, request=None, **options):
     sequence = Sequence(Request(0, (tuple(prompt),), (99,), Sampling(**options), seed, **(request or {})), 0)
     for token_id in output:
         sequence.append(token_id)
-    return Sampler(len(logits)).sample(np.array(logits, np.float32), sequence)
+    return CpuSampler(len(logits)).sample(np.array(logits, np.float32), sequence)
 
 
 @pytest.mark.parametrize("seed", range(150))

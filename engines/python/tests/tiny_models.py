@@ -3,7 +3,6 @@
 import json
 import pydoc_data.topics
 
-import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
@@ -106,6 +105,8 @@ def byte_tokenizer():
 
 def save_sentencepiece_model(directory):
     """A Llama under a tokenizer of Llama 2's kind: spaces inside pieces, and a token for each stray byte."""
+    import sentencepiece  # A host that runs the GPU tests may lack it.
+
     save_model(directory, vocab_size=600, bos_token_id=1, eos_token_id=2)
     (directory / "tokenizer.json").unlink()
     sentencepiece.SentencePieceTrainer.train(

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from headrace.backends.catalog import BACKENDS
-from headrace.contracts.errors import ConfigError
+from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 
@@ -27,8 +27,13 @@ def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
 
 @contextmanager
 def blaming(weights_dir: str) -> Iterator[None]:
-    """Turns the libraries' ways of reporting files that they cannot use into one plain message."""
+    """Turns the libraries' ways of reporting files that they cannot use, or a full GPU, into one plain message."""
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
         raise ConfigError(f"{weights_dir}: {' '.join(str(error).split())}") from error
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        advice = f"{GPU_ADVICE} If the KV cache took too much, lower option.gpu_memory_utilization."
+        raise NoMemoryError(f"The GPU ran out of memory while {weights_dir} loaded. {advice}") from error

@@ -20,7 +20,7 @@ _BY_DJL_NAME = {
 
 
 def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
-    name = name_backend(weights, settings, on_gpu=share.device != "cpu")
+    name = name_backend(weights, settings)
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
@@ -29,16 +29,16 @@ def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
     return LoadPlan(str(weights), name, _quantizes(name, settings), share)
 
 
-def name_backend(weights: Path, settings: Settings, on_gpu: bool) -> str:
+def name_backend(weights: Path, settings: Settings) -> str:
     name: str = settings[_ENGINE]
     if name == "auto":
-        return _infer(weights, settings, on_gpu)
+        return _infer(weights, settings)
     if obstacle := _obstacle(name, weights):
-        raise settings.error(_ENGINE, f"{obstacle}; use {_infer(weights, Settings(), on_gpu)}")
+        raise settings.error(_ENGINE, f"{obstacle}; use {_infer(weights, Settings())}")
     return name
 
 
-def _infer(weights: Path, settings: Settings, on_gpu: bool) -> str:
+def _infer(weights: Path, settings: Settings) -> str:
     """The files decide, then DJL's way of naming an engine, if that one can run here."""
     if weights.is_file():
         return "llama.cpp"
@@ -51,7 +51,7 @@ def _infer(weights: Path, settings: Settings, on_gpu: bool) -> str:
         log.warning(
             "The settings suggest %s, but another backend will do. For that one, %s", name, BACKENDS[name].install
         )
-    return "transformers" if on_gpu or _obstacle("native", weights) else "native"
+    return "transformers" if _obstacle("native", weights) else "native"
 
 
 def _obstacle(name: str, weights: Path) -> str | None:

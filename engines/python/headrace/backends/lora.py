@@ -34,7 +34,7 @@ _PLAIN_VALUES: dict[str, list[Any]] = {
 
 def load_adapter(folder: Path, runner: object) -> Adapter:
     if not isinstance(runner, Adaptable):
-        raise ConfigError("Adapters need the native or the transformers backend, in one process for each worker.")
+        raise ConfigError("Adapters need the native or the transformers backend.")
     try:
         factors = read_factors(folder)
         packed = runner.pack_adapter(factors)

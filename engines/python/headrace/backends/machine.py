@@ -24,7 +24,8 @@ def share_out(settings: Settings, num_workers: int = 1, num_models: int = 1, mem
     num_cpus = allowed_cpus()
     num_threads = settings["option.num_cores"] or max(1, num_cpus // num_workers)
     log.info("%d compute threads in each worker, %d CPUs allowed", num_threads, num_cpus)
-    return Share(num_threads, (memory_bytes or available_memory_bytes()) // num_workers, _CACHE_SHARE / num_models)
+    own_bytes = (memory_bytes or available_memory_bytes()) // num_workers
+    return Share(num_threads, own_bytes, _CACHE_SHARE / num_models, num_models=num_models)
 
 
 def pinned(share: Share, place: int) -> Share:

@@ -11,6 +11,7 @@ from headrace.contracts.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
 _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
@@ -28,9 +29,12 @@ def context_length(config: Any, settings: Settings) -> int:
     return int(settings[_LENGTH] or stated or _CONTEXT_IF_UNSTATED)
 
 
-def step_budget(settings: Settings) -> int:
+def step_budget(settings: Settings, share: Share | None = None) -> int:
     """Never below the batch size, so that every running sequence can get its token."""
-    return int(max(settings["option.max_rolling_batch_prefill_tokens"], settings["option.max_rolling_batch_size"]))
+    usual = _GPU_STEP_TOKENS if share and share.device != "cpu" else _CPU_STEP_TOKENS
+    return int(
+        max(settings["option.max_rolling_batch_prefill_tokens"] or usual, settings["option.max_rolling_batch_size"])
+    )
 
 
 def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
@@ -94,7 +98,7 @@ def paged_capabilities(
     return Capabilities(
         max_model_len=min(max_model_len, num_tokens),
         max_sequences=max_sequences,
-        max_step_tokens=step_budget(settings),
+        max_step_tokens=step_budget(settings, share),
         num_blocks=num_blocks,
         block_size=block_size,
         shares_blocks=settings["option.enable_prefix_caching"],

@@ -29,6 +29,7 @@ _KEYS = {
     "MAX_STOP_SEQUENCES": "option.max_stop_sequences",
     "MAX_TOP_N_TOKENS": "option.max_top_n_tokens",
     "MAX_CLIENT_BATCH_SIZE": "option.max_client_batch_size",
+    "CUDA_MEMORY_FRACTION": "option.gpu_memory_utilization",
     "DTYPE": "option.dtype",
     "QUANTIZE": "option.quantize",
     "LORA_ADAPTERS": "option.lora_adapters",
@@ -45,8 +46,8 @@ _KEYS = {
     "JSON_OUTPUT": "json_output",
     "LOG_LEVEL": "logger_level",
 }
-_READ_APART = ["MODEL_ID", "HOSTNAME", "PORT", "SHARDED", "HUGGINGFACE_HUB_CACHE"]
-_MISSED = """SPECULATE KV_CACHE_DTYPE CUDA_MEMORY_FRACTION CUDA_GRAPHS OTLP_ENDPOINT OTLP_SERVICE_NAME
+_READ_APART = ["MODEL_ID", "HOSTNAME", "PORT", "SHARDED", "CUDA_GRAPHS", "HUGGINGFACE_HUB_CACHE"]
+_MISSED = """SPECULATE KV_CACHE_DTYPE OTLP_ENDPOINT OTLP_SERVICE_NAME
     GRACEFUL_TERMINATION_TIMEOUT WEIGHTS_CACHE_OVERRIDE DISABLE_GRAMMAR_SUPPORT""".split()  # noqa: SIM905
 _OF_TGIS_INTERNALS = """WAITING_SERVED_RATIO MAX_WAITING_TOKENS VALIDATION_WORKERS SHARD_UDS_PATH MASTER_ADDR
     MASTER_PORT PROMETHEUS_PORT USAGE_STATS DISABLE_CUSTOM_KERNELS ENABLE_PREFILL_LOGPROBS ENV""".split()  # noqa: SIM905
@@ -99,6 +100,8 @@ def settings_of(values: Values) -> list[Setting]:
     implied = []
     if (sharded := values.get("SHARDED")) and sharded.value.lower() == "false":
         implied.append(Setting("option.tensor_parallel_degree", "1", sharded.source))
+    if (graphs := values.get("CUDA_GRAPHS")) and graphs.value == "0":
+        implied.append(Setting("option.enforce_eager", "true", graphs.source))
     if origins := values.get("CORS_ALLOW_ORIGIN"):
         implied.append(Setting("cors_allowed_headers", "authorization, content-type", origins.source))
     return implied + [Setting(_KEYS[name], each.value, each.source) for name, each in values.items() if name in _KEYS]

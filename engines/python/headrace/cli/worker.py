@@ -13,6 +13,7 @@ from headrace.cli.options import JsonOutput, LoggerLevel, Options, exiting_on_er
 from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting
+from headrace.loading.devices import count_gpus
 from headrace.worker.logs import configure_log
 
 
@@ -49,4 +50,4 @@ def _sharding() -> list[Setting]:
     if os.environ.get("RANK", "0") != "0":
         raise ConfigError("One `headrace worker --sharded` starts all the ranks. Run it once, with RANK unset or 0.")
     degree = Setting("option.tensor_parallel_degree", os.environ.pop("WORLD_SIZE", "max"), "--sharded")
-    return [degree, Setting("option.engine", "transformers", "--sharded")]
+    return [degree] if count_gpus() else [degree, Setting("option.engine", "transformers", "--sharded")]

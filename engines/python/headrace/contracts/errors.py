@@ -1,5 +1,10 @@
 """Errors, typed by what happens next."""
 
+GPU_ADVICE = (
+    "To need less, lower option.max_rolling_batch_prefill_tokens, option.max_rolling_batch_size or "
+    "option.max_batch_total_tokens, set option.quantize=int8, or use more GPUs with option.tensor_parallel_degree."
+)
+
 
 class HeadraceError(Exception):
     """The base of every error that Headrace raises on purpose."""

@@ -58,6 +58,7 @@ class Share:
     device: str = "cpu"  # As a `device_map` of `transformers`: "cpu", "cuda:0", or "auto" for every visible GPU.
     cores: tuple[int, ...] = ()  # If the threads are pinned: a CPU for each.
     num_ranks: int = 1  # The processes that the model is sharded over. This is one of them.
+    num_models: int = 1  # On this server.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from itertools import groupby
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from headrace.contracts.tokenizer import Tokenizer
 Logits = NDArray[np.float32]
 
 MAX_LOGIT_ROWS = 64
-"""The most rows in one slice of logits. A whole prompt's would take gigabytes."""
+"""The most rows in one slice of logits, or on a GPU one for each sequence if that is more. A whole prompt's would take gigabytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Capabilities:
     mixes_prompts_with_decoding: bool = True
     scores_prompts: bool = True
     decoder_prompt: tuple[int, ...] = ()  # If the model has an encoder, that reads the prompt, and answers start so.
+    logits_device: str | None = None  # If set, the logits are PyTorch's tensors there, and stay there.
 
 
 class Runner(Protocol):
@@ -59,7 +61,7 @@ class Runner(Protocol):
     capabilities: Capabilities
     vocab_size: int
 
-    def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
         """Stores the batch's keys and values, and yields the wanted logits in order, as [rows, vocab_size] slices.
 
         The caller drains the iterator, and is done with each slice before it asks for the next.
@@ -76,6 +78,16 @@ def logit_rows(batch: Sequence[Chunk]) -> Iterator[list[int]]:
         end += len(chunk.token_ids)
         rows += range(end - chunk.num_logits, end)
     return (rows[first : first + MAX_LOGIT_ROWS] for first in range(0, len(rows), MAX_LOGIT_ROWS))
+
+
+def adapter_spans(batch: Sequence[Chunk]) -> list[tuple[Any, slice]]:
+    """Each run of rows that are under one adapter, with that adapter as the Runner packed it."""
+    spans, first = [], 0
+    for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
+        end = first + sum(len(chunk.token_ids) for chunk in chunks)
+        spans += [(adapter.packed, slice(first, end))] if adapter else []
+        first = end
+    return spans
 
 
 def bounded_batches(batch: Sequence[Chunk], max_rows: int = MAX_LOGIT_ROWS) -> Iterator[list[Chunk]]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import islice
 
 from headrace.contracts.errors import HeadraceError
-from headrace.contracts.events import Event, Finish, PromptRead, RequestFailed, TokenSampled
+from headrace.contracts.events import Event, Finish, PromptRead, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
-from headrace.contracts.runner import Logits, Runner
-from headrace.engine.sampler import Sampler
+from headrace.contracts.runner import Runner
+from headrace.engine.rules import Ask, Sampler
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 
@@ -26,9 +26,9 @@ class EngineLoad:
 class Engine:
     """For one thread. An exception from `step` means that the engine is dead."""
 
-    def __init__(self, runner: Runner, sampler: Sampler) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._sampler = sampler
+        self.sampler = _sampler_for(runner)
         self._scheduler = Scheduler(runner.capabilities)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.
         self._num_steps = 0
@@ -62,32 +62,45 @@ class Engine:
             return []
         # One adapter's rows share its weights if they are together. Chunks that share blocks keep their order.
         plan.sort(key=lambda each: each[0].adapter.key if each[0].adapter else b"")
-        rows = chain.from_iterable(self._runner.run([chunk for _, chunk in plan]))
-        wanted = [sequence for sequence, chunk in plan for _ in range(chunk.num_logits)]
+        asks = (_ask(each, end) for each, chunk in plan for end in range(chunk.end - chunk.num_logits, chunk.end))
         events: list[Event] = []
-        for sequence, logits in zip(wanted, rows, strict=True):
-            if sequence.request.id in self._live:
-                events += self._record(sequence, logits)
+        for logits in self._runner.run([chunk for _, chunk in plan]):
+            part = list(islice(asks, len(logits)))
+            for ask, outcome in zip(part, self.sampler.pick(logits, part), strict=True):
+                if ask.sequence.request.id in self._live:
+                    events += self._record(ask, outcome)
         self._num_steps += 1
         return events
 
-    def _record(self, sequence: Sequence, logits: Logits) -> Iterator[Event]:
-        request, finish = sequence.request, None
-        try:
-            if (position := sequence.first_logit_position + 1) < len(sequence.token_ids):
-                score = self._sampler.score(logits, sequence.token_ids[position], request.num_alternatives or 0)
-                sequence.prompt_scores.append(score)
-                return
-            if not sequence.num_output_tokens:
-                finish = None if sequence.max_tokens else Finish.LENGTH
-                scores = tuple(sequence.prompt_scores)
-                yield PromptRead(request.id, sequence.choice, sequence.num_cached_tokens, scores, finish)
-            if not finish:
-                token = self._sampler.sample(logits, sequence)
-                finish = sequence.append(token.id)
-                yield TokenSampled(request.id, sequence.choice, token, finish)
-        except HeadraceError as error:
-            self.retire(request.id)
-            yield RequestFailed(request.id, str(error), getattr(error, "field", None))
+    def _record(self, ask: Ask, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
+        sequence, request, finish = ask.sequence, ask.sequence.request, None
+        if ask.known_id is None and not sequence.num_output_tokens:
+            finish = None if sequence.max_tokens else Finish.LENGTH
+            scores = tuple(sequence.prompt_scores)
+            yield PromptRead(request.id, sequence.choice, sequence.num_cached_tokens, scores, finish)
         if finish:
             self.retire(request.id, sequence.choice)
+        elif isinstance(outcome, HeadraceError):
+            self.retire(request.id)
+            yield RequestFailed(request.id, str(outcome), getattr(outcome, "field", None))
+        elif ask.known_id is None:
+            if finish := sequence.append(outcome.id):
+                self.retire(request.id, sequence.choice)
+            yield TokenSampled(request.id, sequence.choice, outcome, finish)
+        else:
+            sequence.prompt_scores.append(outcome)
+
+
+def _ask(sequence: Sequence, position: int) -> Ask:
+    return Ask(sequence, sequence.token_ids[position + 1] if position + 1 < len(sequence.token_ids) else None)
+
+
+def _sampler_for(runner: Runner) -> Sampler:
+    """One brings Numba, and the other PyTorch."""
+    if device := runner.capabilities.logits_device:
+        from headrace.engine.gpu_sampler import GpuSampler
+
+        return GpuSampler(runner.vocab_size, device)
+    from headrace.engine.cpu_sampler import CpuSampler
+
+    return CpuSampler(runner.vocab_size)

@@ -8,6 +8,7 @@ from headrace.backends.machine import allowed_cpus
 from headrace.backends.weights import read_config
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
+from headrace.kernels.gpu import uses_triton
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,9 @@ def handlers_ranks(settings: Settings, device: Device) -> int | None:
 
 def backends_ranks(backend: str, weights: Path, settings: Settings, device: Device) -> int | None:
     """A degree in a file that names no backend was meant for another machine, so it counts only where it can."""
-    if not BACKENDS[backend].shards:
+    if backend == "native" and (device.ids or uses_triton("cpu")):
+        count = len(device.ids) or _asked(settings, device)
+    elif not BACKENDS[backend].shards:
         count = 1
     elif settings["option.engine"] != "auto":
         count = _asked(settings, device)

@@ -79,7 +79,7 @@ def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings
     devices = choose_devices(settings, count_gpus(), prefers_all=generates(settings["option.task"]))
     if not generates(settings["option.task"]):
         return settings, devices, None
-    backend = name_backend(weights, settings, on_gpu=bool(devices[0].ids))
+    backend = name_backend(weights, settings)
     return (
         settings.with_value("option.engine", backend),
         devices,

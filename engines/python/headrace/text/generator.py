@@ -7,7 +7,6 @@ from headrace.contracts.request import Sampling
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
 from headrace.engine.engine import Engine
-from headrace.engine.sampler import Sampler
 from headrace.text.admission import Admission
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
@@ -19,7 +18,7 @@ class Generator:
     def __init__(self, runner: Runner, settings: Settings | None = None) -> None:
         self.runner = runner
         self.admission = Admission(runner, settings or Settings())
-        self.engine = Engine(runner, Sampler(runner.vocab_size))
+        self.engine = Engine(runner)
         self._transcripts: dict[int, Transcript] = {}
 
     def prepare(self, text: TextRequest, request_id: int, default_seed: int) -> Transcript:
@@ -37,7 +36,7 @@ class Generator:
     def reset(self) -> list[int]:
         """Starts afresh after a step that did not finish. Returns the ids of the requests that are lost."""
         lost, self._transcripts = list(self._transcripts), {}
-        self.engine = Engine(self.runner, Sampler(self.runner.vocab_size))
+        self.engine = Engine(self.runner)
         return lost
 
     def step(self) -> Iterator[tuple[int, Choice | RequestFailed]]:
@@ -63,7 +62,7 @@ class Generator:
     def warm_up(self) -> None:
         """Runs one token through everything that compiles at first use, so that no request waits for it."""
         text = TextRequest([[0]], "prompt", "max_tokens", 1, sampling=Sampling(top_p=0.9), num_alternatives=1)
-        Sampler(self.runner.vocab_size).warm_up()
+        self.engine.sampler.warm_up()
         self.start(self.prepare(text, request_id=0, default_seed=0))
         while not self.engine.is_idle:
             list(self.step())

@@ -13,6 +13,7 @@ from headrace.backends.choice import choose_backend
 from headrace.backends.weights import find_weights
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
+from headrace.kernels.gpu import uses_triton
 from headrace.loading.task import generates, with_task
 from headrace.tasks import load_task
 from headrace.worker.batches import BatchService
@@ -71,7 +72,8 @@ def load_model(
     if not generates(settings["option.task"]):
         return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
     plan = choose_backend(weights_dir, settings, share)
-    if not (BACKENDS[plan.backend].needs_pytorch or formatter or settings["option.trust_remote_code"]):
+    needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
+    if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_pytorch()
     generator = Generator(load(plan, settings), settings)
     generator.warm_up()

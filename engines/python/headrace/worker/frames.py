@@ -122,6 +122,9 @@ class Follow(Frame, frozen=True):
 
 class Step(Frame, frozen=True):
     chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
+    adapters: list[
+        tuple[int, bytes | None]
+    ]  # By number: the pickled factors of a new one, or None for one that has gone.
 
 
 class Invoke(Frame, frozen=True):

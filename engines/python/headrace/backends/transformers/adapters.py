@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from headrace.backends.lora import check_shapes
 from headrace.contracts.adapter import Factors
-from headrace.contracts.runner import Chunk
+from headrace.contracts.runner import Chunk, adapter_spans
 
 _Packed = dict[str, tuple[Tensor, Tensor]]
 
@@ -34,12 +33,7 @@ class Adapted:
     @contextmanager
     def _adapting(self, batch: Sequence[Chunk]) -> Iterator[None]:
         """For a forward pass over chunks laid end to end. The adapter of a lone chunk applies to every row."""
-        first = 0
-        for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
-            end = first + sum(len(chunk.token_ids) for chunk in chunks)
-            if adapter:
-                self._spans.append((adapter.packed, slice(first, end) if batch[1:] else slice(None)))
-            first = end
+        self._spans = [(packed, rows if batch[1:] else slice(None)) for packed, rows in adapter_spans(batch)]
         try:
             yield
         finally:

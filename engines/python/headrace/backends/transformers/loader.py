@@ -1,7 +1,8 @@
 """Loads a model into the transformers backend."""
 
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,21 +12,22 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from headrace.backends import sizing
 from headrace.backends.configuration import load_config
+from headrace.backends.gpu_memory import gpu_capabilities, least_of_ranks
 from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.transformers.cohort_runner import CohortRunner
 from headrace.backends.transformers.layers import input_device
-from headrace.backends.transformers.paged_attention import BLOCK_SIZE
 from headrace.backends.transformers.paged_runner import PagedRunner, measure_token_bytes
 from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.backends.transformers.slot_runner import SlotRunner
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, Share
-from headrace.contracts.runner import Runner
+from headrace.contracts.runner import Chunk, Runner
 from headrace.contracts.settings import Settings
+from headrace.contracts.tokenizer import Tokenizer
+from headrace.kernels.gpu import uses_triton
+from headrace.kernels.gpu.step import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
-
-_GPU_CACHE_SHARE = 0.7  # Of what the weights leave. Activations need the rest.
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
@@ -55,9 +57,35 @@ def runner_around(load_model: Callable[[Any], Any], plan: LoadPlan, settings: Se
     if token_bytes is None:
         log.info("This model keeps its own cache, so its requests take turns within each step")
         return SlotRunner(model, tokenizer, max_model_len, settings)
-    share, token_bytes, weight_bytes = _room(model, plan.share, token_bytes)
-    capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, weight_bytes)
-    return PagedRunner(model, tokenizer, capabilities, cache_dtype)
+    return _paged_runner(model, tokenizer, cache_dtype, token_bytes, max_model_len, plan.share, settings)
+
+
+def _paged_runner(
+    model: Any,
+    tokenizer: Tokenizer,
+    cache_dtype: torch.dtype,
+    token_bytes: int,
+    max_model_len: int,
+    share: Share,
+    settings: Settings,
+) -> Runner:
+    def trial(batch: Sequence[Chunk], num_blocks: int) -> None:
+        passing = replace(
+            sizing.slot_capabilities(settings, max_model_len), num_blocks=num_blocks, logits_device=str(device)
+        )
+        deque(PagedRunner(model, tokenizer, passing, cache_dtype).run(batch), maxlen=0)
+
+    held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
+    device, vocab_size = torch.device(input_device(model)), model.config.get_text_config().vocab_size
+    if gpus := {each.device for each in held if each.is_cuda}:  # Each layer's cache lies beside its weights.
+        capabilities = gpu_capabilities(trial, gpus, share, settings, max_model_len, vocab_size, token_bytes)
+    else:  # Every rank takes the tightest sizes, so that their caches are alike.
+        sizes = [share.memory_bytes, -token_bytes, -sum(each.nbytes for each in held if not each.is_meta)]
+        memory_bytes, token_bytes, weight_bytes = map(abs, least_of_ranks(sizes, share.num_ranks, device))
+        share = replace(share, memory_bytes=memory_bytes)
+        capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, weight_bytes)
+    logits_device = str(device) if uses_triton(device.type) else None
+    return PagedRunner(model, tokenizer, replace(capabilities, logits_device=logits_device), cache_dtype)
 
 
 def _generates(config: Any) -> bool:
@@ -77,17 +105,3 @@ def _sharding(plan: LoadPlan, settings: Settings) -> dict[str, Any]:
     if heads % plan.share.num_ranks:  # The library would load the model, and fail in its first step.
         raise settings.error(key, f"that does not divide the model's {heads} key heads; DeepSpeed can split unevenly")
     return {"distributed_config": DistributedConfig(tp_size=plan.share.num_ranks), "device_map": None}
-
-
-def _room(model: Any, share: Share, token_bytes: int) -> tuple[Share, int, int]:
-    """With the bytes of a token and of the weights. Every rank takes the tightest, so that their caches are alike."""
-    held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
-    weight_bytes = sum(each.nbytes for each in held if not each.is_meta)
-    if gpus := {each.device for each in held if each.is_cuda}:  # Each layer's cache lies beside its weights.
-        free_bytes = min(torch.cuda.mem_get_info(each)[0] for each in gpus) * len(gpus)
-        share = replace(share, memory_bytes=free_bytes + weight_bytes, cache_share=_GPU_CACHE_SHARE)
-    if share.num_ranks == 1:
-        return share, token_bytes, weight_bytes
-    worst = torch.tensor([token_bytes, weight_bytes, -share.memory_bytes], device=input_device(model))
-    torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
-    return replace(share, memory_bytes=-int(worst[2])), int(worst[0]), int(worst[1])

@@ -9,7 +9,7 @@ import torch
 from headrace.backends.transformers.adapters import Adapted
 from headrace.backends.transformers.layers import can_replace_attention, has_window, input_device
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
-from headrace.contracts.runner import Capabilities, Chunk, Logits, bounded_batches, logit_rows
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
 from headrace.contracts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,15 @@ class PagedRunner(Adapted):
         self.vocab_size: int = model.config.get_text_config().vocab_size
         super().__init__(model)
         self._cache = PagedCache(capabilities.num_blocks, cache_dtype)
+        self._max_logit_rows = max(MAX_LOGIT_ROWS, capabilities.max_sequences if capabilities.logits_device else 0)
 
-    def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
         # The head may scale or cap its logits, so it stays inside the model, and the batch is cut instead.
-        for part in bounded_batches(batch):
+        for part in bounded_batches(batch, self._max_logit_rows):
             with self._adapting(part):
                 logits = _forward(self._model, part, self._cache)
-            yield logits.float().cpu().numpy()
+            if len(logits):
+                yield logits.to(device) if (device := self.capabilities.logits_device) else logits.float().cpu().numpy()
 
 
 def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
@@ -51,17 +53,13 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
         log.info("Paged attention does not fit this model: %s", obstacle)
         model.set_attn_implementation(own_attention)
         return None
-    return sum(store[:, :, 0].nbytes for layer in cache.layers for store in layer)
+    return sum(store[:, 0].nbytes for layer in cache.layers for store in layer)
 
 
 @torch.inference_mode()
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
-    return model(
-        input_ids=torch.tensor(
-            [[token_id for chunk in batch for token_id in chunk.token_ids]], device=input_device(model)
-        ),
-        position_ids=torch.cat([torch.arange(chunk.start, chunk.end) for chunk in batch])[None].to(input_device(model)),
-        logits_to_keep=torch.tensor(next(logit_rows(batch), []), dtype=torch.long),
-        use_cache=False,
-        paged_step=PagedStep(batch, cache),
-    ).logits[0]
+    paged_step = PagedStep(batch, cache)
+    step = paged_step.on(torch.device(input_device(model)))
+    wanted = step.wanted_rows.cpu()  # The head may lie on another device.
+    inputs = {"input_ids": step.token_ids[None], "position_ids": step.positions[None]}
+    return model(**inputs, logits_to_keep=wanted, use_cache=False, paged_step=paged_step).logits[0]

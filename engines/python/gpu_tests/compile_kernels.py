@@ -1,0 +1,43 @@
+"""`python compile_kernels.py 80`: builds every kernel for that architecture, with no GPU, and prints what each needs."""
+
+import json
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from headrace.kernels.gpu import checks
+from headrace.kernels.gpu.trials import Heads, Trials
+
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
+driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
+triton.runtime.driver.set_active(SimpleNamespace(**driver))
+shared_bytes = {}
+
+
+def build(kernel, grid, *arguments, **constants):
+    built = kernel.warmup(*arguments, grid=grid, **constants)
+    assert built.asm["cubin"]
+    shared_bytes[built.name] = max(shared_bytes.get(built.name, 0), built.metadata.shared)
+
+
+for module in checks.MODULES.values():
+    import_module(f"headrace.kernels.gpu.{module}").launch = build
+CASES = [(torch.bfloat16, Heads(32, 8, 128, 128), None), (torch.float16, Heads(2, 1, 256, 256), 50.0)]
+for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
+    trials = Trials(torch.device("cpu"), dtype)
+    every = {
+        "attend": trials.attend(heads, dtype, cap),
+        "add_and_norm": trials.add_and_norm(4096),
+        "rotate_and_store": trials.rotate_and_store(heads, bool(cap)),
+        "gate": trials.gate(14336),
+        "multiply_int8": trials.multiply_int8([(256, 1024)]),
+        "perturb": trials.perturb(128256),
+    }
+    for name in checks.MODULES:
+        for arguments in every[name]:
+            checks.triton_kernel(name)(*arguments)
+print(json.dumps(shared_bytes))

@@ -1,0 +1,71 @@
+"""With no GPU only the capture is replaced: by one that runs the work again on the tensors that it had then."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpu_driving import generate, load, random_ids
+from headrace.backends.native import graphs
+from headrace.contracts.request import Request, Sampling
+from headrace.contracts.runner import Chunk
+
+
+class Capturable(TorchDispatchMode):
+    """Refuses what would make the host wait for the device."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        assert function.overloadpacket not in (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero)
+        return function(*arguments, **keywords or {})
+
+
+def replayer(work, device, pools):
+    with Capturable():
+        work()
+    return work
+
+
+@pytest.fixture(autouse=True)
+def capture(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(graphs, "capture", replayer)
+
+
+def small(folder, device, **options):
+    return load(folder, device, max_rolling_batch_size=5, max_batch_total_tokens=256, **options)
+
+
+def test_graphs_give_the_eager_tokens_as_the_batch_shrinks(device, tiny_llama, monkeypatch):
+    requests = [Request(n, (tuple(random_ids(12 + n, n)),), (2 + n,), Sampling(), seed=n) for n in range(5)]
+    runner, sizes = small(tiny_llama, device), []
+    replay = runner.graphs.replay
+    monkeypatch.setattr(runner.graphs, "replay", lambda batch: (sizes.append(len(batch)), replay(batch))[1])
+    assert generate(runner, *requests) == generate(small(tiny_llama, device, enforce_eager=True), *requests)
+    assert sizes == [5, 4, 3, 2, 1]
+
+
+def test_padding_writes_nowhere_and_an_earlier_step_leaves_nothing_behind(device, tiny_llama):
+    runner = small(tiny_llama, device)
+    list(runner.run([Chunk([9], 0, [n], 1) for n in range(4, 8)]))
+    runner._cache.fill_(7)
+    (logits,) = runner.run([Chunk([5], 17, [0, n], 1) for n in (1, 2, 3)])
+    assert (len(logits), (runner._cache != 7).any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist()) == (
+        3,
+        [17, 33, 49],
+    )
+
+
+@pytest.mark.parametrize(
+    ("faulty", "warning"),
+    [
+        (lambda work, *_: (work(), lambda: None)[1], "failed its check"),
+        (lambda *_: 1 / 0, "could not be captured"),
+    ],
+)
+def test_a_faulty_graph_is_not_used(device, tiny_llama, faulty, warning, monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "capture", faulty)
+    assert (small(tiny_llama, device).graphs, warning in caplog.text) == (None, True)
+
+
+def test_plain_attention_is_never_captured(device, tiny_llama, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.gpu.attention.attend", None)
+    assert small(tiny_llama, device).graphs is None

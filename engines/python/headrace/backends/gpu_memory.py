@@ -1,0 +1,86 @@
+"""Fits the KV cache into what the weights and a trial of the largest step leave of a GPU."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from headrace.backends import sizing
+from headrace.contracts.errors import GPU_ADVICE, NoMemoryError
+from headrace.contracts.plan import Share
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk
+from headrace.contracts.settings import Settings
+from headrace.kernels.gpu.step import BLOCK_SIZE
+
+_UTILIZATION = "option.gpu_memory_utilization"
+_USUAL_UTILIZATION = 0.9
+_LEFT_FREE = 0.03  # Of the card, whatever the setting: for the driver, and for kernels that load later.
+_SAMPLER_BYTES = 64  # For each logit, with every filter on.
+
+
+def gpu_capabilities(
+    trial: Callable[[Sequence[Chunk], int], object],
+    devices: Collection[torch.device],
+    share: Share,
+    settings: Settings,
+    max_model_len: int,
+    vocab_size: int,
+    token_bytes: int,
+) -> Capabilities:
+    """`trial` runs a batch on a passing cache of that many blocks. Each device holds an equal part of a token.
+
+    Every rank takes the tightest sizes, so that their caches are alike. Without a GPU the share's memory counts.
+    """
+    if not 0 < (settings[_UTILIZATION] if settings[_UTILIZATION] is not None else 1) <= 1:
+        raise settings.error(_UTILIZATION, "expected a share above 0, up to 1")
+    room = int(share.memory_bytes * share.cache_share)
+    if gpus := [each for each in devices if each.type == "cuda"]:
+        num_tokens, num_logits = sizing.step_budget(settings, share), _num_logits(settings)
+        working = _working_bytes(lambda: trial(*_largest_step(num_tokens, num_logits, max_model_len)), gpus)
+        working += num_logits * vocab_size * _SAMPLER_BYTES
+        room = len(gpus) * min(cache_bytes(*_memory_of(gpu), working, share, settings) for gpu in gpus)
+    room, negated = least_of_ranks([room, -token_bytes], share.num_ranks, next(iter(devices)))
+    if room < -negated * BLOCK_SIZE:
+        raise NoMemoryError(f"The GPU has no memory left for a KV cache. Raise {_UTILIZATION}. {GPU_ADVICE}")
+    own = replace(share, memory_bytes=room, cache_share=1)
+    sized = sizing.paged_capabilities(own, settings, max_model_len, BLOCK_SIZE, -negated, weight_bytes=0)
+    return replace(sized, max_idle_blocks=sized.num_blocks)  # A GPU's memory is all taken at the start anyway.
+
+
+def cache_bytes(free: int, total: int, held: int, working: int, share: Share, settings: Settings) -> int:
+    """`held` is what this process has already, and `working` what a step needs besides."""
+    allowed = (settings[_UTILIZATION] or _USUAL_UTILIZATION) * total - held
+    room = min(allowed, free - _LEFT_FREE * total) - working
+    return int(room if settings[_UTILIZATION] else room / (share.num_models * settings.on("gpu")["minWorkers"] or 1))
+
+
+def least_of_ranks(values: Sequence[int], num_ranks: int, device: torch.device) -> list[int]:
+    least = torch.tensor(values, dtype=torch.int64, device=device)
+    if num_ranks > 1:
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+    return least.tolist()
+
+
+def _num_logits(settings: Settings) -> int:
+    return int(max(MAX_LOGIT_ROWS, settings["option.max_rolling_batch_size"]))
+
+
+def _largest_step(num_tokens: int, num_logits: int, max_model_len: int) -> tuple[list[Chunk], int]:
+    """Its chunks all write to the same blocks: only the memory matters."""
+    length = min(num_tokens, max_model_len)
+    blocks = range(-(-length // BLOCK_SIZE))
+    return [Chunk([0] * length, 0, blocks, min(length, num_logits))] * -(-num_tokens // length), len(blocks)
+
+
+def _working_bytes(step: Callable[[], object], gpus: Sequence[torch.device]) -> int:
+    """Twice a step's peak, because graphs keep memory of their own, and the allocator's has gaps."""
+    for gpu in gpus:
+        torch.cuda.reset_peak_memory_stats(gpu)
+    step()
+    peak = max(torch.cuda.max_memory_allocated(gpu) - torch.cuda.memory_allocated(gpu) for gpu in gpus)
+    torch.cuda.empty_cache()
+    return 2 * peak
+
+
+def _memory_of(gpu: torch.device) -> tuple[int, int, int]:
+    return *torch.cuda.mem_get_info(gpu), torch.cuda.memory_reserved(gpu)

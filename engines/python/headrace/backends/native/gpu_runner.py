@@ -1,0 +1,82 @@
+"""Runs a decoder on a GPU: from a graph where the step has one, and otherwise launch by launch."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.backends.gpu_memory import least_of_ranks
+from headrace.backends.native.gpu_model import GpuModel, PackedAdapter
+from headrace.backends.native.graphs import Graphs
+from headrace.contracts.adapter import Factors
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans
+from headrace.contracts.tokenizer import Tokenizer
+from headrace.kernels.gpu.step import Step
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.1  # Of the logits' spread. Padding changes the order of the products' sums.
+
+
+class GpuRunner:
+    def __init__(
+        self,
+        model: GpuModel,
+        tokenizer: Tokenizer,
+        capabilities: Capabilities,
+        rotation: tuple[NDArray[np.float32], float],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.capabilities = capabilities
+        self.vocab_size = model.architecture.vocab_size
+        self.graphs: Graphs | None = None
+        self._model = model
+        self._cache = model.new_cache(capabilities.num_blocks)
+        self._rotation = torch.from_numpy(rotation[0]).to(model.device), rotation[1]
+
+    def pack_adapter(self, factors: Factors) -> PackedAdapter:
+        return self._model.pack_adapter(factors)
+
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Tensor]:
+        if self.graphs and self.graphs.takes(batch):
+            yield self.graphs.replay(batch)
+            return
+        step = Step(batch, self._model.device)
+        states = self._model.forward(step, self._cache, self._rotation, adapter_spans(batch))[step.wanted_rows]
+        if len(states):
+            yield from map(self._model.logits, states.split(max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)))
+
+    def use_graphs(self) -> None:
+        """Only before the first step. The ranks decide together, since a graph pads the batch that they sum over."""
+        if not self._on_all_ranks(self._model.can_be_captured):
+            return
+        sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
+        graphs = Graphs(self._decode, *sizes, self._model.device)
+        try:
+            is_captured = graphs.capture()
+        except Exception as error:
+            log.warning("CUDA graphs could not be captured, so decoding is slower: %s", " ".join(str(error).split()))
+            is_captured = False
+        if self._on_all_ranks(is_captured) and self._on_all_ranks(self._agrees(graphs)):
+            self.graphs = graphs
+
+    def _decode(self, step: Step) -> Tensor:
+        return self._model.logits(self._model.forward(step, self._cache, self._rotation))
+
+    def _agrees(self, graphs: Graphs) -> bool:
+        """Over two padded steps, so that a graph that keeps its first inputs shows."""
+        count = min(3, self.capabilities.max_sequences, self.capabilities.num_blocks)
+        results = []
+        for position in range(min(2, self.capabilities.max_model_len)):
+            batch = [Chunk([(5 + 7 * n + position) % self.vocab_size], position, [n], 1) for n in range(count)]
+            actual, expected = graphs.replay(batch).float(), self._decode(Step(batch, self._model.device)).float()
+            results.append(bool(((actual - expected).std(1) <= _TOLERANCE * expected.std(1)).all()))
+        if not all(results):
+            log.warning("A CUDA graph failed its check, so decoding goes without, and is slower")
+        return all(results)
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return bool(least_of_ranks([holds], self._model.shard.num_ranks, self._model.device)[0])

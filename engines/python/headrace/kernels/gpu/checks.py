@@ -1,0 +1,63 @@
+"""Tries a kernel against plain PyTorch before it is trusted."""
+
+import logging
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.gpu import plain
+from headrace.kernels.gpu.trials import Arguments
+
+log = logging.getLogger(__name__)
+
+MODULES = {
+    "attend": "attention",
+    **dict.fromkeys(("add_and_norm", "rotate_and_store", "gate"), "rows"),
+    "multiply_int8": "int8",
+    "perturb": "noise",
+}
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}  # For values of about 1.
+
+
+def verified(name: str, trials: Iterable[Arguments]) -> Callable[..., Any]:
+    """The Triton kernel of that name, or its plain twin if it does not build, run or agree."""
+    try:
+        for arguments in trials:
+            compare(name, arguments)
+        return triton_kernel(name)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[-400:]
+        log.warning("The GPU kernel %s failed its check, so slower PyTorch takes its place: %s", name, cause)
+        return getattr(plain, name)
+
+
+def is_triton(kernel: Callable[..., Any]) -> bool:
+    return kernel.__module__ != plain.__name__
+
+
+def triton_kernel(name: str) -> Callable[..., Any]:
+    return getattr(import_module(f"{__package__}.{MODULES[name]}"), name)
+
+
+def compare(name: str, arguments: Arguments) -> None:
+    """Raises unless the results agree, and also the arguments afterwards."""
+    outcomes = []
+    for function in (triton_kernel(name), getattr(plain, name)):
+        own = [_copy(each) if isinstance(each, Tensor) else each for each in arguments]
+        outcomes.append([each for each in (function(*own), *own) if isinstance(each, Tensor)])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert_agree(actual, expected)
+
+
+def assert_agree(actual: Tensor, expected: Tensor) -> None:
+    tolerance = _TOLERANCES.get(expected.dtype, 0)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

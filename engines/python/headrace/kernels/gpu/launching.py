@@ -1,0 +1,11 @@
+"""The one place where kernels are started."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any) -> None:
+    with torch.cuda.device_of(first):  # Triton would use the thread's current device.
+        kernel[grid](first, *rest, **constants)

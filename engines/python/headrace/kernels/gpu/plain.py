@@ -1,0 +1,97 @@
+"""What each kernel computes, in plain PyTorch: its reference, and its stand-in if it fails the check."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.kernels.gpu.step import Step
+
+GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+MAX_NOISE = 40.0  # More than 52 bits can give. It stands in for the infinity that float32 may round to.
+
+
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    """The query and the result are [row, head, dimension]. The step's own keys are in the cache already."""
+    results = []
+    chunks = query.transpose(0, 1)[None].split_with_sizes(step.lengths, 2)
+    for own, (slots, visible) in zip(chunks, step.views(window), strict=True):
+        key, value = (store.index_select(1, slots).to(query.dtype)[None] for store in (keys, values))
+        if cap:
+            key, value = (each.repeat_interleave(query.shape[1] // len(keys), 1) for each in (key, value))
+            scores = cap * torch.tanh(own.float() @ key.float().mT * (scale / cap))
+            scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+            result = scores.softmax(-1).to(value.dtype) @ value
+        else:
+            # One token's query heads are rows against their key head, so that no key has to be repeated.
+            rows = own.reshape(1, len(keys), -1, own.shape[3]) if visible is None else own
+            result = functional.scaled_dot_product_attention(
+                rows, key, value, visible, scale=scale, enable_gqa=visible is not None
+            )
+        results.append(result.reshape(*own.shape[1:3], -1))
+    return (torch.cat(results, 1) if results[1:] else results[0]).transpose(0, 1).contiguous()
+
+
+def add_and_norm(hidden: Tensor, delta: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """Adds `delta` to `hidden`, which is float32. The result has the type of `delta`."""
+    return (_normed(hidden.add_(delta), epsilon) * gain).to(delta.dtype)
+
+
+def rotate_and_store(
+    qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, step: Step, gains: Tensor | None, epsilon: float
+) -> None:
+    """Rotates the queries in place, and caches the rotated keys and the values.
+
+    `qkv` is [row, head, dimension], and `turns` has each row's cosines and then its sines.
+    `gains` are those of a norm over each head: for the queries, then for the keys.
+    """
+    query, key, value = qkv.split([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
+    cos, sin = turns[:, None].chunk(2, -1)
+
+    def rotated(heads: Tensor, number: int) -> Tensor:
+        low, high = (heads.float() if gains is None else _normed(heads.float(), epsilon) * gains[number]).chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+
+    query.copy_(rotated(query, 0))
+    is_real = step.slots >= 0
+    for store, new in ((keys, rotated(key, 1)), (values, value)):
+        store[:, step.slots[is_real]] = new[is_real].transpose(0, 1)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    """SiLU of each row's first half, times its second."""
+    first, second = gate_up.float().chunk(2, -1)
+    return (functional.silu(first) * second).to(gate_up.dtype)
+
+
+def multiply_int8(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """`weight` is [output, input], with a float32 scale for each output."""
+    return inputs @ (weight * scales[:, None]).to(inputs.dtype).T
+
+
+def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Each weight over exponential noise: the CPU sampler's hash of its row's seed and position, and its column."""
+    stream = _scramble(_scramble(seeds) + positions)
+    bits = _scramble(stream[:, None] + torch.arange(weights.shape[1], device=weights.device) * _signed(GOLDEN))
+    uniform = (_shifted(bits, 12).float() + 0.5) * 2.0**-52
+    return weights / (-torch.log1p(-uniform)).clamp(max=MAX_NOISE)
+
+
+def _normed(rows: Tensor, epsilon: float) -> Tensor:
+    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + epsilon)
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """SplitMix64's finaliser. PyTorch has no unsigned arithmetic."""
+    bits = (bits ^ _shifted(bits, 30)) * _signed(FIRST_MIX)
+    bits = (bits ^ _shifted(bits, 27)) * _signed(SECOND_MIX)
+    return bits ^ _shifted(bits, 31)
+
+
+def _shifted(bits: Tensor, count: int) -> Tensor:
+    return (bits >> count) & ((1 << (64 - count)) - 1)
+
+
+def _signed(number: int) -> int:
+    return number - (number >> 63 << 64)

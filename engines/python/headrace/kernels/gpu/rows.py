@@ -1,0 +1,110 @@
+"""The kernels between a layer's products, which take each row alone. They compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.gpu.launching import launch
+from headrace.kernels.gpu.step import Step
+
+_HEADS_AT_ONCE = 8
+_GATES_AT_ONCE = 1024
+
+
+def add_and_norm(hidden: Tensor, delta: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    out, (num_rows, size) = torch.empty_like(delta), hidden.shape
+    width = triton.next_power_of_2(size)
+    launch(_add_and_norm, (num_rows,), hidden, delta, gain, out, epsilon, SIZE=size, WIDTH=width, num_warps=8)
+    return out
+
+
+def rotate_and_store(
+    qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, step: Step, gains: Tensor | None, epsilon: float
+) -> None:
+    num_rows, num_heads, size = qkv.shape
+    launch(
+        _rotate_and_store,
+        (num_rows, triton.cdiv(num_heads, _HEADS_AT_ONCE)),
+        *(qkv, turns, keys, values, step.slots, gains, keys.shape[1], epsilon),
+        NUM_QUERY=num_heads - 2 * len(keys),
+        NUM_KV=len(keys),
+        HALF=size // 2,
+        WIDTH=triton.next_power_of_2(size // 2),
+        HEADS=_HEADS_AT_ONCE,
+    )
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    num_rows, size = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty((num_rows, size))
+    launch(_gate, (num_rows, triton.cdiv(size, _GATES_AT_ONCE)), gate_up, out, SIZE=size, WIDTH=_GATES_AT_ONCE)
+    return out
+
+
+@triton.jit
+def _add_and_norm(
+    hidden: tl.tensor,
+    delta: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, WIDTH)
+    places, is_dim = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
+    row = tl.load(hidden + places, is_dim, 0.0) + tl.load(delta + places, is_dim, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon)
+    tl.store(hidden + places, row, is_dim)  # The sum was a barrier, so every warp has read it.
+    tl.store(out + places, row * scale * tl.load(gain + dims, is_dim, 0.0), is_dim)
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    turns: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    gains: tl.tensor,
+    num_slots: tl.tensor,
+    epsilon: tl.tensor,
+    NUM_QUERY: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    HALF: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    is_query, is_value = heads < NUM_QUERY, heads >= NUM_QUERY + NUM_KV
+    is_dim = (heads < NUM_QUERY + 2 * NUM_KV) & (dims < HALF)
+    own = qkv + (row * (NUM_QUERY + 2 * NUM_KV) + heads) * 2 * HALF + dims
+    given_low, given_high = tl.load(own, is_dim, 0.0), tl.load(own + HALF, is_dim, 0.0)
+    low, high = given_low.to(tl.float32), given_high.to(tl.float32)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        own_gains = gains + tl.where(is_query, 0, 2 * HALF) + dims
+        low, high = low * scale * tl.load(own_gains, is_dim, 0.0), high * scale * tl.load(own_gains + HALF, is_dim, 0.0)
+    cos = tl.load(turns + row * 2 * HALF + dims, dims < HALF, 0.0)
+    sin = tl.load(turns + row * 2 * HALF + HALF + dims, dims < HALF, 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    slot = tl.where(is_query, -1, tl.load(slots + row))
+    is_cached = is_dim & (slot >= 0)
+    places = ((heads - tl.where(is_value, NUM_QUERY + NUM_KV, NUM_QUERY)).to(tl.int64) * num_slots + slot) * 2 * HALF
+    tl.debug_barrier()  # Small tiles are held by several warps, which must all have read before one writes.
+    tl.store(own, low, is_dim & is_query)
+    tl.store(own + HALF, high, is_dim & is_query)
+    tl.store(keys + places + dims, low, is_cached & ~is_value)
+    tl.store(keys + places + dims + HALF, high, is_cached & ~is_value)
+    tl.store(values + places + dims, given_low, is_cached & is_value)
+    tl.store(values + places + dims + HALF, given_high, is_cached & is_value)
+
+
+@triton.jit
+def _gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    first = tl.load(gate_up + row * 2 * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+    second = tl.load(gate_up + row * 2 * SIZE + SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+    tl.store(out + row * SIZE + dims, first * tl.sigmoid(first) * second, dims < SIZE)

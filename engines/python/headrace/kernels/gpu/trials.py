@@ -1,0 +1,91 @@
+"""Random arguments for each kernel, in a model's own sizes. Together they reach each variant that it compiles to."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.contracts.runner import Chunk
+from headrace.kernels.gpu.step import BLOCK_SIZE, Step
+
+Arguments = tuple[Any, ...]
+Spans = Sequence[tuple[int, int]]
+"""Each chunk's start and length."""
+
+_EPSILON = 1e-5
+_FEW_SPANS: list[Spans] = [[(200, 1)], [(0, 5), (21, 3)]]
+_MANY_SPANS: list[Spans] = [[(n % 40, 1) for n in range(130)], [(30, 70), *((n % 40, 1) for n in range(130))]]
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    num_query: int
+    num_kv: int
+    key_size: int
+    value_size: int
+
+
+class Trials:
+    """Each method has the name of a kernel."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._random = random.Random(seed)
+        self._noise = torch.Generator(device).manual_seed(seed)
+
+    def attend(
+        self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = ()
+    ) -> Iterator[Arguments]:
+        large = _MANY_SPANS if self._device.type == "cuda" else []  # The interpreter would take minutes.
+        for spans in batches or (*_FEW_SPANS, *large):
+            step, num_slots = self._step(spans)
+            query = self._normal(len(step.slots), heads.num_query + 2 * heads.num_kv, heads.key_size)
+            keys, values = (self._normal(heads.num_kv, num_slots, n) for n in (heads.key_size, heads.value_size))
+            stores = (self._written(each.to(cache_dtype), step) for each in (keys, values))
+            arguments = (query[:, : heads.num_query], *stores, step, 2 * heads.key_size**-0.5)
+            yield from ((*arguments, window, cap) for window in (None, self._random.randint(1, 40)))
+
+    def add_and_norm(self, size: int) -> Iterator[Arguments]:
+        yield self._normal(3, size).float(), self._normal(3, size), self._normal(size).float(), _EPSILON
+
+    def rotate_and_store(self, heads: Heads, has_gains: bool) -> Iterator[Arguments]:
+        (step, num_slots), size = self._step([(14, 3), (40, 1)], num_padding=1), heads.key_size
+        qkv, turns = self._normal(5, heads.num_query + 2 * heads.num_kv, size), self._normal(5, size).float()
+        keys, values = (self._normal(heads.num_kv, num_slots, size) for _ in range(2))
+        yield qkv, turns, keys, values, step, self._normal(2, size).float() if has_gains else None, _EPSILON
+
+    def gate(self, size: int) -> Iterator[Arguments]:
+        yield (self._normal(3, 2 * size),)
+
+    def multiply_int8(self, shapes: Sequence[tuple[int, int]]) -> Iterator[Arguments]:
+        for num_outputs, num_inputs in shapes:
+            weight = (40 * self._normal(num_outputs, num_inputs)).clamp(-127, 127).to(torch.int8)
+            scales = self._normal(num_outputs).float() / (40 * num_inputs**0.5)
+            yield from ((self._normal(num_rows, num_inputs), weight, scales) for num_rows in (3, 70))
+
+    def perturb(self, size: int) -> Iterator[Arguments]:
+        seeds = torch.tensor([0, self._random.getrandbits(63), -self._random.getrandbits(63)], device=self._device)
+        yield self._normal(3, size).float().abs(), seeds, torch.tensor([1, 70, 99_999], device=self._device)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._noise, device=self._device, dtype=self._dtype)
+
+    def _step(self, spans: Spans, num_padding: int = 0) -> tuple[Step, int]:
+        """Over shuffled blocks. With the number of slots."""
+        counts = [-(-(start + length) // BLOCK_SIZE) for start, length in spans]
+        free = self._random.sample(range(sum(counts) + 1), sum(counts))
+        batch = [
+            Chunk([0] * length, start, [free.pop() for _ in range(count)], 1)
+            for (start, length), count in zip(spans, counts, strict=True)
+        ]
+        return Step(batch, self._device, num_padding=num_padding), (sum(counts) + 1) * BLOCK_SIZE
+
+    @staticmethod
+    def _written(store: Tensor, step: Step) -> Tensor:
+        """A real cache may hold anything in the other slots."""
+        slots = torch.cat([each for each, _ in step.views(None)])
+        return torch.full_like(store, torch.nan).index_copy_(1, slots, store[:, slots])
