@@ -1,4 +1,4 @@
-"""`python compile_kernels.py 80`: builds every kernel for that architecture, with no GPU, and prints what each needs."""
+"""`python compile_kernels.py 80`: builds every kernel for that architecture, and prints its shared memory."""
 
 import json
 import sys

@@ -31,7 +31,9 @@ def capture(device, monkeypatch):
 
 
 def small(folder, device, **options):
-    return load(folder, device, max_rolling_batch_size=5, max_batch_total_tokens=256, **options)
+    return load(
+        folder, device, max_rolling_batch_size=5, max_batch_total_tokens=256, **{"enforce_eager": False} | options
+    )
 
 
 def test_graphs_give_the_eager_tokens_as_the_batch_shrinks(device, tiny_llama, monkeypatch):

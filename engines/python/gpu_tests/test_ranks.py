@@ -33,7 +33,7 @@ def run_rank(rank, count, folder, has_gpus):
         torch.cuda.set_device(rank)
     meeting = f"file://{folder}/meeting"
     torch.distributed.init_process_group("nccl" if has_gpus else "gloo", meeting, rank=rank, world_size=count)
-    torch.save(logits_of(load(folder, device, num_ranks=count), IDS, CHUNKS), folder / f"{rank}.pt")
+    torch.save(logits_of(load(folder, device, num_ranks=count), IDS, CHUNKS), f"{folder}/{rank}.pt")
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -44,7 +44,7 @@ def test_ranks_give_the_logits_of_one(device, count, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TRITON_INTERPRET", str(int(not has_gpus)))
-    code = f"import sys, test_ranks, pathlib; test_ranks.run_rank(int(sys.argv[1]), {count}, pathlib.Path(sys.argv[2]), {has_gpus})"
+    code = f"import sys, test_ranks; test_ranks.run_rank(int(sys.argv[1]), {count}, sys.argv[2], {has_gpus})"
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     ranks = [
         subprocess.Popen([sys.executable, "-c", f"{code}; import os; os._exit(0)", str(n), tmp_path])

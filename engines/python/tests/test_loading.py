@@ -5,11 +5,10 @@ import os
 
 import pytest
 
-from driving import settings_of
-from headrace.backends.choice import choose_backend
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import Device, Share
+from headrace.contracts.plan import Device
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading import prepare as preparing
 from headrace.loading.devices import choose_devices, show_only
 from headrace.loading.entry import find_entry
 from headrace.loading.model_files import open_model
@@ -51,11 +50,12 @@ def test_a_worker_sees_its_own_among_the_gpus_that_the_server_sees(monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-abc,7"
 
 
-def test_a_gpu_gets_the_transformers_backend_unless_native_is_named(tiny_llama):
-    share = Share(1, 1, 1, "cuda:0")
-    assert [
-        choose_backend(tiny_llama, each, share).backend for each in (settings_of(), settings_of(engine="native"))
-    ] == ["transformers", "native"]
+@pytest.mark.parametrize(("degree", "gpus", "num_ranks"), [("", [(0, 1, 2)], 3), ("1", [(0,), (1,), (2,)], None)])
+def test_gpus_get_the_native_backend_with_a_rank_on_each(tiny_llama, monkeypatch, degree, gpus, num_ranks):
+    monkeypatch.setattr(preparing, "count_gpus", lambda: 3)
+    plan, pool = preparing.prepare(str(tiny_llama), [], [Setting("option.tensor_parallel_degree", degree, "test")], 1)
+    assert Settings(plan.settings)["option.engine"] == "native"
+    assert ([each.ids for each in pool.devices], plan.num_ranks) == (gpus, num_ranks)
 
 
 @pytest.mark.parametrize(

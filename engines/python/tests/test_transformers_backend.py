@@ -38,7 +38,7 @@ def test_gpt2_gets_this_backend_and_matches_transformers_in_a_batch():
         ("mistral", {"sliding_window": 9}, PagedRunner),
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.2}, PagedRunner),
         ("gpt_neox", {}, PagedRunner),
-        ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}, SlotRunner),
+        ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}, PagedRunner),
         ("phimoe", {"sliding_window": 9, "num_local_experts": 2}, SlotRunner),
         ("bloom", {}, SlotRunner),
         ("mamba", {}, SlotRunner),

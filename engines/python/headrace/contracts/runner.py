@@ -14,7 +14,7 @@ from headrace.contracts.tokenizer import Tokenizer
 Logits = NDArray[np.float32]
 
 MAX_LOGIT_ROWS = 64
-"""The most rows in one slice of logits, or on a GPU one for each sequence if that is more. A whole prompt's would take gigabytes."""
+"""The most rows in one slice of logits, unless a GPU has more sequences. A whole prompt's would take gigabytes."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,9 +127,9 @@ def _apply(logits: Tensor, change: Change, ids: Tensor, values: Tensor) -> None:
 
 def _filter(logits: Tensor, filters: Tensor, on_host: NDArray[np.float32]) -> Tensor:
     """Each token's weight, or 0. A filter keeps at least one token, and every token that ties with its last."""
-    temperature, top_k, top_p, min_p, typical_p = filters.split(1, 1)
+    temperature, top_k, top_p, min_p, typical_p = filters.T[:, :, None]
     _, least_k, least_p, _, least_typical = on_host.min(0)
-    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
+    weights: Tensor = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
     floor = min_p.clamp(_LEAST_WEIGHT)
     if least_k < logits.shape[1] or least_p < 1:
         ranked = weights.sort(1, descending=True).values

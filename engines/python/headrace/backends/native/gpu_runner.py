@@ -47,7 +47,9 @@ class GpuRunner:
         step = Step(batch, self._model.device)
         states = self._model.forward(step, self._cache, self._rotation, adapter_spans(batch))[step.wanted_rows]
         if len(states):
-            yield from map(self._model.logits, states.split(max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)))
+            yield from map(
+                self._model.logits, torch.split(states, max(MAX_LOGIT_ROWS, self.capabilities.max_sequences))
+            )
 
     def use_graphs(self) -> None:
         """Only before the first step. The ranks decide together, since a graph pads the batch that they sum over."""

@@ -20,7 +20,7 @@ class Shard:
 
 
 def shard_of(shape: Architecture, rank: int = 0, num_ranks: int = 1) -> Shard:
-    """For any number of ranks up to the query heads'. Where they outnumber the key heads, several have a copy of one."""
+    """For any number of ranks up to the query heads'. Where they outnumber the key heads, several share one."""
     num_kv, group = shape.num_kv_heads, shape.num_query_heads // shape.num_kv_heads
     if num_ranks <= num_kv:
         keys = _part(num_kv, rank, num_ranks)

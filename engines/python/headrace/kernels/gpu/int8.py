@@ -1,4 +1,4 @@
-"""Products with int8 weights, which are widened in registers: half the bytes to read, and the inputs stay as they are."""
+"""Products with int8 weights, which are widened in registers. The inputs stay as they are."""
 
 import triton
 import triton.language as tl

@@ -46,7 +46,7 @@ def rotate_and_store(
     `qkv` is [row, head, dimension], and `turns` has each row's cosines and then its sines.
     `gains` are those of a norm over each head: for the queries, then for the keys.
     """
-    query, key, value = qkv.split([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
+    query, key, value = qkv.split_with_sizes([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
     cos, sin = turns[:, None].chunk(2, -1)
 
     def rotated(heads: Tensor, number: int) -> Tensor:

@@ -16,8 +16,11 @@ Spans = Sequence[tuple[int, int]]
 """Each chunk's start and length."""
 
 _EPSILON = 1e-5
-_FEW_SPANS: list[Spans] = [[(200, 1)], [(0, 5), (21, 3)]]
-_MANY_SPANS: list[Spans] = [[(n % 40, 1) for n in range(130)], [(30, 70), *((n % 40, 1) for n in range(130))]]
+_FEW_SPANS: list[Spans] = [[(70, 1)], [(0, 5), (21, 3)]]
+_MANY_SPANS: list[Spans] = [
+    [(3000, 1)],
+    *([first, *((n % 40, 1) for n in range(300))] for first in ((500, 1), (30, 70))),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,7 @@ class Trials:
     def gate(self, size: int) -> Iterator[Arguments]:
         yield (self._normal(3, 2 * size),)
 
-    def multiply_int8(self, shapes: Sequence[tuple[int, int]]) -> Iterator[Arguments]:
+    def multiply_int8(self, shapes: Sequence[Sequence[int]]) -> Iterator[Arguments]:
         for num_outputs, num_inputs in shapes:
             weight = (40 * self._normal(num_outputs, num_inputs)).clamp(-127, 127).to(torch.int8)
             scales = self._normal(num_outputs).float() / (40 * num_inputs**0.5)
