@@ -30,18 +30,21 @@ def main() -> None:
     print(f"{card} reads {bandwidth / 1e9:.0f} GB/s.\n")
     print(f"| Shape | Streams | {' | '.join(CONTENDERS.values())} | To the best of those | Of the bandwidth limit |")
     print("|---" * (4 + len(CONTENDERS)) + "|", flush=True)
+    deadline = time.monotonic()
     for name in arguments.shapes:
-        limits = zip(CONTENDERS, SHAPES[name].seconds, strict=True)
-        results = [_measure(name, contender, arguments.streams, seconds) for contender, seconds in limits]
+        results = []
+        for contender, seconds in zip(CONTENDERS, SHAPES[name].seconds, strict=True):
+            deadline += seconds  # With whatever those before it have left over.
+            results.append(_measure(name, contender, arguments.streams, deadline - time.monotonic()))
         for count in sorted(arguments.streams):
             ours, *others = rates = [each.get(count, 0) for each in results]
             cells = [f"{each:.1f}" if each else "no result" for each in rates]
-            cells.append(f"{ours / max(others):.2f}" if ours and max(others) else "")
+            cells.append(f"{ours / max(others):.2f}" if all(rates) else "")
             cells.append(f"{ours * SHAPES[name].num_step_bytes / bandwidth:.0%}" if ours and count == 1 else "")
             print(f"| {name} | {count} | {' | '.join(cells)} |", flush=True)
 
 
-def _measure(shape: str, contender: str, streams: Sequence[int], seconds: int) -> dict[int, float]:
+def _measure(shape: str, contender: str, streams: Sequence[int], seconds: float) -> dict[int, float]:
     """What it has measured when it ends, fails or runs out of time."""
     variables = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     variables |= {"PYTHONPATH": f"{_ROOT}{os.pathsep}{_ROOT / 'engines/python'}"}

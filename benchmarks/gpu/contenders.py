@@ -92,6 +92,7 @@ def batching(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     sizes = {} if model.device.type == "cuda" else {"num_blocks": 16, "max_batch_tokens": 64}
     options = {"generation_config": config, "continuous_batching_config": ContinuousBatchingConfig(**sizes)}
     with model.continuous_batching_context_manager(**options) as manager:
+        print(f"Continuous batching attends with {model.config._attn_implementation}", file=sys.stderr)
 
         def generate(prompts: list[list[int]]) -> int:
             manager.add_requests(prompts, max_new_tokens=shape.output_tokens)

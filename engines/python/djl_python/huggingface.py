@@ -48,7 +48,8 @@ class HuggingFaceService:
             if self._is_passive:
                 return
         device_id, share = int(properties.get("device_id", -1)), share_out(self._settings)
-        device = "cpu" if device_id < 0 else "auto" if "tensor_parallel_degree" in properties else f"cuda:{device_id}"
+        degree = str(properties.get("tensor_parallel_degree", ""))  # With one, the worker sees its own GPUs alone.
+        device = "cpu" if device_id < 0 else {"": f"cuda:{device_id}", "1": "cuda:0"}.get(degree, "auto")
         self._share = replace(
             share, device=device, num_threads=int(os.environ.get("OMP_NUM_THREADS", share.num_threads))
         )

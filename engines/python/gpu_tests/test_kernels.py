@@ -33,7 +33,8 @@ def test_attention(device, dtype, seed):
     compare_all("attend", trials)
 
 
-def test_attention_over_more_chunks_than_one_search_takes(device, dtype):
+def test_attention_over_more_chunks_than_one_search_takes(device, dtype, monkeypatch):
+    monkeypatch.setattr(plain, "_MAX_SCORES", 2000)  # The reference then takes the long chunk in parts.
     spans = [(70, 40), *((n % 20, 1) for n in range(130))]
     compare_all("attend", Trials(device, dtype).attend(Heads(2, 1, 16, 16), dtype, None, [spans]))
 

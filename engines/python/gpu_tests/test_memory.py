@@ -10,7 +10,7 @@ from headrace.contracts.plan import Share
 MB = 1 << 20
 
 
-def sized(monkeypatch, free_mb, num_models=1, **options):
+def sized(monkeypatch, free_mb, num_models=1, parts=(16,), **options):
     """On a card of 1,000 MB, of which the weights hold 400 and a step needs 50 more. A token takes 1/16 MB."""
     batches = []
     with monkeypatch.context() as patch:
@@ -19,7 +19,12 @@ def sized(monkeypatch, free_mb, num_models=1, **options):
         patch.setattr(gpu_memory, "least_of_ranks", lambda values, *_: values)
         share, settings = Share(1, 0, 0.5, "cuda:0", num_models=num_models), settings_of(**options)
         capabilities = gpu_memory.gpu_capabilities(
-            lambda batch, _: batches.append(batch), [torch.device("cuda:0")], share, settings, 1024, 0, MB // 16
+            lambda batch, _: batches.append(batch),
+            share,
+            settings,
+            1024,
+            0,
+            {torch.device("cuda", n): MB // each for n, each in enumerate(parts)},
         )
     assert sum(len(chunk.token_ids) for chunk in batches[0]) == capabilities.max_step_tokens == 2048
     return capabilities.num_blocks
@@ -28,7 +33,8 @@ def sized(monkeypatch, free_mb, num_models=1, **options):
 def test_the_cache_takes_what_the_share_leaves(monkeypatch):
     assert sized(monkeypatch, 600) == 450
     assert sized(monkeypatch, 600, gpu_memory_utilization=0.625) == 175
-    assert sized(monkeypatch, 600, num_models=2) == 225
+    assert sized(monkeypatch, 600, num_models=2) == 56
+    assert sized(monkeypatch, 600, parts=(16, 64)) == 450  # The GPU with more of the layers fills first.
     assert sized(monkeypatch, 280) == 200  # Another process holds some.
 
 

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+from headrace.backends.choice import choose_backend
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import Device
+from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading import prepare as preparing
 from headrace.loading.devices import choose_devices, show_only
@@ -48,6 +49,11 @@ def test_a_worker_sees_its_own_among_the_gpus_that_the_server_sees(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,7")
     show_only(Device("gpu", (1, 2)))
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-abc,7"
+
+
+def test_one_process_with_several_gpus_gets_a_backend_that_can_spread_over_them(tiny_llama):
+    plans = [choose_backend(tiny_llama, Settings(), Share(1, 1, 1, each)) for each in ("cuda:1", "auto")]
+    assert [each.backend for each in plans] == ["native", "transformers"]
 
 
 @pytest.mark.parametrize(("degree", "gpus", "num_ranks"), [("", [(0, 1, 2)], 3), ("1", [(0,), (1,), (2,)], None)])

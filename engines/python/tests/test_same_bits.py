@@ -56,4 +56,4 @@ def test_after_preemption(loader, alone):
 def test_scored_as_a_prompt(loader, alone):
     whole = WATCHED.prompts[0] + tuple(each.id for each in alone)
     ((event,),) = run(loader(), replace(WATCHED, prompts=(whole,), max_tokens=(0,), scores_prompt=True))
-    assert list(event.scores[-len(alone) :]) == alone
+    assert [replace(each, rank=None) for each in event.scores[-len(alone) :]] == alone

@@ -21,6 +21,8 @@ _BY_DJL_NAME = {
 
 def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
     name = name_backend(weights, settings)
+    if name == "native" and share.device == "auto" and settings[_ENGINE] == "auto":
+        name = "transformers"  # One process is to spread it over several GPUs.
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:

@@ -1,6 +1,6 @@
 """Fits the KV cache into what the weights and a trial of the largest step leave of a GPU."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -20,38 +20,40 @@ _SAMPLER_BYTES = 64  # For each logit, with every filter on.
 
 def gpu_capabilities(
     trial: Callable[[Sequence[Chunk], int], object],
-    devices: Collection[torch.device],
     share: Share,
     settings: Settings,
     max_model_len: int,
     vocab_size: int,
-    token_bytes: int,
+    token_bytes: Mapping[torch.device, int],
 ) -> Capabilities:
-    """`trial` runs a batch on a passing cache of that many blocks. Each device holds an equal part of a token.
+    """`trial` runs a batch on a passing cache of that many blocks. `token_bytes` is each device's part of a token.
 
     Every rank takes the tightest sizes, so that their caches are alike. Without a GPU the share's memory counts.
     """
     if not 0 < (settings[_UTILIZATION] if settings[_UTILIZATION] is not None else 1) <= 1:
         raise settings.error(_UTILIZATION, "expected a share above 0, up to 1")
-    room = int(share.memory_bytes * share.cache_share)
-    if gpus := [each for each in devices if each.type == "cuda"]:
+    whole = sum(token_bytes.values())
+    room = int(share.memory_bytes * share.cache_share) // whole
+    if gpus := [each for each in token_bytes if each.type == "cuda"]:
         num_tokens, num_logits = sizing.step_budget(settings, share), _num_logits(settings)
         working = _working_bytes(lambda: trial(*_largest_step(num_tokens, num_logits, max_model_len)), gpus)
         working += num_logits * vocab_size * _SAMPLER_BYTES
-        room = len(gpus) * min(cache_bytes(*_memory_of(gpu), working, share, settings) for gpu in gpus)
-    room, negated = least_of_ranks([room, -token_bytes], share.num_ranks, next(iter(devices)))
-    if room < -negated * BLOCK_SIZE:
+        room = min(cache_bytes(*_memory_of(gpu), working, share, settings) // token_bytes[gpu] for gpu in gpus)
+    room, negated = least_of_ranks([room, -whole], share.num_ranks, next(iter(token_bytes)))
+    if room < BLOCK_SIZE:
         raise NoMemoryError(f"The GPU has no memory left for a KV cache. Raise {_UTILIZATION}. {GPU_ADVICE}")
-    own = replace(share, memory_bytes=room, cache_share=1)
+    own = replace(share, memory_bytes=room * -negated, cache_share=1)
     sized = sizing.paged_capabilities(own, settings, max_model_len, BLOCK_SIZE, -negated, weight_bytes=0)
     return replace(sized, max_idle_blocks=sized.num_blocks)  # A GPU's memory is all taken at the start anyway.
 
 
 def cache_bytes(free: int, total: int, held: int, working: int, share: Share, settings: Settings) -> int:
     """`held` is what this process has already, and `working` what a step needs besides."""
-    allowed = (settings[_UTILIZATION] or _USUAL_UTILIZATION) * total - held
-    room = min(allowed, free - _LEFT_FREE * total) - working
-    return int(room if settings[_UTILIZATION] else room / (share.num_models * settings.on("gpu")["minWorkers"] or 1))
+    allowed = (settings[_UTILIZATION] or _USUAL_UTILIZATION) * total
+    count = 1 if settings[_UTILIZATION] else share.num_models * max(1, settings.on("gpu")["minWorkers"])
+    # A model whose weights pass its equal share still gets a little of what they leave.
+    room = max(allowed / count - held - working, (allowed - held - working) / count / 4)
+    return int(min(room, free - _LEFT_FREE * total - working))
 
 
 def least_of_ranks(values: Sequence[int], num_ranks: int, device: torch.device) -> list[int]:

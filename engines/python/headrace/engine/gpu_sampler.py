@@ -6,6 +6,7 @@ down in one, which is the step's only wait.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from headrace.contracts.errors import GenerationError, HeadraceError
 from headrace.contracts.events import ScoredToken
-from headrace.engine.rules import LARGEST, NOT_FINITE, Ask, Change, Edit, draws, edits_of
+from headrace.contracts.request import Watermark
+from headrace.engine.rules import LARGEST, NOT_FINITE, Ask, Change, Edit, draws, edits_of, marked_ids
 from headrace.kernels.gpu.checks import verified
 from headrace.kernels.gpu.transfer import upload
 from headrace.kernels.gpu.trials import Trials
@@ -33,11 +35,13 @@ class GpuSampler:
         self._perturb = verified("perturb", Trials(torch.device(device), torch.float32).perturb(vocab_size))
 
     def warm_up(self) -> None:
-        """Its one kernel has been compiled by its check."""
+        if find_spec("numba"):
+            marked_ids(Watermark(1, 0), 0, 1)
 
     def pick(self, logits: Tensor, asks: list[Ask]) -> Iterator[ScoredToken | HeadraceError]:
         rounds, errors = self._rounds(asks)
         drawing = [(row, ask) for row, ask in enumerate(asks) if ask.known_id is None and draws(ask.sequence.request)]
+        drawing.sort(key=lambda each: not _is_ranked(each[1]))
         counts = [_num_alternatives(each) for each in asks]
         most = max((each for each in counts if each is not None), default=None)
         arrays = self._edit_arrays(rounds) | self._draw_arrays(drawing) | ({} if most is None else _score_arrays(asks))
@@ -47,7 +51,7 @@ class GpuSampler:
             _apply(edited, key[1], sent[key, "ids"], sent[key, "values"])
         chosen = edited.argmax(1)
         if drawing:
-            weights = _filter(edited[sent["rows"]], sent["filters"], arrays["filters"])
+            weights = _filter(edited[sent["rows"]], sent["filters"], [ask for _, ask in drawing])
             chosen[sent["rows"]] = self._perturb(weights, sent["seeds"], sent["positions"]).argmax(1)
             if most is not None:
                 edited[sent["rows"]] = weights.log()
@@ -96,6 +100,11 @@ class GpuSampler:
         return arrays if drawing else {}
 
 
+def _is_ranked(ask: Ask) -> bool:
+    """Sorting is the dearest part, so such rows go first, and the others are spared it."""
+    return bool(ask.sequence.request.sampling.top_k) or ask.sequence.request.sampling.top_p < 1
+
+
 def _num_alternatives(ask: Ask) -> int | None:
     count = ask.sequence.request.num_alternatives
     return count if ask.known_id is None else count or 0
@@ -125,18 +134,17 @@ def _apply(logits: Tensor, change: Change, ids: Tensor, values: Tensor) -> None:
             )
 
 
-def _filter(logits: Tensor, filters: Tensor, on_host: NDArray[np.float32]) -> Tensor:
+def _filter(logits: Tensor, filters: Tensor, asks: list[Ask]) -> Tensor:
     """Each token's weight, or 0. A filter keeps at least one token, and every token that ties with its last."""
     temperature, top_k, top_p, min_p, typical_p = filters.T[:, :, None]
-    _, least_k, least_p, _, least_typical = on_host.min(0)
     weights: Tensor = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
     floor = min_p.clamp(_LEAST_WEIGHT)
-    if least_k < logits.shape[1] or least_p < 1:
-        ranked = weights.sort(1, descending=True).values
-        kth = ranked.gather(1, top_k.long() - 1)
-        floor = floor.maximum(kth).maximum(_cutoff(ranked, ranked * (ranked >= kth), top_p))
+    if count := sum(map(_is_ranked, asks)):
+        ranked = weights[:count].sort(1, descending=True).values
+        kth = ranked.gather(1, top_k[:count].long() - 1)
+        floor[:count] = floor[:count].maximum(kth).maximum(_cutoff(ranked, ranked * (ranked >= kth), top_p[:count]))
     weights = weights * (weights >= floor)
-    if least_typical < 1:
+    if any(each.sequence.request.sampling.typical_p < 1 for each in asks):
         mean = weights.xlogy(weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
         closeness = 1 / (1 + (weights.log() - mean).abs())
         ranked, order = closeness.sort(1, descending=True)

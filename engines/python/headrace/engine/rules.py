@@ -80,7 +80,7 @@ def edits_of(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
 def _penalties(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
     options, token_ids, counts = sequence.request.sampling, sequence.token_ids, sequence.output_counts
     if options.watermark:
-        yield _edit(Change.ADD, _marked_ids(options.watermark, token_ids[-1], vocab_size), options.watermark.bias)
+        yield _edit(Change.ADD, marked_ids(options.watermark, token_ids[-1], vocab_size), options.watermark.bias)
     if options.logit_bias:
         yield _edit(Change.ADD, [*options.logit_bias], [*options.logit_bias.values()])
     if options.repetition_penalty != 1:
@@ -92,7 +92,7 @@ def _penalties(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
         yield _edit(Change.ADD, [*counts], -amounts)
 
 
-def _marked_ids(watermark: Watermark, previous_id: int, vocab_size: int) -> NDArray[np.int32]:
+def marked_ids(watermark: Watermark, previous_id: int, vocab_size: int) -> NDArray[np.int32]:
     """The order is `torch.randperm`'s on a CPU, which is what detectors expect."""
     from headrace.kernels.cpu.sampling import shuffle_front  # Nothing else on a GPU needs Numba.
 

@@ -35,7 +35,7 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
         raise settings.error("option.tensor_parallel_degree", f"the model has only {shape.num_query_heads} heads")
     rank = torch.distributed.get_rank() if share.num_ranks > 1 else 0
     weights = Weights(checkpoint, shape, shard_of(shape, rank, share.num_ranks))
-    device = torch.device(share.device)
+    device = torch.device(share.device.replace("auto", "cuda:0"))
     dtype = _dtype(weights.layer(0).query.weight.dtype, device, settings)
     log.info("Placing the weights on %s as %s", device, "int8" if plan.quantizes else dtype)
     model = GpuModel(shape, weights, device, dtype, plan.quantizes)
@@ -45,9 +45,9 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
         rotation = rotary_frequencies(config, shape.head_size, max_model_len)
         deque(GpuRunner(model, tokenizer, passing, rotation).run(batch), maxlen=0)
 
-    sized = gpu_capabilities(trial, [device], share, settings, max_model_len, shape.vocab_size, model.token_bytes)
+    sized = gpu_capabilities(trial, share, settings, max_model_len, shape.vocab_size, {device: model.token_bytes})
     rotation = rotary_frequencies(config, shape.head_size, sized.max_model_len)
-    runner = GpuRunner(model, tokenizer, replace(sized, logits_device=share.device), rotation)
+    runner = GpuRunner(model, tokenizer, replace(sized, logits_device=str(device)), rotation)
     if not settings["option.enforce_eager"]:
         runner.use_graphs()
     return runner

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -56,7 +57,8 @@ class GpuRunner:
         if not self._on_all_ranks(self._model.can_be_captured):
             return
         sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
-        graphs = Graphs(self._decode, *sizes, self._model.device)
+        # Not a method: with a cycle the GPU's memory would stay taken until Python next collects.
+        graphs = Graphs(partial(_decode, self._model, self._cache, self._rotation), *sizes, self._model.device)
         try:
             is_captured = graphs.capture()
         except Exception as error:
@@ -65,16 +67,13 @@ class GpuRunner:
         if self._on_all_ranks(is_captured) and self._on_all_ranks(self._agrees(graphs)):
             self.graphs = graphs
 
-    def _decode(self, step: Step) -> Tensor:
-        return self._model.logits(self._model.forward(step, self._cache, self._rotation))
-
     def _agrees(self, graphs: Graphs) -> bool:
         """Over two padded steps, so that a graph that keeps its first inputs shows."""
         count = min(3, self.capabilities.max_sequences, self.capabilities.num_blocks)
         results = []
         for position in range(min(2, self.capabilities.max_model_len)):
             batch = [Chunk([(5 + 7 * n + position) % self.vocab_size], position, [n], 1) for n in range(count)]
-            actual, expected = graphs.replay(batch).float(), self._decode(Step(batch, self._model.device)).float()
+            actual, expected = graphs.replay(batch).float(), next(self.run(batch)).float()
             results.append(bool(((actual - expected).std(1) <= _TOLERANCE * expected.std(1)).all()))
         if not all(results):
             log.warning("A CUDA graph failed its check, so decoding goes without, and is slower")
@@ -82,3 +81,7 @@ class GpuRunner:
 
     def _on_all_ranks(self, holds: bool) -> bool:
         return bool(least_of_ranks([holds], self._model.shard.num_ranks, self._model.device)[0])
+
+
+def _decode(model: GpuModel, cache: Tensor, rotation: tuple[Tensor, float], step: Step) -> Tensor:
+    return model.logits(model.forward(step, cache, rotation))

@@ -20,7 +20,11 @@ def capture(work: Callable[[], object], device: torch.device, pools: list[Any]) 
     graph = torch.cuda.CUDAGraph()
     pools[:] = pools or [torch.cuda.graph_pool_handle()]
     # NCCL's watchdog, on another thread, makes calls that a capture of the whole process would refuse.
-    with torch.cuda.device(device), torch.cuda.graph(graph, pools[0], capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),  # A capture that fails may not put it back.
+        torch.cuda.graph(graph, pools[0], capture_error_mode="thread_local"),
+    ):
         work()
     return graph.replay
 
@@ -43,7 +47,11 @@ class Graphs:
     def capture(self) -> bool:
         pools: list[Any] = []
         for size in reversed(self._sizes):  # The smaller ones then fit into the memory of the first.
-            if not (replay := capture(partial(self._work, self._step([], size)), self._device, pools)):
+            if not (
+                replay := capture(
+                    partial(_work, self._forward, self._step([], size), self._logits), self._device, pools
+                )
+            ):
                 return False
             self._replays[size] = replay
         return True
@@ -58,8 +66,9 @@ class Graphs:
         self._replays[size]()
         return self._logits[: len(batch)]
 
-    def _work(self, step: Step) -> None:
-        self._logits[: len(step.batch)].copy_(self._forward(step))
-
     def _step(self, batch: Sequence[Chunk], size: int) -> Step:
         return Step(batch, self._device, self._buffer, size - len(batch))
+
+
+def _work(forward: Callable[[Step], Tensor], step: Step, logits: Tensor) -> None:
+    logits[: len(step.batch)].copy_(forward(step))

@@ -1,7 +1,7 @@
 """Loads a model into the transformers backend."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -64,7 +64,7 @@ def _paged_runner(
     model: Any,
     tokenizer: Tokenizer,
     cache_dtype: torch.dtype,
-    token_bytes: int,
+    token_bytes: Counter[torch.device],
     max_model_len: int,
     share: Share,
     settings: Settings,
@@ -77,15 +77,18 @@ def _paged_runner(
 
     held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
     device, vocab_size = torch.device(input_device(model)), model.config.get_text_config().vocab_size
-    if gpus := {each.device for each in held if each.is_cuda}:  # Each layer's cache lies beside its weights.
-        capabilities = gpu_capabilities(trial, gpus, share, settings, max_model_len, vocab_size, token_bytes)
+    if is_on_gpu := any(each.type == "cuda" for each in token_bytes):  # Each layer's cache lies beside its weights.
+        capabilities = gpu_capabilities(trial, share, settings, max_model_len, vocab_size, token_bytes)
     else:  # Every rank takes the tightest sizes, so that their caches are alike.
-        sizes = [share.memory_bytes, -token_bytes, -sum(each.nbytes for each in held if not each.is_meta)]
-        memory_bytes, token_bytes, weight_bytes = map(abs, least_of_ranks(sizes, share.num_ranks, device))
+        sizes = [share.memory_bytes, -token_bytes.total(), -sum(each.nbytes for each in held if not each.is_meta)]
+        memory_bytes, most_bytes, weight_bytes = map(abs, least_of_ranks(sizes, share.num_ranks, device))
         share = replace(share, memory_bytes=memory_bytes)
-        capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, weight_bytes)
+        capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, most_bytes, weight_bytes)
     logits_device = str(device) if uses_triton(device.type) else None
-    return PagedRunner(model, tokenizer, replace(capabilities, logits_device=logits_device), cache_dtype)
+    runner = PagedRunner(model, tokenizer, replace(capabilities, logits_device=logits_device), cache_dtype)
+    if is_on_gpu:  # The first step takes the cache's memory, and a shortage should fail the load.
+        deque(runner.run([Chunk([0], 0, [0], 1)]), maxlen=0)
+    return runner
 
 
 def _generates(config: Any) -> bool:

@@ -1,6 +1,7 @@
 """Runs a `transformers` model on one flat batch, with our paged attention in place of its own."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,8 +34,8 @@ class PagedRunner(Adapted):
                 yield logits.to(device) if (device := self.capabilities.logits_device) else logits.float().cpu().numpy()
 
 
-def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
-    """Switches the model to paged attention, and returns one token's size in the cache. None if it cannot be paged."""
+def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> Counter[torch.device] | None:
+    """Switches the model to paged attention, and returns a token's bytes on each device. None if it cannot be paged."""
     own_attention = model.config._attn_implementation
     if not can_replace_attention(model):
         return None
@@ -53,13 +54,16 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> int | None:
         log.info("Paged attention does not fit this model: %s", obstacle)
         model.set_attn_implementation(own_attention)
         return None
-    return sum(store[:, 0].nbytes for layer in cache.layers for store in layer)
+    sizes = (Counter({store.device: store[:, 0].nbytes}) for layer in cache.layers for store in layer)
+    return sum(sizes, Counter())
 
 
 @torch.inference_mode()
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     paged_step = PagedStep(batch, cache)
     step = paged_step.on(torch.device(input_device(model)))
-    wanted = step.wanted_rows.cpu()  # The head may lie on another device.
+    wanted = (
+        step.wanted_rows.cpu() if len(getattr(model, "hf_device_map", ())) > 1 else step.wanted_rows
+    )  # For any head.
     inputs = {"input_ids": step.token_ids[None], "position_ids": step.positions[None]}
     return model(**inputs, logits_to_keep=wanted, use_cache=False, paged_step=paged_step).logits[0]

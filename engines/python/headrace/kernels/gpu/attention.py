@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.launching import launch
+from headrace.kernels.gpu.launching import launch, takes_large_tiles
 from headrace.kernels.gpu.step import BLOCK_SIZE, Step
 
 _MAX_SPLITS = 32
@@ -25,7 +25,12 @@ def attend(
     query = query if query.stride()[1:] == (key_size, 1) else query.contiguous()
     key_width, value_width = (max(16, triton.next_power_of_2(each)) for each in (key_size, value_size))
     # Wide heads get smaller tiles, to fit the shared memory of the smaller cards.
-    span = max(16, min(64, (16 << 10) // (max(key_width, value_width) * query.itemsize)))
+    span = max(
+        16,
+        min(
+            64 if takes_large_tiles(query.device) else 16, (16 << 10) // (max(key_width, value_width) * query.itemsize)
+        ),
+    )
     group, tile = num_heads // len(keys), 16 if num_rows == num_chunks else span
     num_tiles = num_rows * group // tile + num_chunks
     num_splits = max(1, min(_MAX_SPLITS, _enough_programs(query.device) // (num_tiles * len(keys))))
@@ -51,7 +56,8 @@ def attend(
 
 @cache
 def _enough_programs(device: torch.device) -> int:
-    return 2 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 12
+    """Well above what runs at once, so that one long sequence in a batch is still split."""
+    return 8 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 12
 
 
 @triton.jit(do_not_specialize=["num_chunks", "num_slots", "window"])

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.gpu.launching import launch
+from headrace.kernels.gpu.launching import launch, takes_large_tiles
 
 
 def multiply_int8(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
@@ -12,6 +12,8 @@ def multiply_int8(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     out = inputs.new_empty((num_rows, num_outputs))
     # With few rows the weights' bytes are the limit, and narrow tiles make enough programs to fetch them.
     rows, outputs, depth = (16, 32, 256) if num_rows <= 32 else (64, 128, 64)
+    if not takes_large_tiles(inputs.device):
+        rows, outputs, depth = 16, 32, 32
     launch(
         _multiply,
         (triton.cdiv(num_rows, rows), triton.cdiv(num_outputs, outputs)),

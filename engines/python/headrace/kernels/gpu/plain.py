@@ -9,6 +9,8 @@ from headrace.kernels.gpu.step import Step
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 MAX_NOISE = 40.0  # More than 52 bits can give. It stands in for the infinity that float32 may round to.
 
+_MAX_SCORES = 1 << 25  # At once: the cache was sized without a long context in its trial.
+
 
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, window: int | None, cap: float | None
@@ -18,18 +20,11 @@ def attend(
     chunks = query.transpose(0, 1)[None].split_with_sizes(step.lengths, 2)
     for own, (slots, visible) in zip(chunks, step.views(window), strict=True):
         key, value = (store.index_select(1, slots).to(query.dtype)[None] for store in (keys, values))
-        if cap:
-            key, value = (each.repeat_interleave(query.shape[1] // len(keys), 1) for each in (key, value))
-            scores = cap * torch.tanh(own.float() @ key.float().mT * (scale / cap))
-            scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
-            result = scores.softmax(-1).to(value.dtype) @ value
+        if visible is None or (most := max(1, _MAX_SCORES // (own.shape[1] * len(slots)))) >= len(visible):
+            results.append(_attend_to(own, key, value, visible, scale, cap))
         else:
-            # One token's query heads are rows against their key head, so that no key has to be repeated.
-            rows = own.reshape(1, len(keys), -1, own.shape[3]) if visible is None else own
-            result = functional.scaled_dot_product_attention(
-                rows, key, value, visible, scale=scale, enable_gqa=visible is not None
-            )
-        results.append(result.reshape(*own.shape[1:3], -1))
+            parts = zip(torch.split(own, most, 2), torch.split(visible, most), strict=True)
+            results += [_attend_to(rows, key, value, mask, scale, cap) for rows, mask in parts]
     return (torch.cat(results, 1) if results[1:] else results[0]).transpose(0, 1).contiguous()
 
 
@@ -76,6 +71,20 @@ def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     bits = _scramble(stream[:, None] + torch.arange(weights.shape[1], device=weights.device) * _signed(GOLDEN))
     uniform = (_shifted(bits, 12).float() + 0.5) * 2.0**-52
     return weights / (-torch.log1p(-uniform)).clamp(max=MAX_NOISE)
+
+
+def _attend_to(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, cap: float | None
+) -> Tensor:
+    if cap:
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        scores = cap * torch.tanh(query.float() @ key.float().mT * (scale / cap))
+        scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1).to(value.dtype) @ value)[0]
+    # One token's query heads are rows against their key head, so that no key has to be repeated.
+    rows = query.reshape(1, key.shape[1], -1, query.shape[3]) if visible is None else query
+    result = functional.scaled_dot_product_attention(rows, key, value, visible, scale=scale, enable_gqa=rows is query)
+    return result.reshape(*query.shape[1:3], -1)
 
 
 def _normed(rows: Tensor, epsilon: float) -> Tensor:

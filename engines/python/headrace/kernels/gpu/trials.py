@@ -17,10 +17,7 @@ Spans = Sequence[tuple[int, int]]
 
 _EPSILON = 1e-5
 _FEW_SPANS: list[Spans] = [[(70, 1)], [(0, 5), (21, 3)]]
-_MANY_SPANS: list[Spans] = [
-    [(3000, 1)],
-    *([first, *((n % 40, 1) for n in range(300))] for first in ((500, 1), (30, 70))),
-]
+_UNSPLIT_PROGRAMS = 1300  # More than any card wants.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +40,9 @@ class Trials:
     def attend(
         self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = ()
     ) -> Iterator[Arguments]:
-        large = _MANY_SPANS if self._device.type == "cuda" else []  # The interpreter would take minutes.
+        crowd = [(n % 20, 1) for n in range(_UNSPLIT_PROGRAMS // heads.num_kv)]
+        large = [[(3000, 1)], [(500, 1), *crowd], [(30, 70), *crowd]]
+        large = large if self._device.type == "cuda" else []  # The interpreter would take minutes.
         for spans in batches or (*_FEW_SPANS, *large):
             step, num_slots = self._step(spans)
             query = self._normal(len(step.slots), heads.num_query + 2 * heads.num_kv, heads.key_size)
