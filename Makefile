@@ -9,7 +9,7 @@ JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup run test test-all lint format bench bench-backends clean
+.PHONY: setup run test test-all soak lint format bench bench-backends clean
 
 setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 
@@ -23,6 +23,9 @@ test: lint
 
 test-all: test $(SLOW_BACKENDS)
 	$(BIN)/pytest -m slow_install $(ARGS)
+
+soak: setup
+	PYTHONPATH=engines/python/tests timeout 1800 $(BIN)/python tests/soak.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

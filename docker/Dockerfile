@@ -5,7 +5,7 @@ ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS python
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3 python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates tini python3 python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:${PATH} PIP_NO_CACHE_DIR=1
@@ -40,5 +40,6 @@ LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
 USER 1000
 WORKDIR /tmp
 EXPOSE 8080
-ENTRYPOINT ["/usr/local/bin/entrypoint.sh"]
+# Workers leave processes that only an init collects.
+ENTRYPOINT ["tini", "-s", "--", "/usr/local/bin/entrypoint.sh"]
 CMD ["serve"]

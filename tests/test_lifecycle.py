@@ -4,37 +4,14 @@ import os
 import shutil
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
 import headrace
-from harness import HEADRACE, TEXT, Server, is_gone, strict_json, wait_until
+from harness import HEADRACE, TEXT, Server, is_gone, wait_until
 from headrace.backends.machine import allowed_cpus
-
-ENDLESS = {"max_tokens": 99_000, "ignore_eos": True}
-
-
-def test_a_dead_workers_requests_get_their_dialects_error_and_it_is_replaced(tiny_dir):
-    with Server([tiny_dir]) as server, ThreadPoolExecutor() as threads:
-        before = server.ready().text("a")
-        whole = threads.submit(server.post, TEXT, prompt="a", **ENDLESS)
-        stream = server.openai.completions.create(model="m", prompt="a", stream=True, extra_body=ENDLESS)
-        with server.http.stream(
-            "POST", "/invocations", json={"inputs": "a", "stream": True, "parameters": ENDLESS}
-        ) as lines:
-            wait_until(lambda: server.metric("running_requests") == 3)
-            (worker,) = server.workers()
-            worker.kill()
-            assert strict_json(lines.read().splitlines()[-1])["code"] == 424
-        with pytest.raises(openai.APIError, match="The worker stopped"):
-            list(stream)
-        assert (whole.result().status_code, whole.result().json()["error"]["type"]) == (503, "server_error")
-        assert server.text("a") == before
-        assert server.metric("worker_restarts_total") == 1
 
 
 def test_a_model_that_cannot_come_back_fails_the_ping(tiny_dir, tmp_path):

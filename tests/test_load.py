@@ -64,6 +64,20 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(zoo):
         assert num_bytes < 32 << 20
 
 
+def test_a_long_prompt_and_a_huge_one_stop_neither_a_stream_nor_the_ping(zoo):
+    body = {**ENDLESS, "model": "tiny"}
+    with (
+        ThreadPoolExecutor() as threads,
+        zoo.openai.completions.create(stream=True, model="tiny", prompt="a", extra_body=body) as stream,
+    ):
+        others = [threads.submit(zoo.post, TEXT, model="tiny", prompt="ab " * size) for size in (7000, 1_700_000)]
+        assert zoo.text("a", model="tiny")
+        while not all(each.done() for each in others):
+            assert (zoo.http.get("/ping").status_code, len(next(stream).choices)) == (200, 1)
+    assert [each.result().status_code for each in others] == [200, 400]
+    zoo.wait_until_idle()
+
+
 def test_many_streams_take_no_threads_in_the_frontend(zoo):
     frontend = psutil.Process(zoo.process.pid)
     before = frontend.num_threads()

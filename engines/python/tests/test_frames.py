@@ -14,10 +14,12 @@ SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
 PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3, 2)
 DEVICE = Device("gpu", (2, 3))
-SUBMIT = frames.Submit(5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000)
+SUBMIT = frames.Submit(
+    5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000, b"p"
+)
 FRAMES = [
-    frames.Prepare(3, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(3, "tiny", None, PLAN, DEVICE, 2, 1),
+    frames.Prepare(4, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(4, "tiny", None, PLAN, DEVICE, 2, 1),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
@@ -43,10 +45,10 @@ FRAMES = [
             {"max_best_of": 2},
         ),
     ),
-    frames.Ready(32, None, True),
+    frames.Ready(32, None, True, True, False),
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, b"lost\n"),
-    frames.Chunk(7, b"\x00\xff"),
+    frames.Chunk(7, b"\x00\xff", b"p"),
     frames.End(7, 300, 256, 12),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5),
 ]

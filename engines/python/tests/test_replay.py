@@ -5,12 +5,14 @@ import json
 import msgspec
 import pytest
 
-from driving import load, settings_of
+from driving import load, settings_of, submit_of
 from headrace.dialects.call import Call
 from headrace.dialects.routing import dialect_of
 from headrace.text.generator import Generator
-from headrace.worker.frames import Chunk
+from headrace.worker.formatting import unformatted
+from headrace.worker.frames import Chunk, End
 from headrace.worker.job import Job
+from headrace.worker.jobs import Jobs
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "logprobs": True, "top_logprobs": 2}
 TEXT = {"prompt": ["🦒 a", "b"], "max_tokens": 12, "echo": True, "logprobs": 2}
@@ -62,6 +64,26 @@ def test_replaying_the_events_cut_at_any_point_gives_the_same_bytes(name, stream
     assert (len(events) > 5, sent_after[-1]) == (True, whole)
     for cut in range(len(events)):  # A successor gets the past in one go, and must reach what was already sent.
         assert answer(runner, route, body, [events[:cut], events[cut:]])[0] == [b"", sent_after[cut], whole]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("name", CALLS)
+def test_another_worker_takes_a_job_up_after_any_frame(name, stream, runner):
+    def frames_after(progress):
+        jobs = Jobs(Generator(runner), "tiny", settings_of(), unformatted, b"mark")
+        submit = submit_of({**CALLS[name][1], "stream": stream}, route=CALLS[name][0])
+        frames = jobs.start([jobs.parse(msgspec.structs.replace(submit, progress=progress))])
+        while not jobs.is_idle:
+            frames += jobs.step()
+        assert [type(each) for each in frames].count(End) == 1
+        return [each for each in frames if isinstance(each, Chunk)]
+
+    whole = frames_after(b"")
+    for cut in range(len(whole) + stream):
+        rest = frames_after(b"".join(each.progress for each in whole[:cut]))
+        # Choices that were cut within a step may then come in another order.
+        assert sorted(each.data for each in whole[:cut] + rest) == sorted(each.data for each in whole)
+        assert name in ("chat", "text") or whole[cut:] == rest
 
 
 def test_tokens_that_arrive_after_a_stop_string_change_nothing(runner):

@@ -74,6 +74,7 @@ def a_request(request_id, prompt, max_tokens=4, **rest):
 def random_request(request_id, chance):
     shared = [[1, 2, 3, 4] * 5, [5] * 20][chance.randrange(2)][: chance.randrange(21)]
     prompt = shared + chance.choices(range(20), k=chance.randint(1, 8))
+    prompt += [POISON] * (chance.random() < 0.05)
     extras = {"num_samples": chance.choice([1, 1, 3]), "scores_prompt": chance.random() < 0.2, "num_alternatives": 1}
     extras["priority"] = chance.randrange(3)
     return a_request(request_id, prompt, chance.randint(0, 20), seed=request_id, end_token_ids=frozenset({0}), **extras)
@@ -84,10 +85,12 @@ def by_choice(events):
     return sorted(plain, key=lambda each: each.choice)
 
 
-@pytest.mark.parametrize("capabilities", [PAGED, SLOTS], ids=["paged", "fixed slots"])
+@pytest.mark.parametrize(
+    "capabilities", [PAGED, replace(PAGED, shares_blocks=False), SLOTS], ids=["paged", "unshared", "fixed slots"]
+)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_block(capabilities, seed):
-    chance, engine = random.Random(seed), engine_of(FakeRunner(capabilities))
+    chance, engine, num_steps = random.Random(seed), engine_of(FakeRunner(capabilities)), 0
     requests = [random_request(number, chance) for number in range(40)]
     arriving, events, cancelled = requests[::-1], {each.id: [] for each in requests}, set()
     while arriving or not engine.is_idle:
@@ -98,8 +101,15 @@ def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_blo
             engine.retire(victim)
         for event in engine.step():
             events[event.request_id].append(event)
-    for request in requests:
-        if request.id not in cancelled:
+        assert (num_steps := num_steps + 1) < 5000, "A request starves."
+    for request in (each for each in requests if each.id not in cancelled):
+        if POISON in request.prompts[0] and request.max_tokens[0]:
+            assert (
+                [each for each in events[request.id] if isinstance(each, RequestFailed)]
+                == events[request.id][-1:]
+                != []
+            )
+        elif POISON not in request.prompts[0]:
             assert by_choice(events[request.id]) == by_choice(*run(engine_of(FakeRunner(ROOMY)), request))
             assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
     load = engine.load()
@@ -126,6 +136,15 @@ def test_a_lower_priority_number_gets_what_is_scarce(capabilities):
     while not engine.is_idle:
         order += [event.request_id for event in engine.step() if event.finish]
     assert order == [4, 1, 3, 2, 0]
+
+
+def test_short_prompts_pass_a_long_one_which_still_gets_on():
+    engine, order = engine_of(FakeRunner(replace(ROOMY, max_model_len=500, max_step_tokens=20))), []
+    engine.add(a_request(0, [1] * 400, max_tokens=1))
+    for number in range(1, 82):
+        order += [event.request_id for event in engine.step() if event.finish]
+        engine.add(a_request(number, [2] * 15, max_tokens=1))
+    assert (order[:3], 0 in order) == ([1, 2, 3], True)
 
 
 def test_a_repeated_prompt_runs_only_its_last_block():

@@ -43,6 +43,11 @@ class Launch:
     max_body_bytes: int
     request_id_header: str
     api_key: str | None
+    management_key: str | None
+    allowed_sources: list[str] | None
+    max_connections: int
+    client_seconds: int
+    grace_seconds: int
     cors_origins: list[str]
     cors_headers: dict[str, str]
     statuses: dict[str, int]
@@ -93,6 +98,11 @@ def plan_launch(
         max_body_bytes=server["max_request_size"],
         request_id_header=server["request_id_header_key"],
         api_key=server["api_key"],
+        management_key=server["management_key"],
+        allowed_sources=_allowed_sources(server, home),
+        max_connections=server["max_connections"],
+        client_seconds=server["client_timeout"],
+        grace_seconds=server["shutdown_grace_period"],
         cors_origins=re.findall(r"[^, ]+", _header(server, "origin")),
         cors_headers={name: _header(server, name) for name in ("methods", "headers") if _header(server, name)},
         statuses={name: _status(server, key) for name, key in _STATUS_KEYS.items()},
@@ -144,6 +154,14 @@ def _hub_model(store: Path | None, defaults: list[Setting], overrides: list[Sett
     is_hub_id = not is_url(model_id) and not Path(model_id).exists()
     name = re.sub(r"\W", "_", model_id) if is_hub_id else None
     return [ModelSource(model_id, name, None, [*variables.hub_variables(), *defaults], overrides)]
+
+
+def _allowed_sources(server: Settings, home: Path) -> list[str] | None:
+    """Folders become absolute. The rest are the starts of URLs or Hub ids."""
+    if (text := server["allowed_model_sources"]) is None:
+        return None
+    places = filter(None, map(str.strip, text.split(",")))
+    return [str(home / Path(e).expanduser()) if e.startswith(("/", ".", "~")) else e.rstrip("/") for e in places]
 
 
 def _header(server: Settings, name: str) -> str:

@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
+from array import array
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +15,11 @@ from headrace.contracts.errors import InvalidRequestError
 
 T = TypeVar("T")
 
+MAX_NESTING = 256
+
 _QUOTED_CHARACTERS = 80
+_NO_BRACKET = re.compile(rb'(?s)(?:[^\[\]{}"]++|"(?:[^"\\]++|\\.?)*+"?)++')
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def media_type(content_type: str | None) -> str:
@@ -50,6 +56,10 @@ def read_csv_inputs(body: bytes, needs_header: bool = True) -> list[Any]:
 
 
 def read_json(body: bytes) -> Any:
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        steps = _NO_BRACKET.sub(b"", body).translate(_STEPS)
+        if max(accumulate(array("b", steps)), default=0) > MAX_NESTING:
+            raise InvalidRequestError(f"The body is nested more than {MAX_NESTING} deep.")
     try:
         # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
         value = json.loads(body)

@@ -1,6 +1,6 @@
 """The step loop: schedule, run, record."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -42,10 +42,17 @@ class Engine:
         queues = len(scheduler.running), len(scheduler.waiting)
         return EngineLoad(self._num_steps, *queues, pool.num_used_blocks, pool.num_blocks, scheduler.num_preemptions)
 
-    def add(self, request: Request) -> None:
-        """The caller guarantees known token ids, and that each prompt with its answer fits the context."""
-        self._live[request.id] = {choice: Sequence(request, choice) for choice in range(request.num_choices)}
-        for sequence in self._live[request.id].values():
+    def add(self, request: Request, outputs: Mapping[int, list[int]] | None = None, ended: Container[int] = ()) -> None:
+        """The caller guarantees known token ids, and that each prompt with its answer fits the context.
+
+        `outputs` are those of the choices that another engine has begun.
+        """
+        self._live[request.id] = {n: Sequence(request, n) for n in range(request.num_choices) if n not in ended}
+        for choice, sequence in self._live[request.id].items():
+            if outputs and choice in outputs:
+                sequence.is_prompt_read = True
+                for token_id in outputs[choice]:
+                    sequence.append(token_id)
             self._scheduler.add(sequence)
 
     def retire(self, request_id: int, choice: int | None = None) -> None:
@@ -74,7 +81,8 @@ class Engine:
 
     def _record(self, ask: Ask, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
         sequence, request, finish = ask.sequence, ask.sequence.request, None
-        if ask.known_id is None and not sequence.num_output_tokens:
+        if ask.known_id is None and not sequence.is_prompt_read:
+            sequence.is_prompt_read = True
             finish = None if sequence.max_tokens else Finish.LENGTH
             scores = tuple(sequence.prompt_scores)
             yield PromptRead(request.id, sequence.choice, sequence.num_cached_tokens, scores, finish)

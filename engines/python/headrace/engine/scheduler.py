@@ -2,6 +2,8 @@
 
 from bisect import insort
 from collections import Counter, deque
+from collections.abc import Iterable
+from math import inf
 
 from headrace.contracts.runner import Capabilities, Chunk
 from headrace.engine.kv_ledger import KvLedger
@@ -44,7 +46,7 @@ class Scheduler:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
             seats = self._seats()
             greediest = max(reversed(self.running), key=lambda each: seats[each.request.id])
-            newcomer = self._next_waiting()
+            newcomer = self._first_of(self.waiting)
             is_due = not seats[newcomer.request.id] and _priority(newcomer) <= _priority(greediest)
             if is_due and seats[greediest.request.id] > 1:
                 self._preempt(greediest)
@@ -62,39 +64,48 @@ class Scheduler:
     def _seats(self) -> Counter[int]:
         return Counter(sequence.request.id for sequence in self.running)
 
-    def _next_waiting(self) -> Sequence:
+    def _first_of(self, waiting: Iterable[Sequence]) -> Sequence:
         seats = self._seats()
-        return min(self.waiting, key=lambda each: (_priority(each), seats[each.request.id]))
+        return min(waiting, key=lambda each: (_priority(each), seats[each.request.id]))
 
     def _plan_prompts(self, budget: int) -> Plan:
+        """Short prompts pass long ones. Those that are passed keep a quarter of the budget, and each gets a token."""
         plan: Plan = []
-        reading = deque(sequence for sequence in self.running if not sequence.is_decoding)
-        while budget > 0 and (self._admit(reading) or reading):
-            sequence = reading.popleft()
+        reading = [sequence for sequence in self.running if not sequence.is_decoding]
+        reading.sort(key=lambda each: (_priority(each), each.num_pending_tokens))
+        splits, quarter, is_cut = self._capabilities.splits_prompts, budget // 4, False
+        while budget > 0:
+            is_kept = reading and budget <= max(len(reading), quarter)
+            sequence = (None if is_cut or is_kept else self._admit(reading)) or (reading.pop(0) if reading else None)
+            if not sequence:
+                break
             length = sequence.num_pending_tokens
-            if self._capabilities.splits_prompts:
-                length = min(length, budget)
+            if splits:
+                kept = max(len(reading), min(quarter, sum(each.num_pending_tokens for each in reading)))
+                length = min(length, max(1, budget - kept))
+                is_cut |= length < sequence.num_pending_tokens
             elif plan and length > budget:
                 break
             plan.append(self._advance(sequence, length))
             budget -= length
         return plan
 
-    def _admit(self, reading: deque[Sequence]) -> bool:
-        if not self.waiting or len(self.running) == self._capabilities.max_sequences:
-            return False
-        sequence = self._next_waiting()
-        if reading and _priority(reading[0]) <= _priority(sequence):
-            return False
+    def _admit(self, reading: list[Sequence]) -> Sequence | None:
+        """One about as long as a prompt that is being read waits, since it may soon find its start in the cache."""
+        if len(self.running) == self._capabilities.max_sequences:
+            return None
+        least = min(((_priority(each), each.num_pending_tokens / 2) for each in reading), default=(inf, inf))
+        if not (passing := [each for each in self.waiting if (_priority(each), len(each.token_ids)) < least]):
+            return None
+        sequence = self._first_of(passing)
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
         if not self.ledger.admit(sequence, num_spare_blocks=1 if grows else 0):
-            return False
+            return None
         self.waiting.remove(sequence)
         sequence.num_cached_tokens = sequence.num_computed_tokens
         insort(self.running, sequence, key=_priority)
-        reading.appendleft(sequence)
-        return True
+        return sequence
 
     def _advance(self, sequence: Sequence, length: int) -> tuple[Sequence, Chunk]:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length

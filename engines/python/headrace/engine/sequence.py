@@ -23,6 +23,7 @@ class Sequence:
         self.token_ids = list(self.prompt)
         self.output_counts: Counter[int] = Counter()
         self.prompt_scores: list[ScoredToken] = []
+        self.is_prompt_read = False
         self.num_computed_tokens = 0
         self.num_cached_tokens = 0
         self.block_ids: list[int] = []
@@ -53,7 +54,7 @@ class Sequence:
     @property
     def first_logit_position(self) -> int:
         """The first token whose logits are still needed. Logits are not cached, so it has to run."""
-        if self.request.scores_prompt and not self.num_output_tokens:
+        if self.request.scores_prompt and not self.is_prompt_read:
             return len(self.prompt_scores)
         return len(self.token_ids) - 1
 

@@ -25,8 +25,11 @@ class Generator:
         return self.admission.admit(text, request_id, default_seed)
 
     def start(self, transcript: Transcript) -> None:
-        self._transcripts[transcript.request.id] = transcript
-        self.engine.add(transcript.request)
+        """From where the transcript has come to, which need not be the beginning."""
+        request, choices = transcript.request, transcript.choices
+        self._transcripts[request.id] = transcript
+        outputs = {each.index: [piece.token.id for piece in each.pieces] for each in choices if each.is_prompt_read}
+        self.engine.add(request, outputs, ended={each.index for each in choices if each.finish})
 
     def retire(self, request_id: int) -> None:
         """Does nothing if the request has ended."""
@@ -49,10 +52,8 @@ class Generator:
                 self.retire(event.request_id)
                 yield event.request_id, event
                 continue
-            choice = transcript.choices[event.choice]
-            if choice.finish:  # At a stop string or a last call, which the engine does not see.
+            if not (choice := transcript.record(event)):
                 continue
-            choice.record(event)
             if transcript.is_finished:
                 self.retire(event.request_id)
             elif choice.finish:

@@ -59,6 +59,8 @@ class PromptText:
 class Choice:
     """One answer so far."""
 
+    last_event: PromptRead | TokenSampled
+
     def __init__(
         self,
         index: int,
@@ -72,6 +74,7 @@ class Choice:
         self.prompt = prompt
         self.continues_prompt = continues  # An encoder-decoder's answer is a text of its own.
         self.pieces: list[Piece] = []
+        self.is_prompt_read = False
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # The stop string or stop token of the request that ended it.
         self.num_cached_tokens = self.num_reasoning_tokens = 0
@@ -103,8 +106,9 @@ class Choice:
         return sum(piece.token.logprob or 0.0 for piece in self.pieces) / max(1, len(self.pieces))
 
     def record(self, event: PromptRead | TokenSampled) -> None:
-        self.finish = event.finish
+        self.finish, self.last_event = event.finish, event
         if isinstance(event, PromptRead):
+            self.is_prompt_read = True
             self.num_cached_tokens = event.num_cached_tokens
             if event.scores:
                 self.prompt.spell(event.scores)
@@ -142,6 +146,13 @@ class Transcript:
             Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources, markup)
             for n in range(request.num_choices)
         ]
+
+    def record(self, event: PromptRead | TokenSampled) -> Choice | None:
+        """None if its choice has ended at a stop string or a last call, which the engine does not see."""
+        if (choice := self.choices[event.choice]).finish:
+            return None
+        choice.record(event)
+        return choice
 
     @property
     def is_finished(self) -> bool:

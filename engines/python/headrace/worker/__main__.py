@@ -16,6 +16,7 @@ from headrace.worker.channel import Channel, connect, start_vital_thread
 from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
 from headrace.worker.logs import configure_log
 from headrace.worker.seat import Seat, take_seat
+from headrace.worker.tether import tether
 
 if TYPE_CHECKING:
     from headrace.worker.built_in import Service
@@ -80,6 +81,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. The frontend decides.
     status = 1
     try:
+        if "--tethered" in sys.argv:
+            tether(sys.argv[1])
         Worker(connect(sys.argv[1])).run()
         status = 0
     except BaseException:  # Such as a handler's sys.exit().

@@ -12,7 +12,8 @@ Answerer = Callable[[list[Submit], set[int]], Iterable[list[FromWorker]]]
 
 
 class BatchService:
-    def __init__(self, answer: Answerer, batch_size: int) -> None:
+    def __init__(self, answer: Answerer, batch_size: int, repeats: bool = False) -> None:
+        self._repeats = repeats
         self._answer = answer
         self._batch_size = batch_size
         self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
@@ -27,7 +28,7 @@ class BatchService:
             self._inbox.put((frame.submits, cancelled))
 
     def run(self, channel: Channel) -> NoReturn:
-        channel.send([Ready(self._batch_size, None, takes_batches=True)])
+        channel.send([Ready(self._batch_size, None, takes_batches=True, repeats=self._repeats)])
         while True:
             submits, cancelled = self._inbox.get()
             for frames in self._answer(submits, cancelled):

@@ -19,6 +19,7 @@ from headrace.tasks import load_task
 from headrace.worker.batches import BatchService
 from headrace.worker.channel import Channel
 from headrace.worker.formatting import Formatter, unformatted
+from headrace.worker.progress import mark_of_weights
 from headrace.worker.seat import Seat
 
 if TYPE_CHECKING:  # They bring Numba, which a handler does without.
@@ -46,10 +47,10 @@ def built_in_service(seat: Seat, formatter: Formatter | None = None) -> Service:
     if ranks and ranks.rank:
         return following_service(choose_backend(find_weights(seat.model_dir, settings), settings, seat.share), settings)
     load = partial(LeadingRunner, ranks=ranks) if ranks else load_runner
-    model = load_model(seat.model_dir, seat.name, settings, seat.share, formatter, load)
+    model = load_model(seat.model_dir, seat.name, settings, seat.share, formatter, formatter is None, load)
     if isinstance(model, Jobs):
         return GenerationService(model, settings["batch_size"])
-    return BatchService(lambda submits, _: [model.answer(submits)], settings["batch_size"])
+    return BatchService(lambda submits, _: [model.answer(submits)], settings["batch_size"], formatter is None)
 
 
 def load_model(
@@ -58,6 +59,7 @@ def load_model(
     settings: Settings,
     share: Share,
     formatter: Formatter | None,
+    is_repeatable: bool = False,
     load: "Callable[[LoadPlan, Settings], Runner]" = load_runner,
 ) -> "Jobs | Predictions":
     """`formatter` is None if the process holds no code of the user's."""
@@ -75,9 +77,10 @@ def load_model(
     needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
     if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_pytorch()
+    mark = mark_of_weights(weights_dir) if is_repeatable else b""
     generator = Generator(load(plan, settings), settings)
     generator.warm_up()
-    return Jobs(generator, name, settings, formatter or unformatted)
+    return Jobs(generator, name, settings, formatter or unformatted, mark)
 
 
 def _hide_pytorch() -> None:

@@ -8,7 +8,7 @@ from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.dialects.call import Call
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 HEARTBEAT_SECONDS = 0.25
 ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
 """Routes of a Submit that the frontend makes itself. It may come to a full worker. The answer's body is a message."""
@@ -48,6 +48,7 @@ class Submit(Frame, frozen=True):
     seed: int  # Used if the request names none.
     answer_id: str
     received_millis: int  # Unix time.
+    progress: bytes = b""  # That of its Chunks from workers that have died.
 
     @property
     def submits(self) -> "list[Submit]":
@@ -75,6 +76,8 @@ class Ready(Frame, frozen=True):
     capacity: int  # The frontend submits no more requests than this at a time.
     max_model_len: int | None
     takes_batches: bool  # If so it gets a Batch, and no other until each of its requests has ended.
+    repeats: bool = False  # No code of the user's runs, so a request that it dies with may go to another worker.
+    beats: bool = False  # Its Heartbeats come whatever it is doing.
 
 
 class LoadFailed(Frame, frozen=True):
@@ -92,7 +95,8 @@ class Head(Frame, frozen=True):
 
 class Chunk(Frame, frozen=True):
     request_id: int
-    data: bytes
+    data: bytes  # If empty, it may come before the Head.
+    progress: bytes = b""  # See progress.py.
 
 
 class End(Frame, frozen=True):
@@ -122,9 +126,7 @@ class Follow(Frame, frozen=True):
 
 class Step(Frame, frozen=True):
     chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
-    adapters: list[
-        tuple[int, bytes | None]
-    ]  # By number: the pickled factors of a new one, or None for one that has gone.
+    adapters: list[tuple[int, bytes | None]]  # By number: a new one's pickled factors, or None if it has gone.
 
 
 class Invoke(Frame, frozen=True):

@@ -37,7 +37,9 @@ class GenerationService:
         # Behind an encoder only the sequences that start together share a forward pass, so waiting for company pays.
         gathers = self._batch_size > 1 and bool(capabilities.decoder_prompt)
         capacity = self._batch_size if gathers else capabilities.max_sequences
-        channel.send([Ready(capacity, capabilities.max_model_len, takes_batches=gathers)])
+        channel.send(
+            [Ready(capacity, capabilities.max_model_len, gathers, repeats=bool(jobs.weights_mark), beats=True)]
+        )
         start_vital_thread("heartbeat", lambda: self._beat(channel))
         while True:
             while jobs.is_idle or not self._inbox.empty():

@@ -13,6 +13,7 @@ from headrace.worker.adapters import change_adapters
 from headrace.worker.formatting import Formatter
 from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
 from headrace.worker.job import Job, refusal, reportable
+from headrace.worker.progress import opening
 from headrace.worker.reply import Reply
 
 Parsed = Job | list[FromWorker]
@@ -22,7 +23,11 @@ Parsed = Job | list[FromWorker]
 class Jobs:
     """`parse` may be called from any thread, the rest from one."""
 
-    def __init__(self, generator: Generator, model_name: str, settings: Settings, formatter: Formatter) -> None:
+    def __init__(
+        self, generator: Generator, model_name: str, settings: Settings, formatter: Formatter, weights_mark: bytes = b""
+    ) -> None:
+        """With a `weights_mark`, another worker can take its requests up."""
+        self.weights_mark = weights_mark
         self.generator = generator
         self.tokenizer = getattr(generator.runner.tokenizer, "pretrained", None)
         self._model_name = model_name
@@ -51,7 +56,10 @@ class Jobs:
             transcript = self.generator.prepare(
                 replace(answer.request, adapters=adapters), submit.request_id, submit.seed
             )
-            return Job(dialect, answer, transcript, submit.received_millis / 1000, begun)
+            job = Job(dialect, answer, transcript, submit.received_millis / 1000, begun)
+            if not self.weights_mark:
+                return job
+            return job.resume(opening(self.weights_mark, transcript.request), submit.progress) or job
         except Exception as error:
             return refusal(reply, dialect_of(call, self._settings), reportable(error)) + reply.end()
 

@@ -22,8 +22,8 @@ class Reply:
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
         return [Head(self._request_id, status, reason, headers, abort)]
 
-    def write(self, data: bytes) -> list[FromWorker]:
-        return [Chunk(self._request_id, data)] if data else []
+    def write(self, data: bytes, progress: bytes = b"") -> list[FromWorker]:
+        return [Chunk(self._request_id, data, progress)] if data or progress else []
 
     def end(
         self, num_prompt_tokens: int = 0, num_cached_tokens: int = 0, num_generated_tokens: int = 0

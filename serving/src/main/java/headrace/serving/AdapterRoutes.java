@@ -16,8 +16,10 @@ final class AdapterRoutes {
     private static final String ALIAS = "x-amzn-sagemaker-adapter-alias";
 
     private final Registry registry;
+    private final Access access;
 
-    AdapterRoutes(Registry registry) {
+    AdapterRoutes(Registry registry, Access access) {
+        this.access = access;
         this.registry = registry;
     }
 
@@ -78,10 +80,11 @@ final class AdapterRoutes {
         }
     }
 
-    private static Map<String, String> parameters(RoutingContext context, Parameters given, String name) {
+    private Map<String, String> parameters(RoutingContext context, Parameters given, String name) {
         if (!name.matches("[^\\p{Cntrl}]{1,256}")) {
             throw new Parameters.Invalid("An adapter's name is one line of at most 256 characters.");
         }
+        given.text("src").ifPresent(access::checkSource);
         Map<String, String> parameters = given.all();
         parameters.put("name", name);
         parameters.computeIfAbsent("alias", ignored -> context.request().getHeader(ALIAS));

@@ -10,38 +10,63 @@ import java.util.function.Consumer;
 final class Bodies {
     private static final long LINGER_MILLIS = 2000;
 
-    private Bodies() {}
+    private final RoutingContext context;
+    private final Clients.Client client;
+    private final int limit;
+    private Buffer body = Buffer.buffer(0);
+
+    private Bodies(RoutingContext context, int maxBytes) {
+        this.context = context;
+        this.client = Clients.of(context);
+        this.limit = Math.min(maxBytes, client.maxBodyBytes());
+    }
 
     /** Past the limit it refuses the request instead of calling {@code then}. */
     static void read(RoutingContext context, int maxBytes, Consumer<byte[]> then) {
+        Bodies reader = new Bodies(context, maxBytes);
         HttpServerRequest request = context.request();
-        if (Long.parseLong(Objects.requireNonNullElse(request.getHeader("content-length"), "0")) > maxBytes) {
-            refuse(context, maxBytes);
-            return;
+        if (reader.fits(Long.parseLong(Objects.requireNonNullElse(request.getHeader("content-length"), "0")))) {
+            reader.client.setAwaiting(false);
+            request.exceptionHandler(error -> reader.client.drop());
+            request.handler(reader::add).endHandler(ignored -> reader.end(then));
         }
-        Buffer body = Buffer.buffer();
-        request.exceptionHandler(error -> request.connection().close());
-        request.endHandler(ignored -> {
-            try {
-                then.accept(body.getBytes());
-            } catch (RuntimeException e) {
-                context.fail(e);
-            }
-        });
-        request.handler(part -> {
-            if (body.length() + part.length() > maxBytes) {
-                refuse(context, maxBytes);
-            } else {
-                body.appendBuffer(part);
-            }
-        });
     }
 
-    private static void refuse(RoutingContext context, int maxBytes) {
-        HttpServerRequest request = context.request().handler(null).endHandler(null);
+    private void add(Buffer part) {
+        if (!fits((long) body.length() + part.length())) {
+            return;
+        }
+        if (client.receive(part.length())) {
+            body.appendBuffer(part);
+        } else {
+            refuse(Refusal.OVERLOADED, "The server holds all the requests that it has memory for. Try again shortly.");
+        }
+    }
+
+    private void end(Consumer<byte[]> then) {
+        byte[] bytes = body.getBytes();
+        body = null; // The request keeps this reader for as long as it waits.
+        client.setAwaiting(true);
+        try {
+            then.accept(bytes);
+        } catch (RuntimeException e) {
+            context.fail(e);
+        }
+    }
+
+    private boolean fits(long length) {
+        if (length > limit) {
+            refuse(Refusal.TOO_LARGE, "The body is larger than the limit of " + limit + " bytes.");
+        }
+        return length <= limit;
+    }
+
+    private void refuse(Refusal refusal, String message) {
+        body = null;
+        context.request().handler(null).endHandler(null);
         context.response().putHeader("connection", "close");
-        Refusal.TOO_LARGE.send(context, "The body is larger than the limit of " + maxBytes + " bytes.");
+        refusal.send(context, message);
         // Closing at once would reset the connection, and a client that is still sending would lose the answer.
-        context.vertx().setTimer(LINGER_MILLIS, ignored -> request.connection().close());
+        context.vertx().setTimer(LINGER_MILLIS, ignored -> client.drop());
     }
 }

@@ -8,6 +8,7 @@ import headrace.wlm.ModelStore;
 import headrace.wlm.Registry;
 import headrace.wlm.WorkerProcess;
 import io.vertx.core.Future;
+import io.vertx.core.Promise;
 import io.vertx.core.VerticleBase;
 import java.net.URLEncoder;
 import java.nio.charset.StandardCharsets;
@@ -15,6 +16,7 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Optional;
+import java.util.concurrent.TimeUnit;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -22,9 +24,12 @@ import org.slf4j.LoggerFactory;
 final class Frontend extends VerticleBase {
     private static final Logger LOG = LoggerFactory.getLogger(Frontend.class);
     private static final int FAILED_FAST = 137;
+    private static final int POLL_MILLIS = 50;
 
     private final Launch launch;
     private Registry registry;
+    private Clients clients;
+    private Routes routes;
     private Future<?> ready;
 
     Frontend(Launch launch) {
@@ -42,14 +47,15 @@ final class Frontend extends VerticleBase {
         if (sources.isEmpty() && launch.fallback() != null) {
             sources.add(launch.fallback());
         }
-        Routes routes = new Routes(vertx, launch, registry);
+        clients = new Clients(vertx, launch);
+        routes = new Routes(vertx, launch, registry, clients);
         Future<?> management = launch.sharesAddress()
                 ? Future.succeededFuture()
-                : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true))
+                : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true), clients)
                         .onSuccess(url -> LOG.info("Management is on {}", url));
         return management
                 .compose(ignored -> Listener.open(
-                        vertx, launch.inference(), launch.tls(), routes.create(true, launch.sharesAddress())))
+                        vertx, launch.inference(), launch.tls(), routes.create(true, launch.sharesAddress()), clients))
                 .map(url -> {
                     LOG.info("Listening on {}", url);
                     ready = registry.loadAtStartup(sources).onSuccess(ignored -> {
@@ -71,9 +77,27 @@ final class Frontend extends VerticleBase {
         return registry.stop();
     }
 
+    /** Refuses new work, and completes when the rest is answered or the grace period is over. From any thread. */
+    Future<Void> drain() {
+        Promise<Void> drained = Promise.promise();
+        context.runOnContext(ignored -> {
+            routes.close();
+            long seconds = registry.hasStarted() ? launch.graceSeconds() : 0;
+            long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(seconds);
+            LOG.info("Shutting down. Open requests have {} s", seconds);
+            vertx.setPeriodic(1, POLL_MILLIS, timer -> {
+                if (clients.areAnswered() || System.nanoTime() > end) {
+                    vertx.cancelTimer(timer);
+                    registry.stop().onComplete(stopped -> drained.complete()); // It ends the rest with their errors.
+                }
+            });
+        });
+        return drained.future();
+    }
+
     private void onFailedModel() {
         if (launch.failsFast()) {
-            new Thread(() -> System.exit(FAILED_FAST)).start(); // Exiting waits for the event loop.
+            new Thread(() -> Main.exit(FAILED_FAST)).start(); // Exiting waits for the event loop.
         }
     }
 

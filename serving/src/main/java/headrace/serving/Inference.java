@@ -106,7 +106,8 @@ final class Inference {
         String query = Objects.toString(context.request().query(), "");
         long seed = ThreadLocalRandom.current().nextLong();
         String answerId = UUID.randomUUID().toString().replace("-", "");
-        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, System.currentTimeMillis());
+        long now = System.currentTimeMillis();
+        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0]);
     }
 
     /** From the path, else the query, else a header. */

@@ -16,20 +16,29 @@ import java.net.InetAddress;
 import java.net.UnixDomainSocketAddress;
 import java.net.UnknownHostException;
 import java.nio.channels.SocketChannel;
+import java.util.List;
+import java.util.concurrent.CopyOnWriteArrayList;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /** Opens one of the server's addresses. */
 final class Listener {
     private static final Logger LOG = LoggerFactory.getLogger(Listener.class);
+    private static final int BACKLOG = 4096;
     private static final int MAX_HEAD_BYTES = 32 << 10; // A signed URL in a query is long.
+    private static final List<File> SOCKET_FILES = new CopyOnWriteArrayList<>();
 
     private Listener() {}
 
+    static void removeSocketFiles() {
+        SOCKET_FILES.forEach(File::delete);
+    }
+
     /** Gives the URL, with the port that was taken. */
-    static Future<String> open(Vertx vertx, Launch.Address address, Launch.Tls tls, Router routes) {
+    static Future<String> open(Vertx vertx, Launch.Address address, Launch.Tls tls, Router routes, Clients clients) {
         HttpServerOptions options = new HttpServerOptions()
                 .setHttp2ClearTextEnabled(false)
+                .setAcceptBacklog(BACKLOG)
                 .setHandle100ContinueAutomatically(true)
                 .setMaxInitialLineLength(MAX_HEAD_BYTES)
                 .setMaxHeaderSize(MAX_HEAD_BYTES);
@@ -40,9 +49,11 @@ final class Listener {
         String host = address.host().contains(":") && !isUnix ? "[" + address.host() + "]" : address.host();
         String place = isUnix ? host : host + ":" + address.port();
         return vertx.createHttpServer(options)
+                .connectionHandler(clients::accept)
                 .requestHandler(routes)
                 .exceptionHandler(error -> LOG.debug("A connection failed", error))
                 .listen(isUnix ? claim(host) : SocketAddress.inetSocketAddress(address.port(), address.host()))
+                .onSuccess(server -> SOCKET_FILES.addAll(isUnix ? List.of(new File(host)) : List.of()))
                 .map(server -> isUnix ? "unix:" + host : address.scheme() + "://" + host + ":" + server.actualPort())
                 .recover(error -> Future.failedFuture(
                         new LoadException("Cannot listen on " + place + ": " + error.getMessage())));
@@ -64,7 +75,6 @@ final class Listener {
         } catch (IOException e) {
             if (!file.isFile() && !file.isDirectory()) {
                 file.delete();
-                file.deleteOnExit();
             }
         }
         return SocketAddress.domainSocketAddress(path);

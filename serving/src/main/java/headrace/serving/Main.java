@@ -11,10 +11,13 @@ import io.vertx.core.file.FileSystemOptions;
 import java.io.IOException;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
 
-/** Runs the frontend until it is signalled, or exits with 1 if it cannot start. */
+/** Runs the frontend until it is signalled, and then exits with 0; or with 1 if it cannot start. */
 public final class Main {
     private static final int STOP_SECONDS = 5;
+    private static final int RUNNING = -1;
+    private static final AtomicInteger STATUS = new AtomicInteger(RUNNING);
 
     private Main() {}
 
@@ -26,24 +29,40 @@ public final class Main {
         FileSystemOptions noFileCache =
                 new FileSystemOptions().setClassPathResolvingEnabled(false).setFileCachingEnabled(false);
         Vertx vertx = Vertx.vertx(new VertxOptions().setEventLoopPoolSize(1).setFileSystemOptions(noFileCache));
-        Runtime.getRuntime().addShutdownHook(new Thread(() -> vertx.close()
-                .toCompletionStage()
-                .toCompletableFuture()
-                .completeOnTimeout(null, STOP_SECONDS, TimeUnit.SECONDS)
-                .join()));
         try {
-            Frontend frontend = new Frontend(new ObjectMapper()
+            Launch launch = new ObjectMapper()
                     .setPropertyNamingStrategy(PropertyNamingStrategies.SNAKE_CASE)
-                    .readValue(System.getenv(WorkerProcess.LAUNCH_VARIABLE), Launch.class));
-            Future<?> ready = vertx.deployVerticle(frontend).compose(id -> frontend.ready());
-            ready.toCompletionStage().toCompletableFuture().join();
+                    .readValue(System.getenv(WorkerProcess.LAUNCH_VARIABLE), Launch.class);
+            Frontend frontend = new Frontend(launch);
+            Future<?> deployed = vertx.deployVerticle(frontend);
+            Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+                if (STATUS.compareAndSet(RUNNING, 0)) {
+                    await(deployed.compose(id -> frontend.drain()), launch.graceSeconds() + STOP_SECONDS);
+                }
+                await(vertx.close(), STOP_SECONDS);
+                Listener.removeSocketFiles();
+                Runtime.getRuntime().halt(STATUS.get()); // The JVM would add the signal's number to 128.
+            }));
+            deployed.compose(id -> frontend.ready()).toCompletionStage().toCompletableFuture().join();
         } catch (CompletionException | IOException e) {
-            if (e.getCause() instanceof LoadException cause) {
-                System.err.print(Log.notice("ERROR", "Error: " + cause.getMessage() + "\n"));
-            } else {
+            if (!(e.getCause() instanceof LoadException cause)) {
                 e.printStackTrace();
+            } else if (STATUS.get() == RUNNING) {
+                System.err.print(Log.notice("ERROR", "Error: " + cause.getMessage() + "\n"));
             }
-            System.exit(1);
+            exit(1);
         }
+    }
+
+    /** Without a grace period. */
+    static void exit(int status) {
+        STATUS.compareAndSet(RUNNING, status);
+        System.exit(status);
+    }
+
+    private static void await(Future<?> done, int seconds) {
+        done.otherwiseEmpty().toCompletionStage().toCompletableFuture()
+                .completeOnTimeout(null, seconds, TimeUnit.SECONDS)
+                .join();
     }
 }

@@ -10,7 +10,6 @@ import headrace.wlm.WorkerGroup;
 import headrace.wlm.WorkerGroup.Limits;
 import headrace.wlm.frames.Setting;
 import io.vertx.core.Future;
-import io.vertx.core.Handler;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.util.ArrayList;
@@ -19,7 +18,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.concurrent.TimeUnit;
-import java.util.function.BiConsumer;
 import org.slf4j.LoggerFactory;
 
 /** Answers the management routes that load, scale and unload models. */
@@ -27,32 +25,17 @@ final class Management {
     private static final Logger LOG = (Logger) LoggerFactory.getLogger("headrace");
     private static final List<String> NUMBERS =
             List.of("batch_size", "max_batch_delay", "max_idle_time", "job_queue_size", "min_worker", "max_worker");
-    private static final int MAX_BODY_BYTES = 64 << 10;
     private static final int MAX_WORKERS = 1024;
     private static final int DRAIN_SECONDS = 10;
 
     private final Launch launch;
     private final Registry registry;
-    private final boolean isOpen;
+    private final Access access;
 
-    Management(Launch launch, Registry registry) {
+    Management(Launch launch, Registry registry, Access access) {
         this.launch = launch;
         this.registry = registry;
-        this.isOpen = launch.allowsRemoteManagement() || Listener.isLocal(launch.management());
-    }
-
-    /** Loading a model runs its code. So neither the network nor a page in the user's browser may ask for it. */
-    Handler<RoutingContext> guarded(BiConsumer<RoutingContext, Parameters> action) {
-        return context -> Bodies.read(context, MAX_BODY_BYTES, body -> {
-            String origin = context.request().getHeader("origin");
-            if (!isOpen) {
-                Refusal.FORBIDDEN.send(context, "Off loopback this route needs allow_remote_management=true.");
-            } else if (origin != null && !launch.corsOrigins().contains(origin)) {
-                Refusal.FORBIDDEN.send(context, "A web page may use this route only if cors_allowed_origin names it.");
-            } else {
-                action.accept(context, new Parameters(context, body));
-            }
-        });
+        this.access = access;
     }
 
     void register(RoutingContext context, Parameters given) {
@@ -106,6 +89,7 @@ final class Management {
 
     private ModelSource source(Parameters given) {
         String url = given.required("url");
+        access.checkSource(url);
         List<Setting> own = new ArrayList<>();
         for (String key : NUMBERS) {
             given.number(key).ifPresent(value -> own.add(new Setting(key, value.toString(), "POST /models")));

@@ -46,7 +46,7 @@ final class Metrics {
         gauge(name, "queued.requests", "Requests waiting for a worker", Model::numQueued);
         gauge(name, "running.requests", "Requests that workers hold", sum(Worker::numJobs));
         gauge(name, "batch.size", "Sequences in the workers' batches", sum(each -> each.load().numRunning()));
-        gauge(name, "workers", "Workers that can answer", sum(each -> each.state() == Worker.State.READY ? 1 : 0));
+        gauge(name, "workers", "Workers that can answer", sum(each -> each.answers() ? 1 : 0));
         gauge(name, "kv.used.blocks", "KV cache blocks that requests hold", sum(each -> each.load().numUsedBlocks()));
         gauge(name, "kv.blocks", "KV cache blocks", sum(each -> each.load().numBlocks()));
         total(name, "preemptions", "Sequences that gave up their blocks", each -> each.numPreemptions);

@@ -1,5 +1,6 @@
 package headrace.serving;
 
+import io.vertx.core.Handler;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.json.DecodeException;
 import io.vertx.core.json.JsonObject;
@@ -7,6 +8,7 @@ import io.vertx.ext.web.RoutingContext;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
+import java.util.function.BiConsumer;
 
 /** The parameters of a management call, from its query or its JSON body. */
 final class Parameters {
@@ -17,6 +19,8 @@ final class Parameters {
         }
     }
 
+    private static final int MAX_BODY_BYTES = 64 << 10;
+
     private final JsonObject values;
 
     Parameters(RoutingContext context, byte[] body) {
@@ -26,6 +30,11 @@ final class Parameters {
             throw new Invalid("The body must be a JSON object, or empty.");
         }
         context.queryParams().forEach((name, value) -> values.put(name, value));
+    }
+
+    static Handler<RoutingContext> read(BiConsumer<RoutingContext, Parameters> action) {
+        return context -> Bodies.read(
+                context, MAX_BODY_BYTES, body -> action.accept(context, new Parameters(context, body)));
     }
 
     Optional<String> text(String name) {

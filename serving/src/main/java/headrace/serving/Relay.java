@@ -8,29 +8,28 @@ import io.vertx.core.Future;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.ext.web.RoutingContext;
-import java.util.concurrent.TimeUnit;
 
 /** Writes one job's answer to its client, or cancels the job when the client has gone. */
 final class Relay implements Job.Listener {
-    /** A slow reader's slack. Past it, a worker that serves others drops that reader, and any other waits a while. */
+    /** A slow reader's slack. Past it, a worker that serves others drops that reader, and any other waits. */
     private static final int MAX_UNSENT_BYTES = 8 << 20;
 
-    private static final int MAX_WAIT_SECONDS = 60;
     private static final int CLIENT_LEFT = 499;
 
     private final RoutingContext context;
     private final HttpServerResponse response;
+    private final Clients.Client client;
     private final Model model;
     private final Job job;
     private final Metrics metrics;
     private Head head;
     private byte[] wholeBody = new byte[0];
-    private long numUnsentBytes;
     private boolean isOver;
 
     Relay(RoutingContext context, Model model, Submit submit, Metrics metrics) {
         this.context = context;
         this.response = context.response();
+        this.client = Clients.of(context);
         this.model = model;
         // Elsewhere a key of that name may be a handler's own.
         long priority = submit.route().startsWith("/v1/") ? BodyKeys.of(submit.body()).priority() : 0;
@@ -39,16 +38,17 @@ final class Relay implements Job.Listener {
     }
 
     void start() {
-        response.closeHandler(ignored -> cancel());
-        response.exceptionHandler(ignored -> cancel());
+        context.addEndHandler(ignored -> cancel());
         model.submit(job);
     }
 
     @Override
     public void onHead(Head given) {
-        head = given;
-        if (!isOver && isStream()) {
-            applyHead().setChunked(true);
+        if (!response.headWritten()) {
+            head = given;
+        } else if (!isOver) { // The worker that was to take the stream up has refused it.
+            model.cancel(job);
+            onFailure(Job.Failure.WORKER_LOST);
         }
     }
 
@@ -56,14 +56,13 @@ final class Relay implements Job.Listener {
     public Future<Void> onChunk(byte[] data, boolean waits) {
         if (!isStream()) {
             wholeBody = data;
-        } else if (numUnsentBytes > MAX_UNSENT_BYTES && !waits) {
-            drop();
+        } else if (!isOver && client.numUnsentBytes() > MAX_UNSENT_BYTES && !waits) {
+            cancel();
+            client.drop();
         } else if (!isOver) {
-            numUnsentBytes += data.length;
-            Future<Void> sent = response.write(Buffer.buffer(data));
-            sent.onComplete(ignored -> numUnsentBytes -= data.length);
-            if (waits && numUnsentBytes > MAX_UNSENT_BYTES) {
-                return sent.timeout(MAX_WAIT_SECONDS, TimeUnit.SECONDS).onFailure(ignored -> drop());
+            Future<Void> sent = client.send(data.length, opened().write(Buffer.buffer(data)));
+            if (waits && client.numUnsentBytes() > MAX_UNSENT_BYTES) {
+                return sent;
             }
         }
         return Future.succeededFuture();
@@ -72,7 +71,7 @@ final class Relay implements Job.Listener {
     @Override
     public void onEnd() {
         if (finish()) {
-            (isStream() ? response : applyHead()).end(Buffer.buffer(wholeBody));
+            client.send(wholeBody.length, opened().end(Buffer.buffer(wholeBody)));
             metrics.countRequest(model, response.getStatusCode());
         }
     }
@@ -81,7 +80,7 @@ final class Relay implements Job.Listener {
     public void onFailure(Job.Failure failure) {
         if (finish()) {
             if (isStream()) {
-                response.end(Buffer.buffer(head.abort()));
+                opened().end(Buffer.buffer(head.abort()));
             } else {
                 refuse(failure);
             }
@@ -93,9 +92,12 @@ final class Relay implements Job.Listener {
         return head != null && head.abort() != null;
     }
 
-    private HttpServerResponse applyHead() {
+    private HttpServerResponse opened() {
+        if (response.headWritten()) {
+            return response;
+        }
         head.headers().forEach(response::putHeader);
-        response.setStatusCode(head.status());
+        response.setStatusCode(head.status()).setChunked(isStream());
         return head.reason().isEmpty() ? response : response.setStatusMessage(head.reason());
     }
 
@@ -108,13 +110,6 @@ final class Relay implements Job.Listener {
         };
         Refusal refusal = failure == Job.Failure.QUEUE_FULL ? Refusal.OVERLOADED : Refusal.UNAVAILABLE;
         refusal.send(context, job.submit().body(), message);
-    }
-
-    private void drop() {
-        if (!isOver) {
-            cancel();
-            response.reset();
-        }
     }
 
     private void cancel() {

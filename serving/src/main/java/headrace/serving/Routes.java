@@ -1,19 +1,13 @@
 package headrace.serving;
 
-import static java.nio.charset.StandardCharsets.ISO_8859_1;
-import static java.nio.charset.StandardCharsets.UTF_8;
-
 import headrace.wlm.Registry;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpMethod;
-import io.vertx.core.http.HttpServerRequest;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.Router;
 import io.vertx.ext.web.RoutingContext;
-import java.security.MessageDigest;
 import java.util.List;
-import java.util.Objects;
 import java.util.UUID;
 import java.util.regex.Pattern;
 import java.util.stream.Stream;
@@ -28,7 +22,7 @@ final class Routes {
     private static final String ADAPTER = ADAPTERS + "/(?<adapter>.+)";
     private static final List<String> V1_ROUTES =
             List.of("completions", "chat/completions", "responses", "embeddings", "messages", "messages/count_tokens");
-    private static final Pattern WITHOUT_KEY = Pattern.compile("/(health|info|(server/)?metrics|v2/health/\\w+)?");
+    private static final Pattern WHILE_STOPPING = Pattern.compile("/(v2/health/live|(server/)?metrics)");
 
     private final Vertx vertx;
     private final Launch launch;
@@ -39,17 +33,27 @@ final class Routes {
     private final Listing listing;
     private final AdapterRoutes adapters;
     private final OpenApi openApi;
+    private final Clients clients;
+    private final Access access;
+    private boolean isStopping;
 
-    Routes(Vertx vertx, Launch launch, Registry registry) {
+    Routes(Vertx vertx, Launch launch, Registry registry, Clients clients) {
+        this.clients = clients;
+        this.access = new Access(launch);
         this.vertx = vertx;
         this.launch = launch;
         this.metrics = new Metrics(registry);
         this.inference = new Inference(launch, registry, metrics);
         this.status = new Status(registry, launch.ignoresFailedModels());
-        this.management = new Management(launch, registry);
+        this.management = new Management(launch, registry, access);
         this.listing = new Listing(registry);
-        this.adapters = new AdapterRoutes(registry);
+        this.adapters = new AdapterRoutes(registry, access);
         this.openApi = new OpenApi(launch.python());
+    }
+
+    /** From now on new work is refused. */
+    void close() {
+        isStopping = true;
     }
 
     Router create(boolean infers, boolean manages) {
@@ -58,7 +62,7 @@ final class Routes {
         router.route("/ping").handler(status::ping);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
-        router.route().handler(this::checkKey); // For all that follow.
+        router.route().handler(access::checkKey); // For all that follow.
         if (infers) {
             addInference(router);
         }
@@ -72,6 +76,8 @@ final class Routes {
         router.errorHandler(500, context -> {
             if (context.failure() instanceof Parameters.Invalid invalid) {
                 Refusal.BAD_REQUEST.send(context, invalid.getMessage());
+            } else if (context.failure() instanceof Access.Forbidden forbidden) {
+                Refusal.FORBIDDEN.send(context, forbidden.getMessage());
             } else {
                 LOG.error("A request failed in the frontend", context.failure());
                 Refusal.INTERNAL.send(context, "The request failed in the frontend.");
@@ -100,40 +106,25 @@ final class Routes {
 
     private void addManagement(Router router) {
         router.getWithRegex("(/server)?/metrics").handler(metrics::scrape);
+        router.routeWithRegex("(?s)/(models|adapters|server)(/.*)?").handler(access::checkManager);
         router.routeWithRegex("/workflows(/.*)?").handler(context ->
                 Refusal.BAD_REQUEST.send(context, "Workflows are not supported."));
         router.getWithRegex(ADAPTERS + "/?").handler(adapters::list);
         router.getWithRegex(ADAPTER).handler(adapters::describe);
-        router.postWithRegex(ADAPTERS + "/?").handler(management.guarded(adapters::register));
-        router.postWithRegex(ADAPTER + "/update").handler(management.guarded(adapters::update));
-        router.deleteWithRegex(ADAPTER).handler(management.guarded(adapters::unregister));
+        router.postWithRegex(ADAPTERS + "/?").handler(Parameters.read(adapters::register));
+        router.postWithRegex(ADAPTER + "/update").handler(Parameters.read(adapters::update));
+        router.deleteWithRegex(ADAPTER).handler(Parameters.read(adapters::unregister));
         router.get("/models").handler(listing::list);
         router.getWithRegex("/models/(?<model>.+?)/?").handler(listing::describe);
-        router.post("/models").handler(management.guarded(management::register));
-        router.putWithRegex("/models/(?<model>.+?)/?").handler(management.guarded(management::scale));
-        router.deleteWithRegex("/models/(?<model>.+?)/?").handler(management.guarded(management::unregister));
-        router.post("/server/logging").handler(management.guarded(management::setLogLevel));
-    }
-
-    private void checkKey(RoutingContext context) {
-        HttpServerRequest request = context.request();
-        if (launch.apiKey() == null
-                || (request.method() != HttpMethod.POST && WITHOUT_KEY.matcher(context.normalizedPath()).matches())
-                || isKey(request.getHeader("x-api-key"))
-                || isKey(Objects.toString(request.getHeader("authorization"), "").replaceFirst("(?i)^bearer +", ""))) {
-            context.next();
-        } else {
-            context.response().putHeader("www-authenticate", "Bearer");
-            Refusal.NO_KEY.send(context, "Send the server's key as `Authorization: Bearer KEY`, or as `x-api-key`.");
-        }
-    }
-
-    private boolean isKey(String given) {
-        return given != null && MessageDigest.isEqual(given.getBytes(ISO_8859_1), launch.apiKey().getBytes(UTF_8));
+        router.post("/models").handler(Parameters.read(management::register));
+        router.putWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::scale));
+        router.deleteWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::unregister));
+        router.post("/server/logging").handler(Parameters.read(management::setLogLevel));
     }
 
     /** What every response has. */
     private void begin(RoutingContext context) {
+        clients.begin(context);
         String given = context.request().getHeader(launch.requestIdHeader());
         given = given == null ? context.request().getHeader("x-amzn-sagemaker-inference-id") : given;
         boolean isUsable = given != null && given.matches("\\p{Print}{1,256}");
@@ -148,6 +139,9 @@ final class Routes {
         launch.corsHeaders().forEach((name, value) -> response.putHeader("access-control-allow-" + name, value));
         if (context.request().method() == HttpMethod.OPTIONS) {
             context.json(new JsonObject());
+        } else if (isStopping && !WHILE_STOPPING.matcher(context.request().path()).matches()) {
+            response.putHeader("retry-after", "1");
+            Refusal.UNAVAILABLE.send(context, "The server is shutting down.");
         } else {
             context.next();
         }

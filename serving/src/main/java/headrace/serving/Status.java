@@ -2,7 +2,6 @@ package headrace.serving;
 
 import headrace.wlm.Model;
 import headrace.wlm.Registry;
-import headrace.wlm.Worker;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.time.Instant;
@@ -44,7 +43,7 @@ final class Status {
     }
 
     void health(RoutingContext context) {
-        if (isReady() && registry.listed().noneMatch(Status::hasLostEveryWorker)) {
+        if (isServing()) {
             context.end();
         } else {
             context.response().setStatusCode(503);
@@ -91,12 +90,12 @@ final class Status {
     }
 
     void readyForKserve(RoutingContext context) {
-        context.response().setStatusCode(isReady() ? 200 : NOT_READY).end();
+        context.response().setStatusCode(isServing() ? 200 : NOT_READY).end();
     }
 
     void modelReadyForKserve(RoutingContext context) {
         Listing.withModels(context, registry, models ->
-                context.response().setStatusCode(models.stream().anyMatch(Model::canAnswer) ? 200 : NOT_READY).end());
+                context.response().setStatusCode(models.stream().anyMatch(Model::hasWorker) ? 200 : NOT_READY).end());
     }
 
     /** A handler declares no tensors. */
@@ -115,9 +114,10 @@ final class Status {
                 && (ignoresFailedModels || registry.listed().noneMatch(model -> model.state() == Model.State.FAILED));
     }
 
-    private static boolean hasLostEveryWorker(Model model) {
-        return model.state() == Model.State.RECOVERING
-                && model.workers().noneMatch(each -> each.state() == Worker.State.READY);
+    /** A request would not have to wait for a lost worker's replacement. */
+    private boolean isServing() {
+        return isReady()
+                && registry.listed().allMatch(model -> model.state() != Model.State.RECOVERING || model.hasWorker());
     }
 
     /** Each model, and then its adapters. */

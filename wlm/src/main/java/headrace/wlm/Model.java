@@ -14,6 +14,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
+import java.util.function.Predicate;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -31,6 +32,10 @@ public final class Model {
     private record Waiting(Job job, long since) {}
 
     private static final Logger LOG = LoggerFactory.getLogger(Model.class);
+    /** And then by age. */
+    private static final Comparator<Job> ORDER =
+            Comparator.comparingInt(Job::numCrashes).reversed().thenComparingLong(Job::priority);
+
     private static final int TICK_MILLIS = 100;
     private static final int QUEUE_SIZE_UNTIL_PREPARED = 1000;
 
@@ -80,7 +85,7 @@ public final class Model {
         if (!isStopped) {
             isStopped = true;
             started.tryFail(new LoadException(source.label() + " was stopped while it loaded."));
-            take(queue.size()).forEach(job -> job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE));
+            take(queue.size(), job -> true).forEach(job -> job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE));
             Future<?> prepared = preparation == null ? Future.succeededFuture() : preparation.kill();
             Future.all(prepared, pool == null ? prepared : pool.stop()).onComplete(ignored -> stopped.complete());
         }
@@ -129,6 +134,11 @@ public final class Model {
         return state() == State.READY || state() == State.RECOVERING;
     }
 
+    /** False while its requests wait for a lost worker's replacement. */
+    public boolean hasWorker() {
+        return state() == State.READY || (state() == State.RECOVERING && workers().anyMatch(Worker::answers));
+    }
+
     public ModelSource source() {
         return source;
     }
@@ -175,7 +185,7 @@ public final class Model {
         if (!(frame instanceof Prepared prepared)) {
             started.tryFail(new LoadException((LoadFailed) frame));
         } else if (!isStopped) {
-            pool = new Pool(source, prepared, host, totals, this::dispatch);
+            pool = new Pool(source, prepared, host, totals, this::dispatch, this::requeue);
             pool.failed().onSuccess(ignored -> {
                 stop();
                 failed.complete();
@@ -192,6 +202,7 @@ public final class Model {
         if (isDraining && queue.isEmpty() && workers().allMatch(worker -> worker.numJobs() == 0)) {
             stop();
         } else if (!isStopped) {
+            dispatch(); // A silent worker may have spoken again.
             pool.adjust(!queue.isEmpty() && pool.leastBusy().isEmpty());
             host.clock().after(TICK_MILLIS, this::tick);
         }
@@ -200,10 +211,26 @@ public final class Model {
     private void dispatch() {
         while (pool != null && !queue.isEmpty()) {
             Optional<Worker> worker = pool.leastBusy();
-            if (worker.isEmpty() || waitsToFill(worker.get().batchSize())) {
+            if (worker.isEmpty()) {
                 return;
             }
-            worker.get().submit(take(worker.get().batchSize()));
+            List<Job> jobs = worker.get().numJobs() == 0 ? take(1, Job::isSuspect) : List.of();
+            if (jobs.isEmpty() && !waitsToFill(worker.get().batchSize())) {
+                jobs = take(worker.get().batchSize(), job -> !job.isSuspect());
+            }
+            if (jobs.isEmpty()) {
+                return;
+            }
+            worker.get().submit(jobs);
+        }
+    }
+
+    /** It was admitted before, so the queue's bound is not for it. */
+    private void requeue(Job job) {
+        if (isStopped) {
+            job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE);
+        } else {
+            queue.put(job.id(), new Waiting(job, host.clock().millis()));
         }
     }
 
@@ -229,9 +256,8 @@ public final class Model {
                 || numRequests >= plan().map(PoolPlan::maxRequests).orElse(Integer.MAX_VALUE);
     }
 
-    private List<Job> take(int most) {
-        Stream<Job> oldestFirst = queue.values().stream().map(Waiting::job);
-        List<Job> jobs = oldestFirst.sorted(Comparator.comparingLong(Job::priority)).limit(most).toList();
+    private List<Job> take(int most, Predicate<Job> isFit) {
+        List<Job> jobs = queue.values().stream().map(Waiting::job).filter(isFit).sorted(ORDER).limit(most).toList();
         jobs.forEach(job -> queue.remove(job.id()));
         return jobs;
     }

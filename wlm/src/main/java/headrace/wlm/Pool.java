@@ -14,6 +14,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
+import java.util.function.Consumer;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
@@ -29,6 +30,7 @@ final class Pool implements Worker.Owner {
     private final Host host;
     private final Totals totals;
     private final Runnable onRoom;
+    private final Consumer<Job> onSurvivor;
     private final List<WorkerGroup> groups;
     private final RestartPolicy restarts;
     private final Adapters adapters;
@@ -39,13 +41,14 @@ final class Pool implements Worker.Owner {
     private int lastWorkerId;
     private boolean isStopped;
 
-    Pool(ModelSource source, Prepared prepared, Host host, Totals totals, Runnable onRoom) {
+    Pool(ModelSource source, Prepared prepared, Host host, Totals totals, Runnable onRoom, Consumer<Job> onSurvivor) {
         this.source = source;
         this.prepared = prepared;
         this.plan = prepared.pool();
         this.host = host;
         this.totals = totals;
         this.onRoom = onRoom;
+        this.onSurvivor = onSurvivor;
         this.restarts = new RestartPolicy(plan.retryThreshold());
         this.adapters = new Adapters(Objects.requireNonNullElse(plan.adapters(), Map.of()), this::workers);
         Limits limits = new Limits(plan.minWorkers(), plan.maxWorkers());
@@ -107,7 +110,8 @@ final class Pool implements Worker.Owner {
     }
 
     boolean isWhole() {
-        return groups.stream().allMatch(group -> group.count(Worker.State.READY) >= group.limits.min());
+        return groups.stream().allMatch(group ->
+                group.workers.stream().filter(Worker::answers).count() >= group.limits.min());
     }
 
     Optional<Worker> leastBusy() {
@@ -153,8 +157,10 @@ final class Pool implements Worker.Owner {
     }
 
     @Override
-    public void onExit(Worker worker, LoadFailed failure) {
+    public void onExit(Worker worker, LoadFailed failure, List<Job> survivors, int numCulpritsCrashes) {
         groups.forEach(group -> group.workers.remove(worker));
+        survivors.forEach(onSurvivor);
+        restarts.forgive(numCulpritsCrashes);
         if (failure == null || isStopped) {
             return;
         }
@@ -164,8 +170,10 @@ final class Pool implements Worker.Owner {
         } else if (worker.hasLoaded()
                 ? restarts.survivesCrash(now)
                 : restarts.survivesFailedLoad(now, count(Worker.State.READY) > 0)) {
-            LOG.warn("{}: {}. It will be replaced.", source.label(), failure.message());
+            LOG.warn("{}: {}. It will be replaced, and {} requests carry on.",
+                    source.label(), failure.message(), survivors.size());
             totals.numRestarts++;
+            onRoom.run();
             adjust(false);
         } else {
             String why = worker.hasLoaded() ? "That is more crashes than retry_threshold" : "No worker loads any more";

@@ -34,9 +34,18 @@ final class RestartPolicy {
         return hasOtherWorkers || numFailedLoads < MAX_FAILED_LOADS;
     }
 
+    /** A request that is found to be the cause counts as one crash, however many it took to find it. */
+    void forgive(int numCrashes) {
+        for (int count = 0; count < numCrashes; count++) {
+            crashes.pollLast();
+        }
+    }
+
     /** False if the model has failed. */
     boolean survivesCrash(long now) {
         crashes.removeIf(time -> now - time > WINDOW.toMillis());
+        int numRecent = (int) crashes.stream().filter(time -> now - time < 1000L * MAX_DELAY_SECONDS).count();
+        pausedUntil = now + 1000L * Math.min((1 << Math.min(numRecent, 10)) / 2, MAX_DELAY_SECONDS / 2);
         crashes.add(now);
         return crashes.size() <= threshold;
     }

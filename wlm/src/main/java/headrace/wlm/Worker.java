@@ -14,7 +14,7 @@ import headrace.wlm.frames.ToWorker.Cancel;
 import headrace.wlm.frames.ToWorker.Load;
 import io.vertx.core.Future;
 import java.time.Instant;
-import java.util.HashMap;
+import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 
@@ -33,9 +33,12 @@ public final class Worker {
 
         void onJobEnd();
 
-        /** {@code failure} is null if the worker was asked to go. */
-        void onExit(Worker worker, LoadFailed failure);
+        /** {@code failure} is null if the worker was asked to go. The {@code survivors} need another worker. */
+        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, int numCulpritsCrashes);
     }
+
+    private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
+    private static final int FROZEN_SECONDS = 30;
 
     private final int id;
     private final int place;
@@ -45,7 +48,7 @@ public final class Worker {
     private final Totals totals;
     private final Owner owner;
     private final Launcher.Link link;
-    private final Map<Long, Job> jobs = new HashMap<>();
+    private final Map<Long, Job> jobs = new LinkedHashMap<>();
     private State state = State.LOADING;
     private Ready ready;
     private LoadFailed failure;
@@ -54,6 +57,7 @@ public final class Worker {
     private Future<Void> client = Future.succeededFuture();
     private boolean isRetired;
     private long lastProgress;
+    private long lastFrame;
 
     Worker(int id, Load firstFrame, PoolPlan plan, Host host, Totals totals, Owner owner) {
         this.id = id;
@@ -78,6 +82,11 @@ public final class Worker {
         return state;
     }
 
+    /** Ready, and not seemingly frozen. */
+    public boolean answers() {
+        return state == State.READY && !hasNotBeatenFor(SILENT_MILLIS);
+    }
+
     public int numJobs() {
         return jobs.size();
     }
@@ -95,7 +104,9 @@ public final class Worker {
     }
 
     boolean hasRoom() {
-        return state == State.READY && (ready.takesBatches() ? jobs.isEmpty() : jobs.size() < ready.capacity());
+        return answers()
+                && (ready.takesBatches() ? jobs.isEmpty() : jobs.size() < ready.capacity())
+                && jobs.values().stream().noneMatch(Job::isSuspect);
     }
 
     /** How many jobs it would like to be given at once. */
@@ -117,6 +128,7 @@ public final class Worker {
 
     void cancel(Job job) {
         if (jobs.containsKey(job.id())) {
+            job.neverRepeat();
             link.send(new Cancel(job.id()));
         }
     }
@@ -144,6 +156,8 @@ public final class Worker {
             giveUp("did not load within option.model_loading_timeout, " + plan.loadSeconds());
         } else if (!jobs.isEmpty() && client.isComplete() && isSilentFor(plan.predictSeconds())) {
             giveUp("made no progress within option.predict_timeout, " + plan.predictSeconds());
+        } else if (hasNotBeatenFor(1000L * Math.min(FROZEN_SECONDS, plan.predictSeconds()))) {
+            giveUp("has been frozen for " + Math.min(FROZEN_SECONDS, plan.predictSeconds()));
         }
     }
 
@@ -161,7 +175,12 @@ public final class Worker {
         return clock.millis() - lastProgress >= 1000L * seconds;
     }
 
+    private boolean hasNotBeatenFor(long millis) {
+        return hasLoaded() && ready.beats() && client.isComplete() && clock.millis() - lastFrame >= millis;
+    }
+
     private void onFrame(FromWorker frame) {
+        lastFrame = clock.millis();
         if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && !jobs.isEmpty())) {
             lastProgress = clock.millis();
         }
@@ -187,9 +206,16 @@ public final class Worker {
     /** A worker that serves one request at a time can wait for its client. A shared one must not. */
     private void onChunk(Chunk chunk) {
         boolean waits = ready.capacity() == 1 || (ready.takesBatches() && jobs.size() == 1);
-        Future<Void> caughtUp = jobs.get(chunk.requestId()).listener().onChunk(chunk.data(), waits);
+        Job job = jobs.get(chunk.requestId());
+        job.record(chunk.progress());
+        Future<Void> caughtUp = chunk.data().length == 0
+                ? Future.succeededFuture()
+                : job.listener().onChunk(chunk.data(), waits);
         if (waits && !caughtUp.isComplete()) {
-            client = caughtUp.onComplete(ignored -> lastProgress = clock.millis());
+            client = caughtUp.onComplete(ignored -> {
+                lastProgress = clock.millis();
+                lastFrame = lastProgress;
+            });
             link.pauseUntil(caughtUp);
         }
     }
@@ -199,7 +225,10 @@ public final class Worker {
         jobs.clear();
         state = State.UNLOADING;
         boolean isAsked = isRetired && lost.isEmpty();
-        owner.onExit(this, isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER));
-        lost.forEach(job -> job.listener().onFailure(fateOfJobs));
+        failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
+        int numCulpritsCrashes = lost.stream().filter(Job::isCulprit).mapToInt(Job::numCrashes).sum();
+        List<Job> survivors = lost.stream().filter(job -> ready.repeats() && job.survivesCrash()).toList();
+        owner.onExit(this, failure, survivors, numCulpritsCrashes);
+        lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
     }
 }

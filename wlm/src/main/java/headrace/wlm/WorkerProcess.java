@@ -87,16 +87,17 @@ public final class WorkerProcess implements Launcher.Link {
     private Future<String> spawn(String python, Map<String, String> environment) {
         try {
             // -P keeps the working directory off Python's path, where it could shadow a library.
-            ProcessBuilder builder = new ProcessBuilder(python, "-uP", "-m", "headrace.worker", socketFile.toString());
+            // Its input closes when it or this process ends, and that ends all that it has started: tether.py.
+            ProcessBuilder builder =
+                    new ProcessBuilder(python, "-uP", "-m", "headrace.worker", socketFile.toString(), "--tethered");
             builder.environment().remove(LAUNCH_VARIABLE);
             builder.environment().putAll(environment);
             process = builder.redirectOutput(Redirect.INHERIT).redirectError(Redirect.INHERIT).start();
-            process.getOutputStream().close();
         } catch (IOException e) {
             return Future.failedFuture(e);
         }
         closed.future().onSuccess(ignored -> {
-            List<ProcessHandle> descendants = process.descendants().toList(); // Such as pip, or a handler's helpers.
+            List<ProcessHandle> descendants = process.descendants().toList(); // Also those outside its group.
             process.destroyForcibly();
             descendants.forEach(ProcessHandle::destroyForcibly);
         });

@@ -10,9 +10,11 @@ import headrace.wlm.frames.ToWorker;
 import io.vertx.core.Future;
 import java.util.ArrayList;
 import java.util.Comparator;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.PriorityQueue;
+import java.util.TreeMap;
 import java.util.function.Consumer;
 
 /** Workers and time that do only what a test tells them. */
@@ -28,8 +30,10 @@ final class FakeHost implements Clock {
 
     final List<Process> workers = new ArrayList<>();
     final List<String> heard = new ArrayList<>();
+    final Map<Long, String> bodies = new HashMap<>();
     final Host host = new Host(this::launch, this, "python");
     Map<String, String> adapters;
+    int retryThreshold = RETRY_THRESHOLD;
     private final PriorityQueue<Timer> timers = new PriorityQueue<>(Comparator.comparingLong(Timer::due));
     private Process preparation;
     private long now;
@@ -61,7 +65,7 @@ final class FakeHost implements Clock {
     Process prepare(int min, int max, Device... devices) {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
-                4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, RETRY_THRESHOLD, null,
+                4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, retryThreshold, null,
                 adapters, false, Map.of());
         ModelPlan plan = new ModelPlan("/tiny", List.of(), 1, 1, null, null);
         preparation.onFrame.accept(new FromWorker.Prepared(plan, pool));
@@ -78,13 +82,14 @@ final class FakeHost implements Clock {
     }
 
     Job submit(Model model, long id, long priority) {
-        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0);
+        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0]);
         Job job = new Job(submit, priority, new Job.Listener() {
             @Override
             public void onHead(FromWorker.Head head) {}
 
             @Override
             public Future<Void> onChunk(byte[] data, boolean waits) {
+                bodies.merge(id, data[0] + " ", String::concat);
                 return Future.succeededFuture();
             }
 
@@ -115,6 +120,7 @@ final class FakeHost implements Clock {
 
     final class Process implements Launcher.Link {
         final List<String> sent = new ArrayList<>();
+        final Map<Long, Integer> held = new TreeMap<>(); // With the number of chunks that each has had.
         final ToWorker first;
         final Consumer<FromWorker> onFrame;
         boolean isGone;
@@ -127,10 +133,20 @@ final class FakeHost implements Clock {
         }
 
         void ready(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, false));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, false, false, false));
+        }
+
+        void readyToGenerate(int capacity) {
+            onFrame.accept(new FromWorker.Ready(capacity, 128, false, true, true));
+        }
+
+        void chunk(long id, int number) {
+            byte[] bytes = {(byte) number};
+            onFrame.accept(new FromWorker.Chunk(id, bytes, bytes));
         }
 
         void end(long id) {
+            held.remove(id);
             onFrame.accept(new FromWorker.End(id, 0, 0, 0));
         }
 
@@ -147,6 +163,7 @@ final class FakeHost implements Clock {
                 sent.add("Batch" + batch.submits().stream().map(each -> " " + each.requestId()).collect(joining()));
             } else if (frame instanceof ToWorker.Submit submit) {
                 sent.add("Submit " + submit.requestId());
+                held.put(submit.requestId(), submit.progress().length);
             } else {
                 sent.add("Cancel " + ((ToWorker.Cancel) frame).requestId());
             }

@@ -73,7 +73,7 @@ class ModelTest {
 
     @Test
     void aBatchGoesWhenItIsFullOrItsFirstJobHasWaitedAndTheWorkerIsIdle() {
-        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true));
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true, false, false));
         submit(1);
         fake.pass(FakeHost.BATCH_DELAY_MILLIS - 1);
         submit(2);
@@ -193,6 +193,7 @@ class ModelTest {
         for (int crash = 0; crash < 2 * FakeHost.RETRY_THRESHOLD; crash++) {
             fake.pass(crash == FakeHost.RETRY_THRESHOLD ? 3_601_000 : 1000);
             fake.last().exit();
+            fake.pass(2000);
             fake.last().ready(1);
         }
         assertThat(model.state()).isEqualTo(Model.State.READY);

@@ -9,8 +9,12 @@ public sealed interface FromWorker {
     /** Answers Prepare. */
     record Prepared(ModelPlan plan, PoolPlan pool) implements FromWorker {}
 
-    /** Answers Load. The worker takes {@code capacity} requests at a time: as they come, or as one Batch. */
-    record Ready(int capacity, Integer maxModelLen, boolean takesBatches) implements FromWorker {}
+    /**
+     * Answers Load. The worker takes {@code capacity} requests at a time: as they come, or as one Batch. If it
+     * {@code repeats}, they have no side effects. If it {@code beats}, its Heartbeats come whatever it is doing.
+     */
+    record Ready(int capacity, Integer maxModelLen, boolean takesBatches, boolean repeats, boolean beats)
+            implements FromWorker {}
 
     /** Answers Prepare or Load. */
     record LoadFailed(String message, Cause cause) implements FromWorker {}
@@ -26,8 +30,8 @@ public sealed interface FromWorker {
     record Head(long requestId, int status, String reason, Map<String, String> headers, byte[] abort)
             implements FromWorker {}
 
-    /** Part of an answer's body. */
-    record Chunk(long requestId, byte[] data) implements FromWorker {}
+    /** Part of an answer's body, which may be empty, and the worker's own record of how it came about. */
+    record Chunk(long requestId, byte[] data, byte[] progress) implements FromWorker {}
 
     /** Comes exactly once for each Submit, cancelled or not. */
     record End(long requestId, int numPromptTokens, int numCachedTokens, int numGeneratedTokens)

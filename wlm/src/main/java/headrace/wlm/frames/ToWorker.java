@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 3;
+    int PROTOCOL_VERSION = 4;
 
     /** Asks a process of its own for the plans. The model's file ranks between the two lists of settings. */
     record Prepare(
@@ -30,7 +30,7 @@ public sealed interface ToWorker {
             int place)
             implements ToWorker {}
 
-    /** An HTTP request, with the randomness and the time that its answer will use. */
+    /** An HTTP request, with the randomness and the time that its answer will use, and its Chunks' progress. */
     record Submit(
             long requestId,
             String route,
@@ -39,8 +39,13 @@ public sealed interface ToWorker {
             byte[] body,
             long seed,
             String answerId,
-            long receivedMillis)
-            implements ToWorker {}
+            long receivedMillis,
+            byte[] progress)
+            implements ToWorker {
+        public Submit withProgress(byte[] all) {
+            return new Submit(requestId, route, query, headers, body, seed, answerId, receivedMillis, all);
+        }
+    }
 
     /** Requests to be run together. */
     record Batch(List<Submit> submits) implements ToWorker {}

@@ -14,6 +14,7 @@ import java.util.ArrayList;
 import java.util.HexFormat;
 import java.util.List;
 import java.util.Map;
+import java.util.Random;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
@@ -24,7 +25,8 @@ class FrameCodecTest {
     private static final ModelPlan PLAN = new ModelPlan("/models/tiny", SETTINGS, 8_000_000_000L, 3, 2, null);
     private static final Device DEVICE = new Device("gpu", List.of(2, 3));
     private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
-            Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000);
+            Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000,
+            new byte[] {'p'});
     private static final List<ToWorker> SENT = List.of(
             new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
             new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1),
@@ -35,10 +37,10 @@ class FrameCodecTest {
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
                             null, Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
-            new FromWorker.Ready(32, null, true),
+            new FromWorker.Ready(32, null, true, true, false),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),
-            new FromWorker.Chunk(7, new byte[] {0, -1}),
+            new FromWorker.Chunk(7, new byte[] {0, -1}, new byte[] {'p'}),
             new FromWorker.End(7, 300, 256, 12),
             new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5));
 
@@ -70,6 +72,24 @@ class FrameCodecTest {
     void aFrameOfTheOtherDirectionIsAnError() {
         assertThatThrownBy(() -> FrameCodec.decoder(frame -> { }).handle(FrameCodec.encode(new ToWorker.Cancel(7))))
                 .isInstanceOf(UncheckedIOException.class);
+    }
+
+    @Test
+    void damagedBytesGiveFramesOrAnExceptionAndNeverAnError() throws IOException {
+        Random random = new Random(1);
+        int numRefused = 0;
+        for (int round = 0; round < 5000; round++) {
+            Buffer bytes = sample(RECEIVED.get(random.nextInt(RECEIVED.size())));
+            for (int count = random.nextInt(3); count >= 0; count--) {
+                bytes.setByte(random.nextInt(bytes.length()), (byte) random.nextInt());
+            }
+            try {
+                FrameCodec.decoder(frame -> assertThat(frame).isNotNull()).handle(bytes);
+            } catch (RuntimeException expected) {
+                numRefused++;
+            }
+        }
+        assertThat(numRefused).isBetween(1000, 4999);
     }
 
     private static Buffer sample(Object frame) throws IOException {

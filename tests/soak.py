@@ -1,0 +1,148 @@
+"""`make soak`: mixed requests from many clients, while workers are killed and frozen and the model is reloaded."""
+
+import argparse
+import itertools
+import json
+import random
+import re
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness import CHAT, TEXT, Server, user
+from tiny_models import save_model
+
+NUM_CLIENTS, NUM_KINDS = 32, 300
+FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+CALL = {"tools": [{"function": {"name": "f", "parameters": FLAG}}], "tool_choice": "f", "truncate": 40}
+MALFORMED = [b"", b"{", b"[" * 5000, b"\xff\xfe\x00", b'{"prompt": 5}', b'{"prompt": "a", "max_tokens": 999999999}']
+# Ids, times, and what was found in the cache.
+PASSING = re.compile(r'[0-9a-f]{24,32}|\b1\d{9}\b|"(cached|cache_read_input|input)_tokens":\d+')
+GROWTH_ALLOWED = {"memory": 40 << 20, "threads": 34, "descriptors": 40}  # A worker starts parsers as it needs them.
+
+
+def valid_request(number):
+    chance = random.Random(number)
+    prompt = "".join(chance.choices("abc de🦒", k=chance.choice([3, 30, 200])))
+    length, streams = chance.choice([4, 30, 150]), chance.random() < 0.7
+    common = {"seed": number, "stream": streams}
+    parameters = {"seed": number, "do_sample": True, "max_new_tokens": length}
+    return chance.choice(
+        [
+            (TEXT, {**common, "prompt": prompt, "max_tokens": length, "logprobs": 1, "n": chance.choice([1, 3])}),
+            (CHAT, {**common, "messages": user(prompt), "max_tokens": length, "guided_json": FLAG}),
+            (CHAT, {**common, "messages": user(prompt), "max_tokens": 80, **CALL}),
+            ("/v1/messages", {**common, "messages": user(prompt), "max_tokens": length, "stop_sequences": ["ab"]}),
+            ("/v1/responses", {**common, "input": prompt, "max_output_tokens": length}),
+            ("/", {"inputs": prompt, "parameters": parameters, "stream": streams}),
+            ("/invocations", {"inputs": prompt, "parameters": parameters, "stream": streams}),
+        ]
+    )
+
+
+def answer(server, number):
+    route, body = valid_request(number)
+    response = server.post(route, **body)
+    lines = PASSING.sub("", response.text).split("\n")
+    return response.status_code, sorted(lines, key=lambda line: re.findall(r'"choices":\[\{"index":(\d)', line))
+
+
+def act(server, solo, number):
+    """What it did, or what went wrong."""
+    chance = random.Random(f"act {number}")
+    if (lot := chance.random()) < 0.05:
+        status = server.http.post(TEXT, content=chance.choice(MALFORMED)).status_code
+        return "malformed" if status == 400 else f"FAULT: a malformed body got {status}"
+    if lot < 0.15:
+        with server.open_request(TEXT, prompt=f"{number} " * 9, max_tokens=500, stream=lot < 0.1):
+            time.sleep(chance.random() / 20)
+        return "hung up"
+    kind = chance.randrange(len(solo))
+    actual = answer(server, kind)
+    return "equal" if actual == solo[kind] else f"FAULT: request {kind} got {str(actual)[:300]}"
+
+
+def disturb(server, folder, seconds, is_over, counts):
+    """A reload comes between each two faults. The new version serves before the old one goes."""
+    for version, fault in enumerate(itertools.cycle([signal.SIGKILL, signal.SIGSTOP]), start=1):
+        if is_over.wait(seconds / 2):
+            return
+        with suppress(psutil.NoSuchProcess, IndexError):
+            server.workers()[0].send_signal(fault)
+            counts[fault.name] += 1
+        if is_over.wait(seconds / 2):
+            return
+        server.http.post("/models", params={"url": folder, "model_version": version}).raise_for_status()
+        server.http.delete(f"/models/tiny/{version - 1}").raise_for_status()
+        counts["reloads"] += 1
+
+
+def usage(process):
+    with process.oneshot():
+        memory = process.memory_full_info()
+        return {"memory": memory.rss + memory.swap, "threads": process.num_threads(), "descriptors": process.num_fds()}
+
+
+def soak(folder, num_requests, seconds_between_faults, num_kinds=NUM_KINDS):
+    """Counts of what happened, and each process's growth. A key that starts with FAULT is one."""
+    # A fixed cache and heap, since those would grow to their limits by design.
+    options = [
+        "-o",
+        "option.predict_timeout=5",
+        "-o",
+        "option.max_batch_total_tokens=16384",
+        "-o",
+        "retry_threshold=99",
+    ]
+    counts, is_over, growth = Counter(), threading.Event(), {}
+    with (
+        Server(["-m", f"tiny:0={folder}", *options], variables={"JAVA_OPTS": "-Xmx128m"}) as server,
+        ThreadPoolExecutor(NUM_CLIENTS) as clients,
+        ThreadPoolExecutor(1) as aside,
+    ):
+        solo, numbers = [answer(server.ready() if not n else server, n) for n in range(num_kinds)], itertools.count()
+        assert {status for status, _ in solo} == {200}
+
+        def run(count):
+            counts.update(clients.map(lambda number: act(server, solo, number), itertools.islice(numbers, count)))
+            server.wait_until_idle()
+
+        frontend = psutil.Process(server.process.pid)
+        run(num_requests // 10)
+        early = usage(frontend)
+        disturbing = aside.submit(disturb, server, folder, seconds_between_faults, is_over, counts)
+        try:
+            run(num_requests * 6 // 10)
+        finally:
+            is_over.set()
+        disturbing.result()
+        run(num_requests // 10)  # The last worker is left alone, to show whether it levels off.
+        (worker,) = server.workers()
+        warmed = usage(worker)
+        run(num_requests * 2 // 10)
+        for name, before, after in (("frontend", early, usage(frontend)), ("worker", warmed, usage(worker))):
+            growth[name] = {key: after[key] - before[key] for key in before}
+            counts.update(
+                f"FAULT: the {name}'s {k} grew" for k, most in GROWTH_ALLOWED.items() if growth[name][k] > most
+            )
+        counts.update("FAULT: in the log" for _ in re.findall("Traceback|ERROR", server.log))
+    return counts, growth
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--seconds-between-faults", type=float, default=60)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        model = save_model(Path(home, "tiny"), max_position_embeddings=4096)
+        counts, growth = soak(model, arguments.requests, arguments.seconds_between_faults)
+    print(json.dumps({"counts": counts, "growth": growth}, indent=2))
+    raise SystemExit(any(each.startswith("FAULT") for each in counts))
