@@ -76,7 +76,7 @@ def test_prompts_and_keys_stay_out_of_the_log(server):
     assert (statuses, "secret" in server.log) == ([200, 400, 400, 401], False)
 
 
-@pytest.mark.parametrize("call", ["GET /models", "POST /models?url=/none", "DELETE /models/none", "GET /adapters"])
+@pytest.mark.parametrize("call", ["GET /models", "POST /models", "DELETE /models/none", "GET /adapters"])
 def test_a_web_page_cannot_manage_a_server_on_loopback(smol, call):
     def status(**headers):
         return smol.http.request(*call.split(), headers=headers).status_code

@@ -24,11 +24,11 @@ SLOTS = Capabilities(
     48, 6, 8, 3, block_size=48, shares_blocks=False, splits_prompts=False, mixes_prompts_with_decoding=False
 )
 ROOMY = replace(PAGED, num_blocks=1000, max_step_tokens=100, shares_blocks=False)
-POISON = 99
+POISON = 20
 
 
 class FakeRunner:
-    vocab_size = 20
+    vocab_size = 21
 
     def __init__(self, capabilities):
         self.capabilities = capabilities
@@ -45,6 +45,7 @@ class FakeRunner:
             for end in range(chunk.end - chunk.num_logits + 1, chunk.end + 1):
                 seen = [self.cells[self._cell(chunk, position)] for position in range(end)]
                 logits = np.random.default_rng([end, *seen]).normal(size=(1, self.vocab_size)).astype(np.float32)
+                logits[0, POISON] = -np.inf
                 yield logits * np.nan if POISON in seen else logits
 
     def _cell(self, chunk, position):

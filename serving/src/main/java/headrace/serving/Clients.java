@@ -10,7 +10,7 @@ import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
 
-/** Bounds what clients hold of the server: connections, memory and time. The one that holds most gives way. */
+/** Bounds what clients hold of the server: connections, memory and time. The slowest gives way. */
 final class Clients {
     private static final String KEY = "client";
     private static final int SWEEP_MILLIS = 500;
@@ -94,12 +94,12 @@ final class Clients {
 
         /** Counts bytes until they are {@code sent}. */
         Future<Void> send(int length, Future<Void> sent) {
-            if (numUnsentBytes > 0 && !makeRoom()) {
+            if (!makeRoom() && numUnsentBytes > 0) {
                 drop();
             }
             since = numUnsentBytes == 0 ? now() : since;
             hold(0, length);
-            return sent.onComplete(ignored -> {
+            return sent.onFailure(ignored -> drop()).onComplete(ignored -> {
                 hold(0, -length);
                 since = now();
             });
@@ -111,16 +111,16 @@ final class Clients {
             ((ConnectionBase) connection).channelHandlerContext().close();
         }
 
-        /** Drops slow clients that hold more than this one. */
+        /** Drops clients that have held more, for longer, than this one. */
         private boolean makeRoom() {
             while (numBytes > maxBytes) {
-                Optional<Client> largest = open.values().stream()
-                        .filter(each -> each.hasTheTurn() && each.size() > size())
-                        .max(Comparator.comparingLong(Client::size));
-                if (largest.isEmpty()) {
+                Optional<Client> worst = open.values().stream()
+                        .filter(each -> each != this && each.hasTheTurn() && each.burden() > burden())
+                        .max(Comparator.comparingLong(Client::burden));
+                if (worst.isEmpty()) {
                     return false;
                 }
-                largest.get().drop();
+                worst.get().drop();
             }
             return true;
         }
@@ -137,6 +137,10 @@ final class Clients {
 
         private long size() {
             return numBodyBytes + numUnsentBytes;
+        }
+
+        private long burden() {
+            return size() * (1 + now() - since);
         }
 
         /** To send a request, or to read an answer. */
