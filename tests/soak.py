@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import CHAT, TEXT, Server, user
+from harness import CHAT, TEXT, Server, user, wait_until
 from tiny_models import save_model
 
 NUM_CLIENTS, NUM_KINDS = 32, 300
@@ -25,7 +25,7 @@ CALL = {"tools": [{"function": {"name": "f", "parameters": FLAG}}], "tool_choice
 MALFORMED = [b"", b"{", b"[" * 5000, b"\xff\xfe\x00", b'{"prompt": 5}', b'{"prompt": "a", "max_tokens": 999999999}']
 # Ids, times, and what was found in the cache.
 PASSING = re.compile(r'[0-9a-f]{24,32}|\b1\d{9}\b|"(cached|cache_read_input|input)_tokens":\d+')
-GROWTH_ALLOWED = {"memory": 40 << 20, "threads": 34, "descriptors": 40}  # A worker starts parsers as it needs them.
+GROWTH_ALLOWED = {"megabytes": 20, "threads": 34, "descriptors": 40}  # A worker starts parsers as it needs them.
 
 
 def valid_request(number):
@@ -87,12 +87,16 @@ def disturb(server, folder, seconds, is_over, counts):
 def usage(process):
     with process.oneshot():
         memory = process.memory_full_info()
-        return {"memory": memory.rss + memory.swap, "threads": process.num_threads(), "descriptors": process.num_fds()}
+        return {
+            "megabytes": (memory.rss + memory.swap) >> 20,
+            "threads": process.num_threads(),
+            "descriptors": process.num_fds(),
+        }
 
 
 def soak(folder, num_requests, seconds_between_faults, num_kinds=NUM_KINDS):
-    """Counts of what happened, and each process's growth. A key that starts with FAULT is one."""
-    # A fixed cache and heap, since those would grow to their limits by design.
+    """Counts of what happened, and what each process used after each tenth. A key that starts with FAULT is one."""
+    # A small cache, since that grows to its limit by design.
     options = [
         "-o",
         "option.predict_timeout=5",
@@ -101,48 +105,49 @@ def soak(folder, num_requests, seconds_between_faults, num_kinds=NUM_KINDS):
         "-o",
         "retry_threshold=99",
     ]
-    counts, is_over, growth = Counter(), threading.Event(), {}
+    counts, is_over, history = Counter(), threading.Event(), {"frontend": [], "worker": []}
     with (
-        Server(["-m", f"tiny:0={folder}", *options], variables={"JAVA_OPTS": "-Xmx128m"}) as server,
+        Server(["-m", f"tiny:0={folder}", *options]) as server,
         ThreadPoolExecutor(NUM_CLIENTS) as clients,
         ThreadPoolExecutor(1) as aside,
     ):
         solo, numbers = [answer(server.ready() if not n else server, n) for n in range(num_kinds)], itertools.count()
         assert {status for status, _ in solo} == {200}
 
-        def run(count):
-            counts.update(clients.map(lambda number: act(server, solo, number), itertools.islice(numbers, count)))
-            server.wait_until_idle()
+        def run_tenths(count):
+            for _ in range(count):
+                part = itertools.islice(numbers, num_requests // 10)
+                counts.update(clients.map(lambda number: act(server, solo, number), part))
+                server.wait_until_idle()
+                history["frontend"].append(usage(psutil.Process(server.process.pid)))
+                history["worker"] += map(usage, server.workers() if is_over.is_set() else ())
 
-        frontend = psutil.Process(server.process.pid)
-        run(num_requests // 10)
-        early = usage(frontend)
         disturbing = aside.submit(disturb, server, folder, seconds_between_faults, is_over, counts)
         try:
-            run(num_requests * 6 // 10)
+            run_tenths(7)
         finally:
             is_over.set()
         disturbing.result()
-        run(num_requests // 10)  # The last worker is left alone, to show whether it levels off.
-        (worker,) = server.workers()
-        warmed = usage(worker)
-        run(num_requests * 2 // 10)
-        for name, before, after in (("frontend", early, usage(frontend)), ("worker", warmed, usage(worker))):
-            growth[name] = {key: after[key] - before[key] for key in before}
+        wait_until(lambda: server.metric("workers") == len(server.workers()) == 1)
+        run_tenths(3)  # The last worker is left alone, to show whether it levels off.
+        for name, samples in history.items():
+            before, after = samples[len(samples) // 3], samples[-1]
             counts.update(
-                f"FAULT: the {name}'s {k} grew" for k, most in GROWTH_ALLOWED.items() if growth[name][k] > most
+                f"FAULT: the {name}'s {k} grew" for k, most in GROWTH_ALLOWED.items() if after[k] - before[k] > most
             )
         counts.update("FAULT: in the log" for _ in re.findall("Traceback|ERROR", server.log))
-    return counts, growth
+    return counts, history
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--seconds-between-faults", type=float, default=60)
+    parser.add_argument("--seconds-between-faults", type=float, default=15)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         model = save_model(Path(home, "tiny"), max_position_embeddings=4096)
-        counts, growth = soak(model, arguments.requests, arguments.seconds_between_faults)
-    print(json.dumps({"counts": counts, "growth": growth}, indent=2))
+        counts, history = soak(model, arguments.requests, arguments.seconds_between_faults)
+    print(json.dumps(counts, indent=2))
+    for name, key in itertools.product(history, GROWTH_ALLOWED):
+        print(f"The {name}'s {key}:", *(each[key] for each in history[name]))
     raise SystemExit(any(each.startswith("FAULT") for each in counts))

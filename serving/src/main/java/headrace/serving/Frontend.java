@@ -47,6 +47,7 @@ final class Frontend extends VerticleBase {
         if (sources.isEmpty() && launch.fallback() != null) {
             sources.add(launch.fallback());
         }
+        Heap.watch(vertx);
         clients = new Clients(vertx, launch);
         routes = new Routes(vertx, launch, registry, clients);
         Future<?> management = launch.sharesAddress()
