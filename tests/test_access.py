@@ -24,7 +24,7 @@ def places(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_dir, places):
     variables = {"SERVING_API_KEY": "secret-of-users", "SERVING_MANAGEMENT_KEY": "secret-of-managers"}
-    variables |= {"SERVING_ALLOWED_MODEL_SOURCES": f" {places}/allowed/ , http://127.0.0.1:1/models, our-org"}
+    variables |= {"SERVING_ALLOWED_MODEL_SOURCES": f" '{places}/allowed/' , http://127.0.0.1:1/models, our-org"}
     variables |= {"HF_TOKEN": "secret-token", "HF_HUB_OFFLINE": 1}
     with Server([tiny_dir, "-o", "option.enable_lora=true", "--logger-level", "debug"], variables=variables) as server:
         yield server.ready()
@@ -84,6 +84,12 @@ def test_a_web_page_cannot_manage_a_server_on_loopback(smol, call):
     assert [status(origin=each) for each in ("https://page.example", "null")] == [403, 403]
     assert [status(host=each) for each in ("page.example:8080", "localhost.page.example")] == [403, 403]
     assert 403 not in [status(host=each) for each in ("localhost:8080", "[::1]:8080", "127.0.0.1")]
+
+
+def test_a_key_that_protects_nothing_or_keeps_its_quotes_is_pointed_out(tmp_path):
+    with Server([model_dir(tmp_path, "API_KEY=secret", code=saying("a")), "-o", 'management_key="secret"']) as server:
+        assert "API_KEY does not protect the server here" in server.ready().log
+        assert ("management_key is taken as it is written" in server.log, "secret" in server.log) == (True, False)
 
 
 class Touches:

@@ -68,6 +68,15 @@ def test_clients_that_would_fill_the_heap_give_way_to_a_normal_one(small, data):
         wait_until(lambda: num_connections(small) < 20)
 
 
+def test_unfinished_heads_cannot_fill_the_heap(small):
+    data = b"POST /" + b"a" * 32_000 + b" HTTP/1.1\r\nX: " + b"a" * 32_000
+    with ExitStack() as stack:
+        for _ in range(4000):
+            stack.enter_context(connect(small, data))
+        assert small.post(TEXT, model="tiny", prompt="a").status_code == 200
+        wait_until(lambda: num_connections(small) < 2000)
+
+
 def test_a_body_that_the_heap_could_not_copy_is_refused(small):
     assert small.http.post(TEXT, content=bytes(40 << 20)).status_code == 413
     assert small.http.post("/predictions/flood", content=bytes(30_000_000)).status_code == 200

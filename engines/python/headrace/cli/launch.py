@@ -76,6 +76,9 @@ def plan_launch(
     server, defaults, overrides = ranked.server, ranked.defaults, ranked.overrides
     if "API_KEY" in passed_over and not server["api_key"]:
         warn("API_KEY is left to the models in the store. To protect the server, set SERVING_API_KEY.")
+    for key in ("api_key", "management_key"):
+        if re.search(r"""^["']|\s#""", server[key] or ""):
+            warn(f"{key} is taken as it is written, with its quotes or its comment.")
     if tgi_model:
         arguments = [tgi_model.value, *arguments]
         defaults = [Setting("option.tgi_compat", "full", tgi_model.source), *defaults]
@@ -160,7 +163,7 @@ def _allowed_sources(server: Settings, home: Path) -> list[str] | None:
     """Folders become absolute. The rest are the starts of URLs or Hub ids."""
     if (text := server["allowed_model_sources"]) is None:
         return None
-    places = filter(None, map(str.strip, text.split(",")))
+    places = filter(None, (each.strip(" \t\"'[]") for each in text.split(",")))
     return [str(home / Path(e).expanduser()) if e.startswith(("/", ".", "~")) else e.rstrip("/") for e in places]
 
 

@@ -20,6 +20,7 @@ _JAR = Path(__file__).parent.parent / "headrace.jar"
 _MIN_JAVA = 17
 # The frontend only moves bytes. These keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
+_JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # It would otherwise stay up, and answer nobody.
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
 

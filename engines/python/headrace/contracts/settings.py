@@ -17,6 +17,7 @@ Declarations = list[dict[str, Any]]
 DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())
 # Java's syntax has neither quotes nor comments after a value, but people write both.
 _DECORATED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|(.*?))(?:(?:^|\s+)#.*)?""", re.DOTALL)
+_GUARDS = ("api_key", "management_key", "allowed_model_sources")  # These are the server's, not a model's.
 _AS_WRITTEN = ("verbatim", "list")
 
 
@@ -94,6 +95,9 @@ class Settings:
         names = {name.removeprefix("option."): key for name, key in self._keys.items()}
         for key, entry in self.entries.items():
             if self.knows(key):
+                continue
+            if key.lower() in _GUARDS:
+                yield f"{entry.source}: {key} does not protect the server here. Put it in config.properties."
                 continue
             near = difflib.get_close_matches(key.lower().removeprefix("option."), names, n=1, cutoff=0.85)
             if near or not has_handler:

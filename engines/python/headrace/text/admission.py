@@ -38,7 +38,7 @@ class Admission:
             raise InvalidRequestError(f"`{field}` is empty.", field)
         if (num_choices := len(text.prompts) * text.num_samples) > MAX_CHOICES:
             raise InvalidRequestError(
-                f"`{field}` and `n` ask for {num_choices} answers; the limit is {MAX_CHOICES}.", field
+                f"`{field}` times `n` is {num_choices} answers; the limit is {MAX_CHOICES}.", field
             )
         if text.scores_prompt and not runner.capabilities.scores_prompts:
             raise InvalidRequestError(f"This model gives no log-probabilities of `{field}`.", field)

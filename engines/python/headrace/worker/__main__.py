@@ -78,7 +78,7 @@ def _describe(error: Exception) -> LoadFailed:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. The frontend decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whatever started it.
     status = 1
     try:
         if "--tethered" in sys.argv:

@@ -1,6 +1,7 @@
 """What a Chunk says of how it came about. The frontend keeps these end to end, for a worker that takes the job up."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,12 +11,17 @@ from headrace.contracts.errors import GenerationError
 from headrace.contracts.events import Event, PromptRead, RequestFailed, TokenSampled
 from headrace.contracts.request import Request
 
+_OF_THE_MODEL = re.compile(r"(config|tokenizer)\.json$|\.(safetensors|bin|onnx|onnx_data|data|model|jinja)$")
 _KINDS: list[type[Event]] = [PromptRead, TokenSampled, RequestFailed]
 
 
 def mark_of_weights(weights: Path) -> bytes:
-    """Changes when a file of the model is written again."""
-    files = [weights] if weights.is_file() else sorted(each for each in weights.iterdir() if each.is_file())
+    """Changes when a file of the model is written again, but not for a log that lies beside them."""
+    files = (
+        [weights]
+        if weights.is_file()
+        else sorted(each for each in weights.iterdir() if each.is_file() and _OF_THE_MODEL.search(each.name))
+    )
     return hashlib.sha256(repr([(e.name, e.stat().st_size, e.stat().st_mtime_ns) for e in files]).encode()).digest()
 
 

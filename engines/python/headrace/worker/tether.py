@@ -4,7 +4,7 @@ import os
 import subprocess
 
 # It waits outside Python, so it works for a worker that is frozen too, and costs next to no memory.
-_WATCH = 'exec 3<&0; (read _ <&3; rm -f "$0"; rmdir "${0%/*}"; kill -KILL 0) >/dev/null 2>&1 &'
+_WATCH = 'trap "" TERM; exec 3<&0; (read _ <&3; rm -f "$0"; rmdir "${0%/*}"; kill -KILL 0) >/dev/null 2>&1 &'
 
 
 def tether(socket_path: str) -> None:

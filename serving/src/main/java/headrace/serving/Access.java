@@ -56,7 +56,8 @@ final class Access {
         boolean isTrusting = launch.managementKey() != null || launch.allowsRemoteManagement();
         boolean isRebound = !"unix".equals(launch.management().scheme())
                 && !OWN_HOST.matcher(Objects.toString(request.getHeader("host"), "")).matches();
-        if (origin != null && !launch.corsOrigins().contains(origin)) {
+        boolean mayRead = request.method() == HttpMethod.GET && launch.corsOrigins().contains("*");
+        if (origin != null && !launch.corsOrigins().contains(origin) && !mayRead) {
             throw new Forbidden("A web page may use this route only if cors_allowed_origin names it.");
         } else if (launch.managementKey() != null && !has(request, launch.managementKey())) {
             refuseKey(context, "management");
@@ -71,7 +72,7 @@ final class Access {
     /** For a model's URL, or an adapter's folder. */
     void checkSource(String source) {
         if (launch.allowedSources() != null && launch.allowedSources().stream().noneMatch(e -> isIn(source, e))) {
-            throw new Forbidden("That place is not among allowed_model_sources.");
+            throw new Forbidden("That place is not among allowed_model_sources. A path must be absolute.");
         }
     }
 
@@ -99,6 +100,7 @@ final class Access {
 
     private static void refuseKey(RoutingContext context, String kind) {
         context.response().putHeader("www-authenticate", "Bearer");
-        Refusal.NO_KEY.send(context, "Send the " + kind + " key as `Authorization: Bearer KEY`, or as `x-api-key`.");
+        String advice = "Send it as `Authorization: Bearer KEY`, or as `x-api-key`.";
+        Refusal.NO_KEY.send(context, "The " + kind + " key is missing or wrong. " + advice);
     }
 }

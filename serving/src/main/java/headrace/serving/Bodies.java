@@ -9,6 +9,7 @@ import java.util.function.Consumer;
 /** Reads a request's bytes. Vert.x's BodyHandler would parse them as a form whenever curl labels them one. */
 final class Bodies {
     private static final long LINGER_MILLIS = 2000;
+    private static final String NO_MEMORY = "The server has no memory for more requests. Try again shortly.";
 
     private final RoutingContext context;
     private final Clients.Client client;
@@ -27,25 +28,22 @@ final class Bodies {
         HttpServerRequest request = context.request();
         if (reader.fits(Long.parseLong(Objects.requireNonNullElse(request.getHeader("content-length"), "0")))) {
             reader.client.setAwaiting(false);
+            reader.client.setRefusal(() -> reader.refuse(Refusal.OVERLOADED, NO_MEMORY));
             request.exceptionHandler(error -> reader.client.drop());
             request.handler(reader::add).endHandler(ignored -> reader.end(then));
         }
     }
 
     private void add(Buffer part) {
-        if (!fits((long) body.length() + part.length())) {
-            return;
-        }
-        if (client.receive(part.length())) {
+        if (fits((long) body.length() + part.length())) {
             body.appendBuffer(part);
-        } else {
-            refuse(Refusal.OVERLOADED, "The server holds all the requests that it has memory for. Try again shortly.");
         }
     }
 
     private void end(Consumer<byte[]> then) {
         byte[] bytes = body.getBytes();
         body = null; // The request keeps this reader for as long as it waits.
+        client.setRefusal(null);
         client.setAwaiting(true);
         try {
             then.accept(bytes);
@@ -56,13 +54,14 @@ final class Bodies {
 
     private boolean fits(long length) {
         if (length > limit) {
-            refuse(Refusal.TOO_LARGE, "The body is larger than the limit of " + limit + " bytes.");
+            refuse(Refusal.TOO_LARGE, "The body is larger than this route's limit of " + limit + " bytes.");
         }
         return length <= limit;
     }
 
     private void refuse(Refusal refusal, String message) {
         body = null;
+        client.setRefusal(null);
         context.request().handler(null).endHandler(null);
         context.response().putHeader("connection", "close");
         refusal.send(context, message);

@@ -1,5 +1,8 @@
 package headrace.serving;
 
+import io.netty.buffer.ByteBuf;
+import io.netty.channel.ChannelHandlerContext;
+import io.netty.channel.ChannelInboundHandlerAdapter;
 import io.vertx.core.Future;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpConnection;
@@ -12,6 +15,9 @@ import java.util.Optional;
 
 /** Bounds what clients hold of the server: connections, memory and time. The slowest gives way. */
 final class Clients {
+    /** A slow reader's slack. Past it, a worker that serves others drops that reader, and any other waits. */
+    static final int MAX_UNSENT_BYTES = 8 << 20;
+
     private static final String KEY = "client";
     private static final int SWEEP_MILLIS = 500;
     private static final int BYTES_A_MILLISECOND = 100; // The slowest rate that never runs out of time.
@@ -34,6 +40,7 @@ final class Clients {
     void accept(HttpConnection connection) {
         Client client = new Client(connection);
         open.put(connection, client);
+        client.channel().pipeline().addFirst(client);
         connection.closeHandler(ignored -> client.forget());
         if (open.size() > launch.maxConnections()) {
             open.values().stream().filter(Client::hasTheTurn).min(Comparator.comparingLong(each -> each.since))
@@ -45,15 +52,18 @@ final class Clients {
         HttpConnection connection = context.request().connection();
         Client client = open.getOrDefault(connection, new Client(connection));
         context.put(KEY, client).addEndHandler(ignored -> {
-            client.hold(-client.numBodyBytes, 0);
+            client.hold(-client.numKeptBytes, 0);
             client.setAwaiting(false);
         });
         client.setAwaiting(true);
+        if (client.channel().channel().bytesBeforeWritable() > MAX_UNSENT_BYTES) { // It asks on, and does not read.
+            client.drop();
+        }
     }
 
     /** True if nobody waits for an answer, or for the rest of one. */
     boolean areAnswered() {
-        return open.values().stream().noneMatch(each -> each.isAwaiting || each.numUnsentBytes > 0);
+        return open.values().stream().noneMatch(e -> e.isAwaiting || e.refusal != null || e.numUnsentBytes > 0);
     }
 
     private static long now() {
@@ -61,12 +71,13 @@ final class Clients {
     }
 
     /** One connection, which has one request at a time. */
-    final class Client {
+    final class Client extends ChannelInboundHandlerAdapter {
         private final HttpConnection connection;
         private long since = now();
-        private long numBodyBytes;
+        private long numKeptBytes;
         private long numUnsentBytes;
         private boolean isAwaiting;
+        private Runnable refusal;
 
         private Client(HttpConnection connection) {
             this.connection = connection;
@@ -86,10 +97,24 @@ final class Clients {
             return numUnsentBytes;
         }
 
-        /** Counts part of a body until its answer ends. False if there is no room. */
-        boolean receive(int length) {
+        /** What answers it, if it has to give way while its body is being read. Null at other times. */
+        void setRefusal(Runnable given) {
+            refusal = given;
+        }
+
+        /** Counts bytes until its answer ends. False if there is no room for them. */
+        boolean keep(int length) {
             hold(length, 0);
             return makeRoom();
+        }
+
+        /** Here and not at the body, because a request's head takes memory too, before it is complete. */
+        @Override
+        public void channelRead(ChannelHandlerContext channel, Object message) {
+            if (message instanceof ByteBuf bytes && !keep(bytes.readableBytes())) {
+                giveWay();
+            }
+            channel.fireChannelRead(message);
         }
 
         /** Counts bytes until they are {@code sent}. */
@@ -108,7 +133,17 @@ final class Clients {
         /** Vert.x's own closing would wait until the client had read what is pending. */
         void drop() {
             forget();
-            ((ConnectionBase) connection).channelHandlerContext().close();
+            channel().close();
+        }
+
+        private ChannelHandlerContext channel() {
+            return ((ConnectionBase) connection).channelHandlerContext();
+        }
+
+        private void giveWay() {
+            Runnable action = refusal == null ? this::drop : refusal;
+            refusal = null;
+            action.run();
         }
 
         /** Drops clients that have held more, for longer, than this one. */
@@ -120,15 +155,15 @@ final class Clients {
                 if (worst.isEmpty()) {
                     return false;
                 }
-                worst.get().drop();
+                worst.get().giveWay();
             }
             return true;
         }
 
-        private void hold(long bodyBytes, long unsentBytes) {
-            numBodyBytes += bodyBytes;
+        private void hold(long keptBytes, long unsentBytes) {
+            numKeptBytes += keptBytes;
             numUnsentBytes += unsentBytes;
-            numBytes += open.containsKey(connection) ? bodyBytes + unsentBytes : 0;
+            numBytes += open.containsKey(connection) ? keptBytes + unsentBytes : 0;
         }
 
         private void forget() {
@@ -136,7 +171,7 @@ final class Clients {
         }
 
         private long size() {
-            return numBodyBytes + numUnsentBytes;
+            return numKeptBytes + numUnsentBytes;
         }
 
         private long burden() {

@@ -8,12 +8,12 @@ import io.vertx.core.Future;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.ext.web.RoutingContext;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /** Writes one job's answer to its client, or cancels the job when the client has gone. */
 final class Relay implements Job.Listener {
-    /** A slow reader's slack. Past it, a worker that serves others drops that reader, and any other waits. */
-    private static final int MAX_UNSENT_BYTES = 8 << 20;
-
+    private static final Logger LOG = LoggerFactory.getLogger(Relay.class);
     private static final int CLIENT_LEFT = 499;
 
     private final RoutingContext context;
@@ -47,6 +47,7 @@ final class Relay implements Job.Listener {
         if (!response.headWritten()) {
             head = given;
         } else if (!isOver) { // The worker that was to take the stream up has refused it.
+            LOG.warn("{}: a stream cannot carry on: the model or its adapter has changed", model.name());
             model.cancel(job);
             onFailure(Job.Failure.WORKER_LOST);
         }
@@ -56,16 +57,21 @@ final class Relay implements Job.Listener {
     public Future<Void> onChunk(byte[] data, boolean waits) {
         if (!isStream()) {
             wholeBody = data;
-        } else if (!isOver && client.numUnsentBytes() > MAX_UNSENT_BYTES && !waits) {
+        } else if (!isOver && client.numUnsentBytes() > Clients.MAX_UNSENT_BYTES && !waits) {
             cancel();
             client.drop();
         } else if (!isOver) {
             Future<Void> sent = client.send(data.length, opened().write(Buffer.buffer(data)));
-            if (waits && client.numUnsentBytes() > MAX_UNSENT_BYTES) {
+            if (waits && client.numUnsentBytes() > Clients.MAX_UNSENT_BYTES) {
                 return sent;
             }
         }
         return Future.succeededFuture();
+    }
+
+    @Override
+    public boolean mayKeep(int numBytes) {
+        return !isOver && client.keep(2 * numBytes); // Its buffer grows by doubling.
     }
 
     @Override
@@ -106,7 +112,7 @@ final class Relay implements Job.Listener {
             case QUEUE_FULL -> "The queue of " + model.name() + " is full. Try again shortly.";
             case WORKER_LOST -> "The worker stopped before the answer was complete.";
             case TIMED_OUT -> "The worker did not answer within option.predict_timeout.";
-            case MODEL_UNAVAILABLE -> model.name() + " is not available. The server's log says why.";
+            case MODEL_UNAVAILABLE -> model.name() + " has failed, or is being shut down. The server's log says which.";
         };
         Refusal refusal = failure == Job.Failure.QUEUE_FULL ? Refusal.OVERLOADED : Refusal.UNAVAILABLE;
         refusal.send(context, job.submit().body(), message);

@@ -4,6 +4,8 @@ import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Future;
 import java.io.ByteArrayOutputStream;
+import java.util.ArrayList;
+import java.util.List;
 
 /** One request to a model, with the listener that its answer goes to, and what another worker needs to take it up. */
 public final class Job {
@@ -14,6 +16,11 @@ public final class Job {
 
         /** Completes when the client is ready for more. Unless it {@code waits}, the worker goes on regardless. */
         Future<Void> onChunk(byte[] data, boolean waits);
+
+        /** Whether there is memory for that much more of the job's progress. */
+        default boolean mayKeep(int numBytes) {
+            return true;
+        }
 
         void onEnd();
 
@@ -28,17 +35,16 @@ public final class Job {
         MODEL_UNAVAILABLE
     }
 
-    private static final int MAX_PROGRESS_BYTES = 8 << 20;
     private static final int CRASHES_OF_A_SUSPECT = 2;
-    private static final int CHUNKS_THAT_EXCUSE = 32; // A job that is the cause strikes again where it left off.
+    private static final int CHUNKS_THAT_CLEAR = 32; // A job that is the cause strikes again where it left off.
 
     private final Submit submit;
     private final long priority;
     private final Listener listener;
-    private final ByteArrayOutputStream progress = new ByteArrayOutputStream(0);
-    private boolean isRepeatable = true;
-    private int numCrashes;
-    private int numChunksSinceCrash;
+    private final List<Long> crashTimes = new ArrayList<>();
+    private ByteArrayOutputStream progress = new ByteArrayOutputStream(0); // Null if it is not to be repeated.
+    private int numChunksOnTrial;
+    private boolean isCleared;
 
     /** A lower priority goes first. */
     public Job(Submit submit, long priority, Listener listener) {
@@ -48,7 +54,7 @@ public final class Job {
     }
 
     public Submit submit() {
-        return progress.size() == 0 ? submit : submit.withProgress(progress.toByteArray());
+        return progress == null || progress.size() == 0 ? submit : submit.withProgress(progress.toByteArray());
     }
 
     long id() {
@@ -64,35 +70,46 @@ public final class Job {
     }
 
     int numCrashes() {
-        return numCrashes;
+        return crashTimes.size();
     }
 
-    /** If so it runs alone, so that it can harm no other, and a further crash shows whether it is the cause. */
+    List<Long> crashTimes() {
+        return crashTimes;
+    }
+
+    /** If so it is on trial: no job joins it until it has got far enough to be cleared. */
     boolean isSuspect() {
-        return numCrashes >= CRASHES_OF_A_SUSPECT;
+        return numCrashes() >= CRASHES_OF_A_SUSPECT;
     }
 
-    boolean isCulprit() {
-        return isSuspect() && numChunksSinceCrash < CHUNKS_THAT_EXCUSE;
+    boolean isCleared() {
+        return isCleared;
     }
 
-    void record(byte[] more) {
-        numChunksSinceCrash++;
-        isRepeatable &= progress.size() + more.length <= MAX_PROGRESS_BYTES;
-        if (isRepeatable) {
+    /** True if that has cleared it. */
+    boolean record(byte[] more) {
+        if (progress != null && listener.mayKeep(more.length)) {
             progress.writeBytes(more);
+        } else {
+            neverRepeat();
         }
+        boolean clears = isSuspect() && ++numChunksOnTrial == CHUNKS_THAT_CLEAR;
+        if (clears) {
+            isCleared = true;
+            crashTimes.clear();
+        }
+        return clears;
     }
 
     void neverRepeat() {
-        isRepeatable = false;
+        progress = null;
     }
 
     /** Counts the crash. True if another worker may take the job up. */
-    boolean survivesCrash() {
-        boolean survives = isRepeatable && !isCulprit();
-        numCrashes++;
-        numChunksSinceCrash = 0;
-        return survives;
+    boolean survivesCrash(long now) {
+        crashTimes.add(now);
+        numChunksOnTrial = 0;
+        isCleared = false;
+        return progress != null;
     }
 }

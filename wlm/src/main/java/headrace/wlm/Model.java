@@ -208,20 +208,21 @@ public final class Model {
         }
     }
 
+    /** A suspect needs a worker without ordinary jobs, so none of those starts while it waits for one to empty. */
     private void dispatch() {
         while (pool != null && !queue.isEmpty()) {
+            boolean hasSuspect = queue.values().stream().anyMatch(each -> each.job().isSuspect());
+            Optional<Worker> judge = workers().filter(each -> hasSuspect && each.canTrySuspect()).findFirst();
             Optional<Worker> worker = pool.leastBusy();
-            if (worker.isEmpty()) {
+            boolean isHeld = hasSuspect && workers().allMatch(Worker::hasOrdinaryJobs);
+            if (judge.isPresent()) {
+                judge.get().submit(take(1, Job::isSuspect));
+            } else if (worker.isEmpty() || isHeld || waitsToFill(worker.get().batchSize())
+                    || queue.values().stream().allMatch(each -> each.job().isSuspect())) {
                 return;
+            } else {
+                worker.get().submit(take(worker.get().batchSize(), job -> !job.isSuspect()));
             }
-            List<Job> jobs = worker.get().numJobs() == 0 ? take(1, Job::isSuspect) : List.of();
-            if (jobs.isEmpty() && !waitsToFill(worker.get().batchSize())) {
-                jobs = take(worker.get().batchSize(), job -> !job.isSuspect());
-            }
-            if (jobs.isEmpty()) {
-                return;
-            }
-            worker.get().submit(jobs);
         }
     }
 

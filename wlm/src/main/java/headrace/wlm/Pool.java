@@ -152,25 +152,24 @@ final class Pool implements Worker.Owner {
     }
 
     @Override
-    public void onJobEnd() {
+    public void onRoom() {
         onRoom.run();
     }
 
     @Override
-    public void onExit(Worker worker, LoadFailed failure, List<Job> survivors, int numCulpritsCrashes) {
+    public void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now) {
         groups.forEach(group -> group.workers.remove(worker));
         survivors.forEach(onSurvivor);
-        restarts.forgive(numCulpritsCrashes);
+        restarts.forgive(culpritsCrashes);
         if (failure == null || isStopped) {
             return;
         }
-        long now = host.clock().millis();
         if (!resized.future().isComplete() && (resized == started || !worker.hasLoaded())) {
             resized.fail(new LoadException(failure));
         } else if (worker.hasLoaded()
                 ? restarts.survivesCrash(now)
                 : restarts.survivesFailedLoad(now, count(Worker.State.READY) > 0)) {
-            LOG.warn("{}: {}. It will be replaced, and {} requests carry on.",
+            LOG.warn("{}: {}. It will be replaced. Requests to carry on: {}",
                     source.label(), failure.message(), survivors.size());
             totals.numRestarts++;
             onRoom.run();

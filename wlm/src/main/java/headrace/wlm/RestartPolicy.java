@@ -3,6 +3,7 @@ package headrace.wlm;
 import java.time.Duration;
 import java.util.ArrayDeque;
 import java.util.Deque;
+import java.util.List;
 
 /** Decides when a model's lost worker is replaced, and when the model has failed for good. */
 final class RestartPolicy {
@@ -35,10 +36,8 @@ final class RestartPolicy {
     }
 
     /** A request that is found to be the cause counts as one crash, however many it took to find it. */
-    void forgive(int numCrashes) {
-        for (int count = 0; count < numCrashes; count++) {
-            crashes.pollLast();
-        }
+    void forgive(List<Long> times) {
+        crashes.removeAll(times);
     }
 
     /** False if the model has failed. */

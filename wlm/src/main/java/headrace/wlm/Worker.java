@@ -31,13 +31,14 @@ public final class Worker {
         /** The worker gets no requests until it is opened. */
         void onLoaded(Worker worker, Ready ready);
 
-        void onJobEnd();
+        void onRoom();
 
         /** {@code failure} is null if the worker was asked to go. The {@code survivors} need another worker. */
-        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, int numCulpritsCrashes);
+        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now);
     }
 
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
+    private static final int STUCK_SECONDS = 60;
     private static final int FROZEN_SECONDS = 30;
 
     private final int id;
@@ -82,9 +83,9 @@ public final class Worker {
         return state;
     }
 
-    /** Ready, and not seemingly frozen. */
+    /** Ready, and not seemingly frozen or stuck. */
     public boolean answers() {
-        return state == State.READY && !hasNotBeatenFor(SILENT_MILLIS);
+        return state == State.READY && !hasNotBeatenFor(SILENT_MILLIS) && !(ready.beats() && isStuckFor(STUCK_SECONDS));
     }
 
     public int numJobs() {
@@ -107,6 +108,14 @@ public final class Worker {
         return answers()
                 && (ready.takesBatches() ? jobs.isEmpty() : jobs.size() < ready.capacity())
                 && jobs.values().stream().noneMatch(Job::isSuspect);
+    }
+
+    boolean canTrySuspect() {
+        return hasRoom() && !hasOrdinaryJobs();
+    }
+
+    boolean hasOrdinaryJobs() {
+        return jobs.values().stream().anyMatch(job -> !job.isCleared() && !job.isSuspect());
     }
 
     /** How many jobs it would like to be given at once. */
@@ -154,7 +163,7 @@ public final class Worker {
             kill();
         } else if (!hasLoaded() && isSilentFor(plan.loadSeconds())) {
             giveUp("did not load within option.model_loading_timeout, " + plan.loadSeconds());
-        } else if (!jobs.isEmpty() && client.isComplete() && isSilentFor(plan.predictSeconds())) {
+        } else if (isStuckFor(plan.predictSeconds())) {
             giveUp("made no progress within option.predict_timeout, " + plan.predictSeconds());
         } else if (hasNotBeatenFor(1000L * Math.min(FROZEN_SECONDS, plan.predictSeconds()))) {
             giveUp("has been frozen for " + Math.min(FROZEN_SECONDS, plan.predictSeconds()));
@@ -175,6 +184,10 @@ public final class Worker {
         return clock.millis() - lastProgress >= 1000L * seconds;
     }
 
+    private boolean isStuckFor(int seconds) {
+        return !jobs.isEmpty() && client.isComplete() && isSilentFor(seconds);
+    }
+
     private boolean hasNotBeatenFor(long millis) {
         return hasLoaded() && ready.beats() && client.isComplete() && clock.millis() - lastFrame >= millis;
     }
@@ -191,7 +204,7 @@ public final class Worker {
         } else if (frame instanceof End end) {
             totals.add(end);
             jobs.remove(end.requestId()).listener().onEnd();
-            owner.onJobEnd();
+            owner.onRoom();
         } else if (frame instanceof Heartbeat heartbeat) {
             totals.numPreemptions += heartbeat.numPreemptions() - load.numPreemptions();
             load = heartbeat;
@@ -207,7 +220,9 @@ public final class Worker {
     private void onChunk(Chunk chunk) {
         boolean waits = ready.capacity() == 1 || (ready.takesBatches() && jobs.size() == 1);
         Job job = jobs.get(chunk.requestId());
-        job.record(chunk.progress());
+        if (job.record(chunk.progress())) {
+            owner.onRoom();
+        }
         Future<Void> caughtUp = chunk.data().length == 0
                 ? Future.succeededFuture()
                 : job.listener().onChunk(chunk.data(), waits);
@@ -226,9 +241,10 @@ public final class Worker {
         state = State.UNLOADING;
         boolean isAsked = isRetired && lost.isEmpty();
         failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
-        int numCulpritsCrashes = lost.stream().filter(Job::isCulprit).mapToInt(Job::numCrashes).sum();
-        List<Job> survivors = lost.stream().filter(job -> ready.repeats() && job.survivesCrash()).toList();
-        owner.onExit(this, failure, survivors, numCulpritsCrashes);
+        boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect();
+        long now = clock.millis();
+        List<Job> survivors = lost.stream().filter(e -> !isGuilty && ready.repeats() && e.survivesCrash(now)).toList();
+        owner.onExit(this, failure, survivors, isGuilty ? lost.get(0).crashTimes() : List.of(), now);
         lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
     }
 }

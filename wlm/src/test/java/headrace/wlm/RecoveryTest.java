@@ -51,6 +51,33 @@ class RecoveryTest {
     }
 
     @Test
+    void aClearedJobRunsOnBesideTheNextSuspectAndThenBesideNewJobs() {
+        start(1);
+        List.of(1, 2).forEach(id -> fake.submit(model, id));
+        crash();
+        crash();
+        fake.submit(model, 3);
+        for (int id = 1; id <= 2; id++) {
+            assertThat(fake.last().sent).hasSize(id);
+            for (int number = 0; number < 32; number++) {
+                fake.last().chunk(id, number);
+            }
+        }
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 2", "Submit 3");
+    }
+
+    @Test
+    void aModelThatEveryJobCrashesFails() {
+        start(1);
+        List.of(1, 2, 3).forEach(id -> fake.submit(model, id));
+        for (int count = 0; count < 4; count++) {
+            crash();
+        }
+        fake.last().exit();
+        assertThat(model.state()).isEqualTo(Model.State.FAILED);
+    }
+
+    @Test
     void aCancelledJobIsNotTakenUp() {
         start(1);
         model.cancel(fake.submit(model, 1));
