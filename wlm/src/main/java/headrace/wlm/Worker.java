@@ -243,7 +243,7 @@ public final class Worker {
         failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
         boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect();
         long now = clock.millis();
-        List<Job> survivors = lost.stream().filter(e -> !isGuilty && ready.repeats() && e.survivesCrash(now)).toList();
+        List<Job> survivors = lost.stream().filter(e -> e.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
         owner.onExit(this, failure, survivors, isGuilty ? lost.get(0).crashTimes() : List.of(), now);
         lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
     }
