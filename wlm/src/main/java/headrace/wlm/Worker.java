@@ -242,9 +242,10 @@ public final class Worker {
         boolean isAsked = isRetired && lost.isEmpty();
         failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
         boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect();
+        List<Long> itsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
         long now = clock.millis();
         List<Job> survivors = lost.stream().filter(e -> e.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
-        owner.onExit(this, failure, survivors, isGuilty ? lost.get(0).crashTimes() : List.of(), now);
+        owner.onExit(this, failure, survivors, itsCrashes, now);
         lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
     }
 }
