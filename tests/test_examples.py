@@ -1,5 +1,6 @@
 """Each directory in examples/, beside the library whose answers it should give."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from harness import ROOT, TEXT, Server, assert_refused, at_once, model_dir, stri
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BRIDGE = "Translate to German: The old bridge is closed today."
-TOO_LONG = "WARN  classifier: Token indices sequence length is longer"  # From transformers.
+OF_TRANSFORMERS = "WARN  (classifier: Token indices sequence length is longer|flan-t5: The tied weights mapping)"
 TEXTS = ["A river runs to the sea.", "", "Ünïcödé 🦒", "A long text. " * 200]
 
 
@@ -25,7 +26,7 @@ def server(tmp_path_factory):
     examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name not in ("smollm2", "backends")]
     with Server([*examples, "-s", root]) as server:
         yield server.ready()
-        assert "WARN " not in server.log.replace(TOO_LONG, "")
+        assert "WARN " not in re.sub(OF_TRANSFORMERS, "", server.log)
         assert server.metric("worker_restarts_total") == 0
 
 

@@ -194,7 +194,7 @@ def test_a_model_gives_the_same_text_as_a_folder_and_in_every_kind_of_archive(se
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/a.txt").touch()
     empty = shutil.make_archive(tmp_path / "empty", "zip", tmp_path, "notes")
-    assert "looked for config.json, model.py" in register(server, empty, 500)["message"]
+    assert "looked for config.json, model.py" in register(server, empty, 404)["message"]
 
 
 def test_a_model_and_an_entry_point_come_over_http(server, tmp_path):

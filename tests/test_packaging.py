@@ -12,6 +12,8 @@ import pytest
 
 from harness import ROOT, TEXT, Server
 
+pytestmark = pytest.mark.slow_install
+
 
 def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout

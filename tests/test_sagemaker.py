@@ -28,12 +28,12 @@ def container(store, **variables):
 def test_the_images_configuration_meets_the_contract(monkeypatch):
     monkeypatch.setenv("MODEL_SERVER_HOME", str(ROOT / "docker"))
     monkeypatch.setenv("HF_MODEL_ID", "/opt/ml/model")
-    launch = plan_launch([], [], None, None, None)
+    launch = plan_launch([], [], {}, None, None, None)
     assert (launch.inference.host, launch.inference.port, launch.store) == ("0.0.0.0", 8080, "/opt/ml/model")
     assert (launch.models, launch.allows_remote_management) == ([], False)
     monkeypatch.setenv("SAGEMAKER_MULTI_MODEL", "true")
     monkeypatch.setenv("SAGEMAKER_BIND_TO_PORT", "9001")
-    launch = plan_launch([], [], None, None, None)
+    launch = plan_launch([], [], {}, None, None, None)
     assert (launch.inference.port, launch.store, launch.allows_remote_management) == (9001, None, True)
 
 

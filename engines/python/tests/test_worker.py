@@ -71,7 +71,9 @@ def load_frame(tiny_llama):
 @pytest.fixture(scope="module")
 def frontend(load_frame):
     with a_worker(load_frame) as frontend:
-        assert frontend.receive() == Ready(capacity=32, max_model_len=256, takes_batches=False)
+        assert frontend.receive() == Ready(
+            capacity=32, max_model_len=256, takes_batches=False, repeats=True, beats=True
+        )
         yield frontend
 
 
@@ -81,8 +83,9 @@ def submit(request_id, **body):
 
 def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
     frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
-    head, *chunks, end = frontend.answer()
+    first, head, *chunks, end = frontend.answer()
     assert (head.status, [type(each) for each in chunks], end) == (200, [Chunk] * 3, End(1, 4, 0, 3))
+    assert [(bool(each.data), bool(each.progress)) for each in [first, *chunks]] == [(False, True)] + [(True, True)] * 3
     assert json.loads(head.abort.removeprefix(b"data: "))["error"]["type"] == "server_error"
 
 

@@ -59,7 +59,7 @@ def read_json(body: bytes) -> Any:
     if body.count(b"[") + body.count(b"{") > MAX_NESTING:
         steps = _NO_BRACKET.sub(b"", body).translate(_STEPS)
         if any(depth > MAX_NESTING for depth in accumulate(array("b", steps))):
-            raise InvalidRequestError(f"The body is nested more than {MAX_NESTING} deep.")
+            raise InvalidRequestError(f"The JSON is nested more than {MAX_NESTING} deep.")
     try:
         # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
         value = json.loads(body)
