@@ -159,4 +159,8 @@ def test_in_a_batch_of_classifications_one_that_the_model_rejects_fails_alone(se
         (one, two), map(pipeline("text-classification", CLASSIFIER), inputs[:2]), strict=True
     ):
         assert response.json() == [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in expected]
-    assert (bad.status_code, server.log.count(TOO_LONG), "[transformers]" in server.log) == (424, 1, False)
+    assert (
+        bad.status_code,
+        server.log.count("WARN  classifier: Token indices sequence length is longer"),
+        "[transformers]" in server.log,
+    ) == (424, 1, False)
