@@ -24,7 +24,7 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 class Server:
     def __init__(self, arguments, command=(HEADRACE, "serve"), port=0, variables=None, **popen):
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         arguments = [*command, *arguments, *([] if port is None else ["--port", port])]
         popen.setdefault("env", os.environ | {name: str(value) for name, value in (variables or {}).items()})
         self.process = subprocess.Popen(list(map(str, arguments)), stdout=self._log, stderr=self._log, **popen)
@@ -40,8 +40,9 @@ class Server:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        """Without seeking: the server shares the file's position, and would write over its own lines."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def wait_for_log(self, pattern):
         wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
