@@ -67,9 +67,8 @@ def _fetch(
     values |= {"engine": "onnxruntime"} if extension is Extension.ONNX else {}
     settings = Settings(Setting(f"option.{key}", value, "command line") for key, value in values.items())
     if ((place := Path(model).expanduser()) / "serving.properties").is_file():
-        settings = open_model(model, [each for each in settings.entries.values() if each.key != "option.model_id"], [])[
-            1
-        ]
+        flags = [each for each in settings.entries.values() if each.key != "option.model_id"]
+        _, settings = open_model(model, flags, [])
         model = settings["option.model_id"] or "."
         place /= Path(model).expanduser()
     if not place.exists():

@@ -62,8 +62,7 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> Counter[torch.d
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     paged_step = PagedStep(batch, cache)
     step = paged_step.on(torch.device(input_device(model)))
-    wanted = (
-        step.wanted_rows.cpu() if len(getattr(model, "hf_device_map", ())) > 1 else step.wanted_rows
-    )  # For any head.
+    is_spread = len(getattr(model, "hf_device_map", ())) > 1  # Then the head may lie on another device.
+    wanted = step.wanted_rows.cpu() if is_spread else step.wanted_rows
     inputs = {"input_ids": step.token_ids[None], "position_ids": step.positions[None]}
     return model(**inputs, logits_to_keep=wanted, use_cache=False, paged_step=paged_step).logits[0]

@@ -5,13 +5,12 @@ A site is one of a model's products. A segment is consecutive rows, of one row t
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.contracts.runner import Chunk
+from headrace.contracts.runner import Chunk, adapter_spans
 from headrace.kernels.bfloat16 import to_bfloat16
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import BF16_DOT, FP32, GROUP, Format, put_inputs, sizes
@@ -59,14 +58,13 @@ class Segments:
 
     def fill(self, batch: Sequence[Chunk]) -> None:
         entries: list[int] = []
-        row, tile_rows = 0, self._form.tile_rows
-        for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
-            end = row + sum(len(chunk.token_ids) for chunk in chunks)
-            while adapter and row < end:
-                length = min(end - row, tile_rows - row % tile_rows)
-                entries += [row, length, adapter.packed.table.ctypes.data]
+        tile_rows = self._form.tile_rows
+        for packed, rows in adapter_spans(batch):
+            row = rows.start
+            while row < rows.stop:
+                length = min(rows.stop - row, tile_rows - row % tile_rows)
+                entries += [row, length, packed.table.ctypes.data]
                 row += length
-            row = end
         self.count = len(entries) // 3
         self._table[: 1 + len(entries)] = [self.count, *entries]
 

@@ -211,13 +211,16 @@ public final class Model {
     /** A suspect needs a worker without ordinary jobs, so none of those starts while it waits for one to empty. */
     private void dispatch() {
         while (pool != null && !queue.isEmpty()) {
+            Optional<Worker> worker = pool.leastBusy();
+            if (worker.isEmpty()) {
+                return;
+            }
             boolean hasSuspect = queue.values().stream().anyMatch(each -> each.job().isSuspect());
             Optional<Worker> judge = workers().filter(each -> hasSuspect && each.canTrySuspect()).findFirst();
-            Optional<Worker> worker = pool.leastBusy();
             boolean isHeld = hasSuspect && workers().allMatch(Worker::hasOrdinaryJobs);
             if (judge.isPresent()) {
                 judge.get().submit(take(1, Job::isSuspect));
-            } else if (worker.isEmpty() || isHeld || waitsToFill(worker.get().batchSize())
+            } else if (isHeld || waitsToFill(worker.get().batchSize())
                     || queue.values().stream().allMatch(each -> each.job().isSuspect())) {
                 return;
             } else {
