@@ -53,7 +53,7 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     }
     options |= {} if model.device.type == "cuda" else {"dtype": "fp16"}  # The interpreter cannot multiply bfloat16.
     settings = Settings(Setting(f"option.{key}", str(value), "benchmark") for key, value in options.items())
-    plan = LoadPlan("random weights", "native", False, Share(1, 1 << 30, 0.5, device))
+    plan = LoadPlan("random weights", "native", None, Share(1, 1 << 30, 0.5, device))
     runner = build(model.config, cast(Any, _ModelsOwn(model)), cast(Any, None), plan, settings)
     (actual,) = runner.run([Chunk(prompt, 0, range(-(-len(prompt) // runner.capabilities.block_size)), 1)])
     if not (agreement := torch.cosine_similarity(actual[0].float(), expected, 0)) > _MIN_AGREEMENT:

@@ -18,7 +18,7 @@ def settings_of(**options):
 
 def load(folder, device, backend="native", num_ranks=1, **options):
     share = Share(1, 1 << 30, 0.5, str(device), num_ranks=num_ranks)
-    plan = LoadPlan(str(folder), backend, options.get("quantize") == "int8", share)
+    plan = LoadPlan(str(folder), backend, options.get("quantize"), share)
     defaults = {"dtype": "fp32", "max_rolling_batch_size": 9, "enforce_eager": device.type == "cpu"}
     return load_runner(plan, settings_of(**defaults | options))
 

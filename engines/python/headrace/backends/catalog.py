@@ -11,7 +11,7 @@ class Backend:
     module: str  # It has `load(plan, settings)`.
     library: str | None = None
     install: str = ""
-    quantizes: bool = False
+    quantizes: tuple[str, ...] = ()
     shards: bool = False
     adapts: bool = False
     needs_pytorch: bool = True
@@ -36,7 +36,9 @@ def stretches_positions(settings: Settings) -> bool:
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend("native.loader", quantizes=True, adapts=True, needs_pytorch=False, stretches_positions=True),
+    "native": Backend(
+        "native.loader", quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, stretches_positions=True
+    ),
     "transformers": Backend(
         "transformers.loader", shards=True, adapts=True, runs_encoders=True, stretches_positions=True
     ),
@@ -52,7 +54,7 @@ BACKENDS = {
     ),
     "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
     "onnxruntime": Backend(
-        "onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=True, needs_pytorch=False
+        "onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=("int8",), needs_pytorch=False
     ),
     "xla": Backend("xla", "torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
     "transformers-neuronx": Backend(

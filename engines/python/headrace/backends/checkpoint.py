@@ -1,6 +1,7 @@
 """Maps a model's safetensors files, one tensor at a time."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from headrace.contracts.caches import stamp
 from headrace.contracts.errors import ConfigError
 from headrace.kernels.bfloat16 import BFLOAT16
 
 _DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
 
 
+def text_name(name: str) -> str:
+    """What a tensor of a model that also sees would be called in one that only reads."""
+    return name.replace("language_model.", "")
+
+
 class Checkpoint:
     """The library checks the files, but hands out bfloat16 only through imports that add seconds to the start."""
 
-    def __init__(self, directory: Path, stem: str = "model") -> None:
+    def __init__(self, directory: Path, stem: str = "model", rename: Callable[[str], str] = str) -> None:
         self._directory = directory
         index = directory / f"{stem}.safetensors.index.json"
         shards = (
@@ -28,7 +35,7 @@ class Checkpoint:
             try:
                 with safe_open(file, framework="numpy"), file.open("rb") as stream:
                     header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                    self._tensors |= {name: (file, stream.tell(), entry) for name, entry in header.items()}
+                    self._tensors |= {rename(name): (file, stream.tell(), entry) for name, entry in header.items()}
             except SafetensorError as error:
                 raise ConfigError(f"{file}: the file is damaged or incomplete: {error}") from error
 
@@ -40,10 +47,20 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """The kernels trust their sizes, so a tensor must have the shape that the configuration implies."""
+        return self._map(name, shape, _DTYPES, "floats")
+
+    def read_integers(self, name: str, *shape: int) -> NDArray[np.int32]:
+        return self._map(name, shape, {"I32": np.dtype(np.int32)}, "I32")
+
+    def stamps(self) -> list[object]:
+        """They change whenever the tensors do."""
+        return [stamp(file.resolve()) for file in sorted({file for file, _, _ in self._tensors.values()})]
+
+    def _map(self, name: str, shape: tuple[int, ...], dtypes: dict[str, np.dtype[Any]], kind: str) -> NDArray[Any]:
         if name not in self._tensors:
             raise ConfigError(f"{self._directory}: the weights lack {name}")
         file, data_start, entry = self._tensors[name]
-        if entry["shape"] != list(shape) or entry["dtype"] not in _DTYPES:
+        if entry["shape"] != list(shape) or entry["dtype"] not in dtypes:
             found = f"{entry['dtype']} {entry['shape']}"
-            raise ConfigError(f"{file}: {name} is {found}, but config.json implies floats {list(shape)}")
-        return np.asarray(np.memmap(file, _DTYPES[entry["dtype"]], "r", data_start + entry["data_offsets"][0], shape))
+            raise ConfigError(f"{file}: {name} is {found}, but config.json implies {kind} {list(shape)}")
+        return np.asarray(np.memmap(file, dtypes[entry["dtype"]], "r", data_start + entry["data_offsets"][0], shape))

@@ -28,7 +28,7 @@ def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
         raise settings.error("option.rope_factor", f"the {name} backend cannot stretch positions")
     log.info("Backend %s", name)
-    return LoadPlan(str(weights), name, _quantizes(name, settings), share)
+    return LoadPlan(str(weights), name, _quantize(name, settings), share)
 
 
 def name_backend(weights: Path, settings: Settings) -> str:
@@ -68,15 +68,15 @@ def _obstacle(name: str, weights: Path) -> str | None:
     return None
 
 
-def _quantizes(name: str, settings: Settings) -> bool:
-    can = BACKENDS[name].quantizes
-    if settings["option.quantize"] == "int8":
-        if not can:
-            problem = f"only the native and onnxruntime backends quantise, and this model runs on {name}"
-            raise settings.error("option.quantize", problem)
-        return True
-    if settings["option.quantize"] == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
+def _quantize(name: str, settings: Settings) -> str | None:
+    can, asked = BACKENDS[name].quantizes, settings["option.quantize"]
+    if asked in ("int8", "int4"):
+        if asked not in can:
+            able = " and ".join(each for each, backend in BACKENDS.items() if asked in backend.quantizes)
+            raise settings.error("option.quantize", f"only {able} can do that, and this model runs on {name}")
+        return str(asked)
+    if asked == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
         nearest = "are quantised to int8" if can else "stay as stored"
         log.info("The settings ask for another server's quantisation. Here the weights %s", nearest)
-        return can
-    return False
+        return "int8" if can else None
+    return None

@@ -38,6 +38,11 @@ def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path
     return folder
 
 
+def source_digest(package: Path) -> str:
+    """For the key of what that code makes."""
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(package.rglob("*.py")))).hexdigest()
+
+
 def stamp(file: Path) -> tuple[str, int, int]:
     status = file.stat()
     return str(file), status.st_size, status.st_ctime_ns

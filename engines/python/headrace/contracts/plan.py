@@ -67,5 +67,5 @@ class LoadPlan:
 
     weights: str  # A folder, or a GGUF file.
     backend: str
-    quantizes: bool
+    quantize: str | None  # "int8" or "int4", for the weights that are stored as floats.
     share: Share

@@ -53,6 +53,7 @@ class Capabilities:
     mixes_prompts_with_decoding: bool = True
     scores_prompts: bool = True
     decoder_prompt: tuple[int, ...] = ()  # If the model has an encoder, that reads the prompt, and answers start so.
+    max_draft_tokens: int = 0  # For a Runner that may be given tokens which are later taken back.
     logits_device: str | None = None  # If set, the logits are PyTorch's tensors there, and stay there.
 
 

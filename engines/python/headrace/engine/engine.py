@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
 from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PromptRead, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
-from headrace.contracts.runner import Runner
+from headrace.contracts.runner import Chunk, Runner
 from headrace.engine.rules import Ask, Sampler
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
@@ -69,15 +70,32 @@ class Engine:
             return []
         # One adapter's rows share its weights if they are together. Chunks that share blocks keep their order.
         plan.sort(key=lambda each: each[0].adapter.key if each[0].adapter else b"")
-        asks = (_ask(each, end) for each, chunk in plan for end in range(chunk.end - chunk.num_logits, chunk.end))
+        rows = iter([row for sequence, chunk in plan for row in _rows(sequence, chunk)])
         events: list[Event] = []
         for logits in self._runner.run([chunk for _, chunk in plan]):
-            part = list(islice(asks, len(logits)))
-            for ask, outcome in zip(part, self.sampler.pick(logits, part), strict=True):
-                if ask.sequence.request.id in self._live:
-                    events += self._record(ask, outcome)
+            first = 0
+            for are_drafts, run in groupby(islice(rows, len(logits)), key=lambda each: isinstance(each, _Draft)):
+                part: list[Any] = list(run)
+                own, first = logits[first : first + len(part)], first + len(part)
+                events += self._verify(own, part) if are_drafts else self._pick(own, part)
         self._num_steps += 1
         return events
+
+    def _pick(self, logits: Any, asks: list[Ask]) -> Iterator[Event]:
+        for ask, outcome in zip(asks, self.sampler.pick(logits, asks), strict=True):
+            if ask.sequence.request.id in self._live:
+                yield from self._record(ask, outcome)
+
+    def _verify(self, logits: Any, drafts: list["_Draft"]) -> Iterator[Event]:
+        """A draft's row counts only if the draft is what was picked anyway, so guessing changes no answer."""
+        for row, (sequence, position, token_id, is_first) in enumerate(drafts):
+            is_live = sequence.choice in self._live.get(sequence.request.id, ())
+            is_hit = is_live and sequence.num_computed_tokens == position and sequence.token_ids[position] == token_id
+            if is_first:
+                sequence.drafter.learn(is_hit)
+            if is_hit:
+                self._scheduler.confirm(sequence)
+                yield from self._pick(logits[row : row + 1], [Ask(sequence, None)])
 
     def _record(self, ask: Ask, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
         sequence, request, finish = ask.sequence, ask.sequence.request, None
@@ -99,8 +117,21 @@ class Engine:
             sequence.prompt_scores.append(outcome)
 
 
-def _ask(sequence: Sequence, position: int) -> Ask:
-    return Ask(sequence, sequence.token_ids[position + 1] if position + 1 < len(sequence.token_ids) else None)
+class _Draft(NamedTuple):
+    sequence: Sequence
+    position: int
+    token_id: int
+    is_first: bool
+
+
+def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[Ask | _Draft]:
+    """What each row of the chunk's logits is for."""
+    known = sequence.token_ids
+    for position in range(chunk.end - chunk.num_logits, chunk.end):
+        if position < len(known):
+            yield Ask(sequence, known[position + 1] if position + 1 < len(known) else None)
+        else:
+            yield _Draft(sequence, position, chunk.token_ids[position - chunk.start], position == len(known))
 
 
 def _sampler_for(runner: Runner) -> Sampler:

@@ -28,9 +28,9 @@ class KvLedger:
         sequence.num_computed_tokens = len(found) * self._block_size
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
         """Adds blocks for the tokens that a sequence has gained. If too few are free, changes nothing."""
-        num_missing = self._num_blocks_for(sequence) - len(sequence.block_ids)
+        num_missing = self._num_blocks_for(sequence, num_draft_tokens) - len(sequence.block_ids)
         if num_missing > self.pool.num_free_blocks:
             return False
         sequence.block_ids += [self.pool.take() for _ in range(num_missing)]
@@ -48,8 +48,8 @@ class KvLedger:
             self.pool.release(block_id)
         sequence.block_ids, sequence.block_keys, sequence.num_computed_tokens = [], [], 0
 
-    def _num_blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._block_size)
+    def _num_blocks_for(self, sequence: Sequence, num_draft_tokens: int = 0) -> int:
+        return -(-(len(sequence.token_ids) + num_draft_tokens) // self._block_size)
 
     def _longest_match(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
         keys: list[bytes] = []

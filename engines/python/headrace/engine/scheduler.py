@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import inf
 
 from headrace.contracts.runner import Capabilities, Chunk
@@ -10,6 +10,8 @@ from headrace.engine.kv_ledger import KvLedger
 from headrace.engine.sequence import Sequence
 
 Plan = list[tuple[Sequence, Chunk]]
+
+_FREE_ROWS = 8
 
 
 class Scheduler:
@@ -33,14 +35,31 @@ class Scheduler:
         self.ledger.release(sequence)
 
     def plan(self) -> Plan:
-        """The chunks to run next. They count as computed from now on, so the caller must run them."""
+        """The chunks to run next. They count as computed from now on, except for drafts, so the caller must run them."""
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if self._capabilities.mixes_prompts_with_decoding:
             prompts = self._plan_prompts(self._capabilities.max_step_tokens - len(decoding))
         elif prompts := self._plan_prompts(self._capabilities.max_step_tokens):
             return prompts
-        return prompts + [self._advance(sequence, 1) for sequence in decoding]
+        limit = 0 if prompts else self._draft_limit(len(decoding))
+        return prompts + [self._advance(sequence, 1, self._draft(sequence, limit)) for sequence in decoding]
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Its newest token is the draft that has just run, so that one is computed."""
+        sequence.num_computed_tokens += 1
+        self.ledger.publish(sequence)
+
+    def _draft_limit(self, num_sequences: int) -> int:
+        """Rows are nearly free only while a step waits for memory, so all sequences share one stream's allowance."""
+        most = self._capabilities.max_draft_tokens
+        num_rows = min(max(most + 1, _FREE_ROWS), self._capabilities.max_step_tokens)
+        return min(most, num_rows // max(1, num_sequences) - 1)
+
+    def _draft(self, sequence: Sequence, limit: int) -> list[int]:
+        limit = min(limit, sequence.max_tokens - sequence.num_output_tokens - 1)
+        draft = sequence.drafter.propose(sequence.token_ids, limit) if limit > 0 else []
+        return draft if draft and self.ledger.grow(sequence, len(draft)) else []
 
     def _make_room(self) -> None:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
@@ -107,12 +126,12 @@ class Scheduler:
         insort(self.running, sequence, key=_priority)
         return sequence
 
-    def _advance(self, sequence: Sequence, length: int) -> tuple[Sequence, Chunk]:
+    def _advance(self, sequence: Sequence, length: int, draft: Collection[int] = ()) -> tuple[Sequence, Chunk]:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
-        num_logits = max(0, end - max(start, sequence.first_logit_position))
+        num_logits = max(0, end - max(start, sequence.first_logit_position)) + len(draft)
         sequence.num_computed_tokens = end
         self.ledger.publish(sequence)  # Now, so that the other samples of a prompt share it within this very step.
-        token_ids = sequence.token_ids[start:end]
+        token_ids = [*sequence.token_ids[start:end], *draft]
         return sequence, Chunk(token_ids, start, sequence.block_ids, num_logits, sequence.source, sequence.adapter)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from headrace.contracts.events import Finish, ScoredToken
 from headrace.contracts.request import Grammar, Request
+from headrace.engine.drafts import Drafter
 
 
 class Sequence:
@@ -26,6 +27,7 @@ class Sequence:
         self.is_prompt_read = False
         self.num_computed_tokens = 0
         self.num_cached_tokens = 0
+        self.drafter = Drafter()
         self.block_ids: list[int] = []
         self.block_keys: list[bytes] = []  # Of the full blocks that the prefix cache knows.
 

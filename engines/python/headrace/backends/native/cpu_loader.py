@@ -1,6 +1,10 @@
 """Builds the native backend's runner for the CPU."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,16 +12,20 @@ import numpy as np
 from headrace.backends import sizing
 from headrace.backends.checkpoint import Checkpoint
 from headrace.backends.native.architecture import describe
-from headrace.backends.native.cpu_model import CpuModel
+from headrace.backends.native.cpu_model import CpuModel, pack_parts
+from headrace.backends.native.cpu_operations import Operations
 from headrace.backends.native.cpu_runner import CpuRunner
-from headrace.backends.native.rope import rotary_frequencies
+from headrace.backends.native.rope import rotations_of
+from headrace.backends.native.store import mapped
 from headrace.backends.native.weights import Weights
+from headrace.contracts.caches import source_digest
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.bfloat16 import BFLOAT16
 from headrace.kernels.cpu import formats
 from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.jit import kernels_key
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.program import Threads
 
@@ -25,21 +33,28 @@ log = logging.getLogger(__name__)
 
 
 def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings) -> CpuRunner:
-    max_model_len = sizing.context_length(config, settings)
-    architecture = describe(config)
-    weights = Weights(checkpoint, architecture)
-    form = formats.INT8 if plan.quantizes else _weight_format(weights.layer(0).query.weight.dtype, settings)
-    log.info("Packing the weights as %s for the %s kernels, which compile at first use", form.name, ISA.name)
-    model = CpuModel(architecture, weights, form, plan.share.num_threads)
+    text, share = config.get_text_config(), plan.share
+    shape, max_model_len = describe(text), sizing.context_length(text, settings)
+    weights = Weights(checkpoint, shape, getattr(config, "quantization_config", None))
+    form = formats.FORMATS[plan.quantize] if plan.quantize else _weight_format(weights.dtype, settings)
+
+    def pack() -> Iterator[Any]:
+        log.info("Packing the weights for the %s kernels, which compile at first use", ISA.name)
+        return pack_parts(shape, weights, form, share.num_threads)
+
+    made_by = kernels_key(), source_digest(Path(__file__).parent)
+    key = checkpoint.stamps(), replace(shape, ropes=()), weights.quantization, form, made_by
+    model = CpuModel.of(shape, mapped(key, pack))
+    names = Counter(each.form.name for layer in model.layers for each in layer.products)
+    log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
-    token_bytes = 2 * len(model.layers) * model.heads.num_kv * model.heads.padded_size * cache_format.weight_bytes
-    capabilities = sizing.paged_capabilities(
-        plan.share, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes
-    )
-    rotation = rotary_frequencies(config, architecture.head_size, capabilities.max_model_len)
-    return CpuRunner(
-        model, tokenizer, capabilities, cache_format, rotation, Threads(plan.share.num_threads, plan.share.cores)
-    )
+    head_bytes = model.heads.padded_size * cache_format.square_bytes // formats.SQUARE
+    token_bytes = 2 * len(model.layers) * shape.num_kv_heads * head_bytes
+    capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes)
+    capabilities = replace(capabilities, max_draft_tokens=settings["option.speculate"])
+    rotations = rotations_of(shape, text, capabilities.max_model_len)
+    operations = Operations(model, capabilities, cache_format, rotations, share.num_threads)
+    return CpuRunner(model, tokenizer, capabilities, operations, Threads(share.num_threads, share.cores))
 
 
 def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:

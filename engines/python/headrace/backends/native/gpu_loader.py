@@ -15,7 +15,8 @@ from headrace.backends.gpu_memory import gpu_capabilities
 from headrace.backends.native.architecture import describe
 from headrace.backends.native.gpu_model import GpuModel
 from headrace.backends.native.gpu_runner import GpuRunner
-from headrace.backends.native.rope import rotary_frequencies
+from headrace.backends.native.gpu_weights import Placer
+from headrace.backends.native.rope import rotations_of
 from headrace.backends.native.shard import shard_of
 from headrace.backends.native.weights import Weights
 from headrace.contracts.plan import LoadPlan
@@ -30,24 +31,26 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings) -> GpuRunner:
-    shape, share, max_model_len = describe(config), plan.share, sizing.context_length(config, settings)
+    text, share = config.get_text_config(), plan.share
+    shape, max_model_len = describe(text), sizing.context_length(text, settings)
     if share.num_ranks > shape.num_query_heads:
         raise settings.error("option.tensor_parallel_degree", f"the model has only {shape.num_query_heads} heads")
     rank = torch.distributed.get_rank() if share.num_ranks > 1 else 0
-    weights = Weights(checkpoint, shape, shard_of(shape, rank, share.num_ranks))
+    weights = Weights(
+        checkpoint, shape, getattr(config, "quantization_config", None), shard_of(shape, rank, share.num_ranks)
+    )
     device = torch.device(share.device.replace("auto", "cuda:0"))
-    dtype = _dtype(weights.layer(0).query.weight.dtype, device, settings)
-    log.info("Placing the weights on %s as %s", device, "int8" if plan.quantizes else dtype)
-    model = GpuModel(shape, weights, device, dtype, plan.quantizes)
+    dtype = _dtype(weights.dtype, device, settings)
+    log.info("Placing the weights on %s as %s", device, plan.quantize or dtype)
+    model = GpuModel(shape, weights, Placer(device, dtype, plan.quantize))
 
     def trial(batch: Sequence[Chunk], num_blocks: int) -> None:
         passing = replace(sizing.slot_capabilities(settings, max_model_len), num_blocks=num_blocks)
-        rotation = rotary_frequencies(config, shape.head_size, max_model_len)
-        deque(GpuRunner(model, tokenizer, passing, rotation).run(batch), maxlen=0)
+        deque(GpuRunner(model, tokenizer, passing, rotations_of(shape, text, max_model_len)).run(batch), maxlen=0)
 
     sized = gpu_capabilities(trial, share, settings, max_model_len, shape.vocab_size, {device: model.token_bytes})
-    rotation = rotary_frequencies(config, shape.head_size, sized.max_model_len)
-    runner = GpuRunner(model, tokenizer, replace(sized, logits_device=str(device)), rotation)
+    rotations = rotations_of(shape, text, sized.max_model_len)
+    runner = GpuRunner(model, tokenizer, replace(sized, logits_device=str(device)), rotations)
     if not settings["option.enforce_eager"]:
         runner.use_graphs()
     return runner

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.backends.gpu_memory import least_of_ranks
 from headrace.backends.native.gpu_model import GpuModel, PackedAdapter
 from headrace.backends.native.graphs import Graphs
+from headrace.backends.native.rope import Rotations
 from headrace.contracts.adapter import Factors
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans
 from headrace.contracts.tokenizer import Tokenizer
@@ -28,7 +27,7 @@ class GpuRunner:
         model: GpuModel,
         tokenizer: Tokenizer,
         capabilities: Capabilities,
-        rotation: tuple[NDArray[np.float32], float],
+        rotations: Rotations,
     ) -> None:
         self.tokenizer = tokenizer
         self.capabilities = capabilities
@@ -36,7 +35,7 @@ class GpuRunner:
         self.graphs: Graphs | None = None
         self._model = model
         self._cache = model.new_cache(capabilities.num_blocks)
-        self._rotation = torch.from_numpy(rotation[0]).to(model.device), rotation[1]
+        self._rotations = rotations._replace(tables=[(model.placer.tensor(e), scale) for e, scale in rotations.tables])
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
         return self._model.pack_adapter(factors)
@@ -46,7 +45,7 @@ class GpuRunner:
             yield self.graphs.replay(batch)
             return
         step = Step(batch, self._model.device)
-        states = self._model.forward(step, self._cache, self._rotation, adapter_spans(batch))[step.wanted_rows]
+        states = self._model.forward(step, self._cache, self._rotations, adapter_spans(batch))[step.wanted_rows]
         if len(states):
             yield from map(
                 self._model.logits, torch.split(states, max(MAX_LOGIT_ROWS, self.capabilities.max_sequences))
@@ -58,7 +57,7 @@ class GpuRunner:
             return
         sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
         # Not a method: with a cycle the GPU's memory would stay taken until Python next collects.
-        graphs = Graphs(partial(_decode, self._model, self._cache, self._rotation), *sizes, self._model.device)
+        graphs = Graphs(partial(_decode, self._model, self._cache, self._rotations), *sizes, self._model.device)
         try:
             is_captured = graphs.capture()
         except Exception as error:
@@ -83,5 +82,5 @@ class GpuRunner:
         return bool(least_of_ranks([holds], self._model.shard.num_ranks, self._model.device)[0])
 
 
-def _decode(model: GpuModel, cache: Tensor, rotation: tuple[Tensor, float], step: Step) -> Tensor:
-    return model.logits(model.forward(step, cache, rotation))
+def _decode(model: GpuModel, cache: Tensor, rotations: Rotations, step: Step) -> Tensor:
+    return model.logits(model.forward(step, cache, rotations))

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from headrace.backends.checkpoint import Checkpoint
+from headrace.backends.checkpoint import Checkpoint, text_name
 from headrace.backends.configuration import load_config
 from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.plan import LoadPlan
@@ -13,8 +13,8 @@ from headrace.kernels.gpu import uses_triton
 
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
-    config = load_config(plan.weights, settings)
+    config = load_config(plan.weights, settings.with_value("option.trust_remote_code", "false"))
     tokenizer = load_tokenizer(plan.weights, config, settings)
     path = import_module(f"{__package__}.{'gpu' if uses_triton(plan.share.device) else 'cpu'}_loader")
-    runner: Runner = path.build(config, Checkpoint(Path(plan.weights)), tokenizer, plan, settings)
+    runner: Runner = path.build(config, Checkpoint(Path(plan.weights), rename=text_name), tokenizer, plan, settings)
     return runner

@@ -1,19 +1,32 @@
 """The rotary frequencies under each scaling. Those in `transformers` would cost an import of PyTorch."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.native.architecture import Architecture
 
-def rotary_frequencies(config: Any, head_size: int, max_model_len: int) -> tuple[NDArray[np.float32], float]:
-    """Radians a position for each pair of dimensions, and a scale for the cosines and sines.
 
-    The scalings that depend on a sequence's length are fixed at `max_model_len`, so that cached keys stay valid.
-    """
-    rope = config.rope_parameters
-    stated = config.max_position_embeddings
+class Rotations(NamedTuple):
+    tables: list[tuple[Any, float]]  # Radians a position for each pair of dimensions; a scale for cosines and sines.
+    by_layer: list[int]
+
+
+def rotations_of(shape: Architecture, config: Any, max_model_len: int) -> Rotations:
+    """The scalings that depend on a sequence's length are fixed at `max_model_len`, so that cached keys stay valid."""
+    ropes = [each for number, each in enumerate(shape.ropes) if each not in shape.ropes[:number]]
+    tables = [_table(each, config.max_position_embeddings, shape.head_size, max_model_len) for each in ropes]
+    return Rotations(tables, [ropes.index(each) for each in shape.ropes])
+
+
+def _table(
+    rope: Mapping[str, Any] | None, stated: int, head_size: int, max_model_len: int
+) -> tuple[NDArray[np.float32], float]:
+    if rope is None:
+        return np.zeros(head_size // 2, np.float32), 1.0
     trained = rope.get("original_max_position_embeddings") or stated
     factor = rope.get("factor") or stated / trained
     exponents = np.arange(0, head_size, 2) / head_size
@@ -39,7 +52,7 @@ def rotary_frequencies(config: Any, head_size: int, max_model_len: int) -> tuple
     return frequencies.astype(np.float32), scale
 
 
-def _yarn_ramp(rope: dict[str, Any], head_size: int, trained: int) -> list[float]:
+def _yarn_ramp(rope: Mapping[str, Any], head_size: int, trained: int) -> list[float]:
     """The pairs that turn `beta_fast` and `beta_slow` times over the trained length."""
     first, last = (
         head_size / 2 * math.log(trained / (2 * math.pi * turns), rope["rope_theta"])
@@ -51,7 +64,7 @@ def _yarn_ramp(rope: dict[str, Any], head_size: int, trained: int) -> list[float
     return [first, max(min(last, head_size - 1), first + 1e-3)]
 
 
-def _yarn_scale(rope: dict[str, Any], factor: float) -> float:
+def _yarn_scale(rope: Mapping[str, Any], factor: float) -> float:
     growth = 0.1 * math.log(max(1, factor))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))

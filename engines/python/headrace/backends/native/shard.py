@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from headrace.backends.native.architecture import Architecture
 
-_ROUND = 16  # A GPU multiplies other sizes slowly.
+_ROUND = 32  # A GPU multiplies other sizes slowly, and int4 weights come in such runs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +16,7 @@ class Shard:
     queries: slice
     keys: slice  # And values.
     inner: slice
+    expert: slice  # As `inner`, of each expert.
     vocabulary: slice
 
 
@@ -30,7 +31,8 @@ def shard_of(shape: Architecture, rank: int = 0, num_ranks: int = 1) -> Shard:
         peers = [each for each in range(num_ranks) if each * num_kv // num_ranks == head]
         own = _part(group, peers.index(rank), len(peers))
         keys, queries = slice(head, head + 1), slice(head * group + own.start, head * group + own.stop)
-    others = (_part(size, rank, num_ranks, _ROUND) for size in (shape.intermediate_size, shape.vocab_size))
+    sizes = shape.intermediate_size, shape.experts.size if shape.experts else 0, shape.vocab_size
+    others = (_part(size, rank, num_ranks, _ROUND) for size in sizes)
     return Shard(rank, num_ranks, _scaled(queries, shape.head_size), _scaled(keys, shape.head_size), *others)
 
 

@@ -30,9 +30,9 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     max_model_len = sizing.context_length(config, settings)
     tokenizer = load_tokenizer(plan.weights, config, settings)
     file = find_onnx(Path(plan.weights), settings)
-    if file and plan.quantizes:
+    if file and plan.quantize:
         log.info("%s keeps the precision that it was exported in", file)
-    flags = ["--int8"] * plan.quantizes + ["--trust-remote-code"] * settings["option.trust_remote_code"]
+    flags = ["--int8"] * bool(plan.quantize) + ["--trust-remote-code"] * settings["option.trust_remote_code"]
     decoder = Decoder(open_session(file or exported(Path(plan.weights), flags), plan.share), config)
     if decoder.fixed_length:
         max_model_len = min(max_model_len, decoder.fixed_length + 1)

@@ -1,7 +1,8 @@
 """Causal attention over the paged cache, the same for prompts as for decoding.
 
-A task takes the queries that share one key head in one query tile, ROWS at a time. Every sum runs over absolute
-positions, and a hidden position adds exactly zero, so a query's result does not depend on its neighbours.
+A task takes the queries that share one key head in one query tile, so that each block is fetched once for them all.
+The softmax is brought up to date after each span of blocks. Spans lie at absolute positions, and a hidden position
+adds exactly zero, so a query's result does not depend on its neighbours.
 """
 
 from functools import cache
@@ -11,19 +12,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import FP32, GROUP, Format, put_inputs, sizes
+from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache
-from headrace.kernels.cpu.layout import LAYOUT_FIELDS, Layout
-from headrace.kernels.cpu.memory import as_floats, as_ints
+from headrace.kernels.cpu.layout import LAYOUT_FIELDS, QUERY_TILE_ROWS, Layout
+from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.tile import multiply_tile
-from headrace.kernels.cpu.vectors import exp, filled, if_at_least, lane_numbers, largest, load, maximum, store, total
+from headrace.kernels.cpu.tile import LINE_BYTES, MAX_NARROW_TILES, TILE_FIELDS, multiply_tile, tile_arguments, widen
+from headrace.kernels.cpu.vectors import (
+    capped,
+    exp,
+    filled,
+    if_at_least,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+)
 
-_ARGUMENTS = record(*CACHE_FIELDS, *LAYOUT_FIELDS, "qkv", "window", "zeros", "out", floats=["scale"])
+_PLACES = ("seen", "sums", "queries", "mixed", "scores", "wide")  # In the thread's scratch memory.
+_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_PLACES, "qkv", "window", "zeros", "out")
+_ARGUMENTS = record(*_FIELDS, floats=["scale", "cap"])
+_SPAN = 8
 _ROWS = FP32.tile_rows
 _ROW_BYTES = GROUP * 4
-_TILE_BYTES = _ROWS * _ROW_BYTES  # One group of inputs for all rows, which is also one block of scores.
+_TILE_BYTES = _ROWS * _ROW_BYTES  # One group of inputs for a row tile, which is also one block of its scores.
+_LOWEST = np.float32(-3e38)  # Finite, so that a span in which a query sees nothing changes nothing.
 
 
 def attend(
@@ -31,103 +47,147 @@ def attend(
     layout: Layout,
     kv_cache: KvCache,
     layer: int,
+    scale: float,
     window: int | None,
-    form: Format,
-    out: NDArray[np.uint8],
+    cap: float | None,
+    out: Inputs,
 ) -> Operation:
-    """Writes each query's result as inputs for a product in `form`. A query sees its last `window` positions."""
+    """A query sees its last `window` positions. Scores are bent to stay under `cap`."""
     heads = kv_cache.heads
-    arguments = {**kv_cache.arguments(layer), **layout.arguments(), "qkv": qkv, "out": out, "scale": heads.size**-0.5}
+    arguments = {**kv_cache.arguments(layer), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(GROUP, np.float32)}
-    scratch_bytes = (1 + 2 * heads.padded_size // GROUP + layout.max_blocks) * _TILE_BYTES
-    return Operation(_attend(kv_cache.form.name, form.name), arguments, heads.num_kv, Per.QUERY_TILE, scratch_bytes)
+    num_queries = round_up(QUERY_TILE_ROWS * heads.num_query // heads.num_kv, _ROWS)
+    widths = (GROUP, GROUP, heads.padded_size, heads.padded_size, _SPAN * BLOCK_SIZE)
+    *places, end = np.cumsum([0, *(4 * num_queries * each for each in widths), 4 * BLOCK_SIZE * heads.padded_size])
+    arguments |= {**dict(zip(_PLACES, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
+    return Operation(_attend(out.form.name), arguments, heads.num_kv, Per.QUERY_TILE, int(end))
 
 
 @cache
-def _attend(cache_format: str, out_format: str) -> Any:
+def _attend(out_format: str) -> Any:
     @compile_task(_ARGUMENTS)
     def attention_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         tile, kv_head = divmod(task, op.num_kv_heads)
         group_size, num_groups = op.num_query_heads // op.num_kv_heads, op.head_size // GROUP
-        first_row, end_row = as_ints(op.tile_starts)[tile], as_ints(op.tile_starts)[tile + 1]
-        table = op.tables + as_ints(op.table_starts)[first_row] * 4
-        blocks = op.cache + kv_head * op.head_bytes
-        positions, sums = as_ints(op.positions), as_floats(scratch)
-        queries = scratch + _TILE_BYTES
-        mixed = queries + num_groups * _TILE_BYTES
-        scores = mixed + num_groups * _TILE_BYTES
+        first_row = as_ints(op.tile_starts)[tile]
+        count = (as_ints(op.tile_starts)[tile + 1] - first_row) * group_size
         # Query q is head q % group_size of the group, in row q // group_size.
-        for first in range(first_row * group_size, end_row * group_size, _ROWS):
-            count = min(_ROWS, end_row * group_size - first)
-            first_block = max(0, positions[first // group_size] + 1 - op.window) // BLOCK_SIZE
-            num_blocks = positions[(first + count - 1) // group_size] // BLOCK_SIZE + 1 - first_block
-            for q in range(count):
-                row, head = divmod(first + q, group_size)
-                _gather_query(op, row, kv_head * group_size + head, queries, q)
-            _score(cache_format, op, count, queries, blocks, table + first_block * 4, num_blocks, scores)
-            for q in range(count):
-                last = positions[(first + q) // group_size] - first_block * BLOCK_SIZE
-                sums[q] = _exponentiate(scores + q * _ROW_BYTES, num_blocks, last + 1 - op.window, last)
-            _mix(cache_format, op, count, scores, blocks, table + first_block * 4, num_blocks, mixed)
-            for q in range(count):
-                row, head = divmod(first + q, group_size)
-                for group in range(num_groups):
-                    values = mixed + group * _TILE_BYTES + q * _ROW_BYTES
-                    low, high = load(values, 0) / sums[q], load(values, LANES) / sums[q]
-                    out_group = (kv_head * group_size + head) * num_groups + group
-                    put_inputs(out_format, op.out, op.num_query_heads * num_groups, row, out_group, low, high)
+        for q in range(count):
+            _begin(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
+        _walk(
+            op, scratch, count, op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[first_row] * 4
+        )
+        for q in range(count):
+            row, head = first_row + q // group_size, kv_head * group_size + q % group_size
+            weight = total(load(scratch + op.sums, q * GROUP))
+            for group in range(num_groups):
+                values = _place(scratch + op.mixed, num_groups, q, group)
+                low, high = load(values, 0) / weight, load(values, LANES) / weight
+                put_inputs(
+                    out_format, op.out, op.num_query_heads * num_groups, row, head * num_groups + group, low, high
+                )
 
     return attention_task
 
 
 @helper
-def _gather_query(op: Any, row: int, head: int, queries: int, q: int) -> None:
+def _place(array: int, num_groups: int, q: int, group: int) -> int:
+    """In the layout of float32 inputs."""
+    return array + (q // _ROWS * num_groups + group) * _TILE_BYTES + q % _ROWS * _ROW_BYTES
+
+
+@helper
+def _begin(op: Any, scratch: int, q: int, row: int, head: int) -> None:
+    """`seen` has each query's first and last position, and `sums` a vector of its weights and then its peak score."""
+    position, seen, num_groups = as_ints(op.positions)[row], as_longs(scratch + op.seen), op.head_size // GROUP
+    seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), position
+    store(scratch + op.sums, q * GROUP, 0.0)
+    as_floats(scratch + op.sums)[q * GROUP + LANES] = _LOWEST
     query = op.qkv + (row * (op.num_query_heads + 2 * op.num_kv_heads) + head) * op.head_size * 4
-    for i in range(0, op.head_size, GROUP):
-        low, high = load(query, i) * op.scale, load(query, i + LANES) * op.scale
-        put_inputs("fp32", queries, op.head_size // GROUP, q, i // GROUP, low, high)
+    for i in range(0, op.head_size, LANES):
+        store(_place(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * op.scale)
+        store(_place(scratch + op.mixed, num_groups, q, i // GROUP), i % GROUP, 0.0)
 
 
 @helper
-def _score(name: str, op: Any, count: int, queries: int, blocks: int, table: int, num_blocks: int, scores: int) -> None:
-    for i in range(num_blocks):
-        keys = blocks + as_ints(table)[i] * op.block_bytes
-        following = blocks + as_ints(table)[min(i + 1, num_blocks - 1)] * op.block_bytes
-        if i + 1 == num_blocks:
-            following = blocks + as_ints(table)[0] * op.block_bytes + op.block_bytes // 2
-        out = scores + i * _TILE_BYTES
-        multiply_tile(name, count, (queries, keys, op.head_size // GROUP, op.zeros, 0, out, _ROW_BYTES, following, 64))
+def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
+    """The first and the end, for the queries from `q` on."""
+    seen = as_longs(scratch + op.seen)
+    return seen[2 * q] // BLOCK_SIZE, seen[2 * (q + count) - 1] // BLOCK_SIZE + 1
 
 
 @helper
-def _exponentiate(scores: int, num_blocks: int, first: int, last: int) -> Any:
-    """Turns one query's scores into weights, zero outside positions `first` to `last`. Returns their sum."""
-    peak = filled(-np.inf)
-    for block in range(num_blocks):
+def _walk(op: Any, scratch: int, count: int, blocks: int, table: int) -> None:
+    first_block, end_block = _blocks_seen(op, scratch, 0, count)
+    ids, values = as_ints(table), blocks + op.block_bytes // 2
+    for span in range(first_block // _SPAN * _SPAN, end_block, _SPAN):
+        first, end = max(span, first_block), min(span + _SPAN, end_block)
+        for block in range(first, end):
+            after = (
+                blocks + ids[block + 1] * op.block_bytes if block + 1 < end else values + ids[first] * op.block_bytes
+            )
+            _multiply(op, scratch, count, block, blocks + ids[block] * op.block_bytes, after, False)
+        for q in range(0, count, _ROWS):
+            low, high = _blocks_seen(op, scratch, q, min(_ROWS, count - q))
+            for each in range(q, min(q + _ROWS, count)):
+                _exponentiate(op, scratch, each, max(first, low), min(end, high))
+        for block in range(first, end):
+            after = (values if block + 1 < end else blocks) + ids[min(block + 1, end_block - 1)] * op.block_bytes
+            _multiply(op, scratch, count, block, values + ids[block] * op.block_bytes, after, True)
+
+
+@helper
+def _multiply(op: Any, scratch: int, count: int, block: int, panel: int, ahead: int, are_values: bool) -> None:
+    """The queries by a block's keys, or the weights by its values. Meanwhile the half block at `ahead` is fetched."""
+    num_groups, num_tiles = op.head_size // GROUP, -(-count // _ROWS)
+    tile, square_bytes = op.tile, op.block_bytes // 2 // num_groups
+    share, stride = square_bytes // num_tiles, -(-LINE_BYTES // num_tiles)
+    if op.widener and num_tiles > MAX_NARROW_TILES:
+        widen(op.widener, panel, num_groups, scratch + op.wide)
+        tile, panel, square_bytes = op.wide_tile, scratch + op.wide, GROUP * _ROW_BYTES
+    for q in range(0, count, _ROWS):
+        rows, scores = min(_ROWS, count - q), _place(scratch + op.scores, _SPAN, q, block % _SPAN)
+        first, end = _blocks_seen(op, scratch, q, rows)
+        if first <= block < end and are_values:
+            for group in range(num_groups):
+                out, square = _place(scratch + op.mixed, num_groups, q, group), panel + group * square_bytes
+                multiply_tile(
+                    tile, rows, scores, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, ahead + group * share, stride
+                )
+        elif first <= block < end:
+            queries = _place(scratch + op.queries, num_groups, q, 0)
+            multiply_tile(tile, rows, queries, panel, num_groups, op.zeros, 0, scores, _ROW_BYTES, ahead, stride)
+        ahead += num_groups * share
+
+
+@helper
+def _exponentiate(op: Any, scratch: int, q: int, first_block: int, end_block: int) -> None:
+    """Turns a query's scores in one span into weights, and scales what it has so far to the same peak."""
+    first, last = as_longs(scratch + op.seen)[2 * q], as_longs(scratch + op.seen)[2 * q + 1]
+    scores, state = _place(scratch + op.scores, _SPAN, q, 0), scratch + op.sums + q * _ROW_BYTES
+    old_peak = as_floats(state)[LANES]
+    peaks = filled(old_peak)
+    for block in range(first_block, end_block):
+        row, start = scores + block % _SPAN * _TILE_BYTES, block * BLOCK_SIZE
         for i in (0, LANES):
-            row, position = scores + block * _TILE_BYTES, lane_numbers() + (block * BLOCK_SIZE + i)
-            visible = if_at_least(position, first, if_at_least(last, position, load(row, i), -np.inf), -np.inf)
-            store(row, i, visible)
-            peak = maximum(visible, peak)
-    top, weights = largest(peak), filled(0.0)
-    for block in range(num_blocks):
+            if op.cap:
+                store(row, i, capped(load(row, i), op.cap))
+            if start < first or last < start + BLOCK_SIZE:
+                position = lane_numbers() + (start + i)
+                store(row, i, if_at_least(position, first, if_at_least(last, position, load(row, i), -np.inf), -np.inf))
+            peaks = maximum(load(row, i), peaks)
+    peak, weights = largest(peaks), load(state, 0)
+    if peak > old_peak > _LOWEST:
+        factor = exp(filled(old_peak - peak))
+        weights = weights * factor
+        for i in range(0, op.head_size, LANES):
+            mixed = _place(scratch + op.mixed, op.head_size // GROUP, q, i // GROUP)
+            store(mixed, i % GROUP, load(mixed, i % GROUP) * factor)
+    for block in range(first_block, end_block):
+        row = scores + block % _SPAN * _TILE_BYTES
         for i in (0, LANES):
-            row = scores + block * _TILE_BYTES
-            weight = exp(load(row, i) - top)
+            weight = exp(load(row, i) - peak)
             store(row, i, weight)
             weights = weights + weight
-    return total(weights)
-
-
-@helper
-def _mix(name: str, op: Any, count: int, weights: int, blocks: int, table: int, num_blocks: int, mixed: int) -> None:
-    _, _, square_bytes = sizes(name)
-    for i in range(num_blocks):
-        values = blocks + as_ints(table)[i] * op.block_bytes + op.block_bytes // 2
-        following = blocks + as_ints(table)[min(i + 1, num_blocks - 1)] * op.block_bytes + op.block_bytes // 2
-        for group in range(op.head_size // GROUP):
-            out, shift = mixed + group * _TILE_BYTES, group * square_bytes
-            start, start_stride = (out, _ROW_BYTES) if i else (op.zeros, 0)
-            inputs = weights + i * _TILE_BYTES
-            operands = (inputs, values + shift, 1, start, start_stride, out, _ROW_BYTES, following + shift, 64)
-            multiply_tile(name, count, operands)
+    store(state, 0, weights)
+    as_floats(state)[LANES] = peak

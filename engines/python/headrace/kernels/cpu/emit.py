@@ -15,6 +15,7 @@ LANES = 16
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
+BYTES = ir.VectorType(I8, 4 * LANES)
 
 
 def vector(element: Any, count: int = LANES) -> Any:
@@ -30,6 +31,11 @@ def call(b: Builder, name: str, result: Any, *arguments: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
+def call_address(b: Builder, function: Value, *integers: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I64] * len(integers))
+    b.call(b.inttoptr(function, signature.as_pointer()), integers)
+
+
 def offset(b: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
     """address + index * stride. Addresses are 64-bit integers."""
     index, stride = (I64(each) if isinstance(each, int) else each for each in (index, stride))
@@ -38,6 +44,12 @@ def offset(b: Builder, address: Value, index: Value | int, stride: Value | int =
 
 def load(b: Builder, kind: Any, address: Value, displacement: int = 0) -> Value:
     return b.load(_pointer(b, kind, address, displacement), align=1)
+
+
+def load_expanded(b: Builder, address: Value, mask: Value, other: int) -> Value:
+    """Consecutive bytes go to the places of the bits of `mask`, and `other` to the rest."""
+    operands = _pointer(b, I8, address, 0), b.bitcast(mask, vector(I1, BYTES.count)), constant(BYTES, other)
+    return call(b, f"llvm.masked.expandload.v{BYTES.count}i8", BYTES, *operands)
 
 
 def store(b: Builder, value: Value, address: Value, displacement: int = 0) -> None:
@@ -53,6 +65,15 @@ def pick(b: Builder, value: Value, lanes: Iterable[int], more: Value | None = No
     """The given lanes of `value`, which `more` continues."""
     lanes = list(lanes)
     return b.shuffle_vector(value, value if more is None else more, ir.Constant(vector(I32, len(lanes)), lanes))
+
+
+def by_registers(b: Builder, num_lanes: int, function: Callable[..., Value], *values: Value) -> Value:
+    """For an instruction that takes only `num_lanes` at a time."""
+    firsts = range(0, LANES, num_lanes)
+    parts = [function(*(pick(b, each, range(first, first + num_lanes)) for each in values)) for first in firsts]
+    while len(parts) > 1:
+        parts = [pick(b, x, range(2 * x.type.count), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
 
 def splat(b: Builder, scalar: Value) -> Value:
@@ -74,10 +95,6 @@ def larger(b: Builder, x: Value, y: Value) -> Value:
 
 def smaller(b: Builder, x: Value, y: Value) -> Value:
     return b.select(b.fcmp_ordered("<", x, y), x, y)
-
-
-def widen_bfloat16(b: Builder, shorts: Value) -> Value:
-    return b.bitcast(b.shl(b.zext(shorts, INTS), constant(INTS, 16)), FLOATS)
 
 
 def _pointer(b: Builder, kind: Any, address: Value, displacement: int) -> Value:

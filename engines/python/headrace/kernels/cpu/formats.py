@@ -1,60 +1,80 @@
 """The layouts in which a matrix product reads its operands.
 
 Weights lie in panels of GROUP output columns. A panel is a run of GROUP x GROUP squares, one for each group of
-GROUP inputs. A square is [step][column][input within the step], and an int8 square ends with a bfloat16 scale
-for each column. Inputs are [row tile][group][row within the tile][the group's values], and an int8 group ends with
-its float32 scale and the int32 that cancels the weights' bias.
+GROUP inputs. A square's values are [step][column][input within the step]. An integer square begins with a float16
+scale for each column, and goes on with:
+
+- int8: the values.
+- int4: a byte for each column that is added to its values; then the values, two steps in each byte's halves.
+- pruned: a bit for each value of the int8 square; then those that are not zero.
+
+Inputs are [row tile][group][row within the tile][the group's values]. An int8 group ends with its float32 scale,
+and the int32s from which a sum over int8 or int4 weights starts.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import F32, FLOATS, I8, I32, INTS, LANES, SHORTS, Builder, Value, constant
 from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import VECTOR
 
 GROUP = 2 * LANES
+SQUARE = GROUP * GROUP
+SCALES_BYTES = 2 * GROUP
+INPUT_SCALE, INT8_START, INT4_START = GROUP, GROUP + 4, GROUP + 8  # Places in a group of int8 inputs.
+
+SHIFTER = 12582912.0
+"""1.5 * 2**23. The floats around it are the whole numbers, in the order of their bits."""
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
     name: str
-    weight_bytes: int
+    square_bytes: int  # For pruned weights, with half of them zero.
     step_inputs: int  # Inputs whose weights lie side by side in a column.
     input_bytes: int
 
     @property
-    def square_bytes(self) -> int:
-        return GROUP * GROUP * self.weight_bytes + (2 * GROUP if self.name == "int8" else 0)
+    def is_integer(self) -> bool:
+        return self.input_bytes == 1
 
     @property
     def group_bytes(self) -> int:
-        return GROUP * self.input_bytes + (8 if self.name == "int8" else 0)
+        return GROUP * self.input_bytes + (12 if self.is_integer else 0)
 
     @property
     def tile_rows(self) -> int:
-        return ISA.int8_rows if self.name == "int8" else ISA.float_rows
+        return ISA.int8_rows if self.is_integer else ISA.float_rows
+
+    @property
+    def wide(self) -> "Format":
+        """The format that reads the same inputs, and holds the weights as they are multiplied."""
+        return {4: FP32, 2: BF16_DOT, 1: INT8}[self.input_bytes]
 
 
-FP32 = Format("fp32", weight_bytes=4, step_inputs=1, input_bytes=4)
-FP16 = Format("fp16", weight_bytes=2, step_inputs=1, input_bytes=4)
-BF16 = Format("bf16", weight_bytes=2, step_inputs=2, input_bytes=4)
-BF16_DOT = Format("bf16_dot", weight_bytes=2, step_inputs=2, input_bytes=2)
-INT8 = Format("int8", weight_bytes=1, step_inputs=4, input_bytes=1)
-FORMATS = {each.name: each for each in (FP32, FP16, BF16, BF16_DOT, INT8)}
+FP32 = Format("fp32", 4 * SQUARE, step_inputs=1, input_bytes=4)
+FP16 = Format("fp16", 2 * SQUARE, step_inputs=1, input_bytes=4)
+BF16 = Format("bf16", 2 * SQUARE, step_inputs=2, input_bytes=4)
+BF16_DOT = Format("bf16_dot", 2 * SQUARE, step_inputs=2, input_bytes=2)
+INT8 = Format("int8", SCALES_BYTES + SQUARE, step_inputs=4, input_bytes=1)
+INT4 = Format("int4", SCALES_BYTES + GROUP + SQUARE // 2, step_inputs=8, input_bytes=1)
+PRUNED = Format("pruned", SCALES_BYTES + SQUARE // 8 + SQUARE // 2, step_inputs=4, input_bytes=1)
+FORMATS = {each.name: each for each in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
 
 
-@intrinsic(prefer_literal=True)
-def sizes(_: Any, name: Any) -> Any:
-    """For kernels: a format's tile_rows, group_bytes and square_bytes, as constants."""
-    form = FORMATS[name.literal_value]
-    values = [emit.I64(size) for size in (form.tile_rows, form.group_bytes, form.square_bytes)]
-    result = types.UniTuple(types.int64, len(values))
-    return result(name), lambda context, b, *_: context.make_tuple(b, result, values)
+class Inputs:
+    """Room for the inputs of a product, which `put_inputs` writes."""
+
+    def __init__(self, form: Format, max_rows: int, num_groups: int) -> None:
+        self.form, self.max_rows, self.num_groups = form.wide, round_up(max_rows, form.tile_rows), num_groups
+        self.data = allocate((self.max_rows, num_groups, form.group_bytes), np.uint8)
 
 
 @intrinsic(prefer_literal=True)
@@ -91,13 +111,20 @@ def _quantize(b: Builder, halves: list[Value], address: Value) -> list[Value]:
     def larger(x: Value, y: Value) -> Value:
         return b.select(b.icmp_signed(">", x, y), x, y)
 
-    # Compared as integers, so that a NaN wins and reaches the result through the scale.
-    magnitudes = [b.and_(b.bitcast(half, INTS), constant(INTS, 0x7FFFFFFF)) for half in halves]
-    peak = b.fadd(b.bitcast(emit.fold(b, larger(*magnitudes), larger), F32), F32(1e-30))
-    inverse = emit.splat(b, b.fdiv(F32(127), peak))
-    shifter = constant(FLOATS, 12582912.0)  # Adding 1.5 * 2**23 rounds, and leaves the integer in the low bits.
+    def magnitude(values: Value) -> Value:  # Compared as integers, so that a NaN wins and reaches the scale.
+        return b.and_(b.bitcast(values, INTS), constant(INTS, 0x7FFFFFFF))
+
+    peaks = larger(*map(magnitude, halves))
+    if ISA.sums_in_pairs:  # Two neighbours' products must fit 16 bits together.
+        evens, odds = (emit.pick(b, halves[0], range(first, GROUP, 2), halves[1]) for first in (0, 1))
+        peaks = larger(peaks, magnitude(b.fadd(evens, odds)))
+    peak = b.fadd(b.bitcast(emit.fold(b, peaks, larger), F32), F32(1e-30))
+    inverse, shifter = emit.splat(b, b.fdiv(F32(127), peak)), constant(FLOATS, SHIFTER)
     shifted = [b.bitcast(b.fadd(b.fmul(half, inverse), shifter), INTS) for half in halves]
     whole = [b.sub(each, b.bitcast(shifter, INTS)) for each in shifted]
-    emit.store(b, b.fmul(peak, F32(1 / 127)), address, GROUP)
-    emit.store(b, b.mul(emit.fold(b, b.add(*whole), b.add), I32(-ISA.int8_bias)), address, GROUP + 4)
+    emit.store(b, b.fmul(peak, F32(1 / 127)), address, INPUT_SCALE)
+    total = emit.fold(b, b.add(*whole), b.add)
+    # A sum that starts here cancels the weights' bias, and can be read as a float with no conversion.
+    for place, bias in ((INT8_START, ISA.int8_bias), (INT4_START, ISA.int4_bias)):
+        emit.store(b, b.sub(b.bitcast(F32(SHIFTER), I32), b.mul(total, I32(bias))), address, place)
     return [b.trunc(each, emit.vector(I8)) for each in whole]

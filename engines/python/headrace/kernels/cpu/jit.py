@@ -10,7 +10,7 @@ from typing import Any
 
 import numba
 
-from headrace.contracts.caches import cache_dir
+from headrace.contracts.caches import cache_dir, source_digest
 from headrace.kernels.cpu.isa import TARGET
 
 # No reference counts, and IEEE division instead of exceptions. No fast-math either: sums keep their written order.
@@ -46,12 +46,15 @@ def _cached(function: Callable[..., Any]) -> Iterator[None]:
 
 
 @cache
+def kernels_key() -> str:
+    """Numba's own key covers only the file that defines a kernel, not the files it draws on."""
+    key = repr((TARGET, numba.__version__, source_digest(Path(__file__).parents[1])))
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+@cache
 def _cache_directory() -> Path:
-    # Numba's own key covers only the file that defines a kernel, not the files it draws on.
-    digest = hashlib.sha256(repr((TARGET, numba.__version__)).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    directory = cache_dir("kernels") / digest.hexdigest()[:16]
+    directory = cache_dir("kernels") / kernels_key()
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError:

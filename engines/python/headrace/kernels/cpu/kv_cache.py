@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, I32, LANES, Builder, Value
-from headrace.kernels.cpu.formats import FORMATS, FP16, GROUP, Format
+from headrace.kernels.cpu.formats import FORMATS, FP16, GROUP, SQUARE, Format
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import VECTOR
@@ -34,6 +34,9 @@ class Heads:
     def padded_size(self) -> int:
         return round_up(self.size, GROUP)
 
+    def join(self, *arrays: NDArray[Any]) -> NDArray[Any]:
+        return self.pad(np.concatenate(arrays))
+
     def pad(self, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
         """Pads an axis that runs over whole heads."""
         if self.size == self.padded_size:
@@ -48,7 +51,7 @@ class KvCache:
     def __init__(self, form: Format, heads: Heads, num_layers: int, num_blocks: int) -> None:
         self.form = form
         self.heads = heads
-        block_bytes = 2 * BLOCK_SIZE * heads.padded_size * form.weight_bytes
+        block_bytes = 2 * heads.padded_size // GROUP * form.square_bytes
         self._layers = allocate((num_layers, heads.num_kv, num_blocks, block_bytes), np.uint8)
 
     def arguments(self, layer: int) -> dict[str, Any]:
@@ -68,18 +71,19 @@ def put_cached(_: Any, name: Any, address: Any, index: Any, stride: Any, values:
     Only finite values are stored: attention multiplies stale ones by zero, which must give zero.
     """
     form, step = FORMATS[name.literal_value], stride.literal_value
+    size = form.square_bytes // SQUARE
     limit = float(np.finfo(np.float16 if form is FP16 else np.float32).max)
 
     def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
         _, address, index, _, values = arguments
         values = emit.smaller(b, emit.larger(b, values, emit.constant(FLOATS, -limit)), emit.constant(FLOATS, limit))
         values = ISA.narrow_half(b, values) if form is FP16 else values
-        first = emit.offset(b, address, index, form.weight_bytes)
+        first = emit.offset(b, address, index, size)
         if step == 1:
             emit.store(b, values, first)
         else:
             for lane in range(LANES):
-                emit.store(b, b.extract_element(values, I32(lane)), first, lane * step * form.weight_bytes)
+                emit.store(b, b.extract_element(values, I32(lane)), first, lane * step * size)
         return context.get_dummy_value()
 
     return types.none(name, types.int64, types.int64, stride, VECTOR), generate

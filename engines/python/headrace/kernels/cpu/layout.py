@@ -10,7 +10,7 @@ from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.memory import allocate, round_up
 
 LAYOUT_FIELDS = ("positions", "table_starts", "tables", "tile_starts")
-_QUERY_TILE_ROWS = 8
+QUERY_TILE_ROWS = 32
 
 
 class Layout:
@@ -30,7 +30,7 @@ class Layout:
         tables: list[int] = []
         tile_starts: list[int] = []
         for chunk in batch:
-            tile_starts += range(len(positions), len(positions) + len(chunk.token_ids), _QUERY_TILE_ROWS)
+            tile_starts += range(len(positions), len(positions) + len(chunk.token_ids), QUERY_TILE_ROWS)
             positions += range(chunk.start, chunk.end)
             table_starts += [len(tables)] * len(chunk.token_ids)
             tables += chunk.block_ids

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from headrace.contracts.runner import Chunk, adapter_spans
 from headrace.kernels.bfloat16 import to_bfloat16
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import BF16_DOT, FP32, GROUP, Format, put_inputs, sizes
+from headrace.kernels.cpu.formats import BF16_DOT, GROUP, Format, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
-from headrace.kernels.cpu.matrix import Matrix
-from headrace.kernels.cpu.memory import allocate, as_longs, round_up
+from headrace.kernels.cpu.matrix import pack
+from headrace.kernels.cpu.memory import as_longs
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.tile import multiply_tile
+from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_tile, tile_arguments
 from headrace.kernels.cpu.vectors import load
 
 Site = Mapping[str, Any]
-SITE_FIELDS = ("segments", "shrunk", "site")
-NO_SITE: Site = {"segments": np.zeros(1, np.int64), "shrunk": 0, "site": 0}
+SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes")
+NO_SITE: Site = {"segments": np.zeros(1, np.int64), "shrunk": 0, "site": 0, "factor_bytes": 0}
 MAX_RANK = 512
 
 _MAX_GROUPS = 3 * MAX_RANK // GROUP  # Queries, keys and values are one site.
@@ -31,16 +31,11 @@ _AHEAD_BYTES = 4096
 _ZEROS = np.zeros(GROUP, np.float32)
 
 
-def factor_format(form: Format) -> Format:
-    """The most exact one that reads the same inputs as the model's weights."""
-    return FP32 if form.input_bytes == 4 else form
-
-
 class PackedAdapter:
     def __init__(self, form: Format, sites: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]) -> None:
         """For each site A and B, laid out as its own inputs and outputs are, or None."""
-        stored = to_bfloat16 if form is BF16_DOT else np.asarray
-        self._matrices = [pair and [Matrix(factor_format(form), stored(each)) for each in pair] for pair in sites]
+        stored = to_bfloat16 if form == BF16_DOT else np.asarray
+        self._matrices = [pair and [pack(form.wide, stored(each)) for each in pair] for pair in sites]
         self.table = np.zeros((len(sites), 3), np.int64)
         for row, pair in zip(self.table, self._matrices, strict=True):
             if pair:
@@ -52,9 +47,9 @@ class Segments:
 
     def __init__(self, form: Format, max_rows: int) -> None:
         self.count = 0
-        self._form = factor_format(form)
+        self._form = form.wide
         self._table = np.zeros(1 + 3 * max_rows, np.int64)
-        self._shrunk = allocate((round_up(max_rows, form.tile_rows), _MAX_GROUPS, form.group_bytes), np.uint8)
+        self._shrunk = Inputs(form, max_rows, _MAX_GROUPS)
 
     def fill(self, batch: Sequence[Chunk]) -> None:
         entries: list[int] = []
@@ -69,10 +64,16 @@ class Segments:
         self._table[: 1 + len(entries)] = [self.count, *entries]
 
     def site(self, number: int) -> Site:
-        return {"segments": self._table, "shrunk": self._shrunk, "site": number}
+        return dict(zip(SITE_FIELDS, (self._table, self._shrunk.data, number, self._form.square_bytes), strict=True))
 
-    def shrink(self, site: Site, inputs: NDArray[np.uint8]) -> Operation:
-        arguments = {**site, "inputs": inputs, "num_groups": inputs.shape[1], "zeros": _ZEROS}
+    def shrink(self, site: Site, inputs: Inputs) -> Operation:
+        arguments = {
+            **site,
+            **tile_arguments(self._form),
+            "inputs": inputs.data,
+            "num_groups": inputs.num_groups,
+            "zeros": _ZEROS,
+        }
         return Operation(_shrink(self._form.name), arguments, 1, Per.SEGMENT, self._form.tile_rows * GROUP * 4)
 
 
@@ -85,22 +86,23 @@ def _segment(op: Any, number: int) -> Any:
 
 
 @helper
-def _row_address(inputs: int, num_groups: int, row: int, tile_rows: int, group_bytes: int) -> int:
-    within = row % tile_rows
-    return inputs + ((row - within) * num_groups + within) * group_bytes
+def _row_address(op: Any, inputs: int, num_groups: int, row: int) -> Any:
+    within = row % op.tile_rows
+    return inputs + ((row - within) * num_groups + within) * op.group_bytes
 
 
 @cache
 def _shrink(name: str) -> Any:
-    @compile_task(record(*SITE_FIELDS, "inputs", "num_groups", "zeros"))
+    @compile_task(record(*SITE_FIELDS, *TILE_FIELDS, "inputs", "num_groups", "zeros"))
     def shrink_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        tile_rows, group_bytes, square_bytes = sizes(name)
         first, length, a, _, rank_groups = _segment(op, task)
-        inputs = _row_address(op.inputs, op.num_groups, first, tile_rows, group_bytes)
+        inputs = _row_address(op, op.inputs, op.num_groups, first)
         for group in range(rank_groups):
-            panel = a + group * op.num_groups * square_bytes
-            operands = (inputs, panel, op.num_groups, op.zeros, 0, scratch, GROUP * 4, panel + _AHEAD_BYTES, 64)
-            multiply_tile(name, length, operands)
+            panel = a + group * op.num_groups * op.factor_bytes
+            ahead = panel + _AHEAD_BYTES
+            multiply_tile(
+                op.wide_tile, length, inputs, panel, op.num_groups, op.zeros, 0, scratch, GROUP * 4, ahead, 64
+            )
             for row in range(length):
                 low, high = load(scratch, row * GROUP), load(scratch, row * GROUP + LANES)
                 put_inputs(name, op.shrunk, _MAX_GROUPS, first + row, group, low, high)
@@ -109,14 +111,15 @@ def _shrink(name: str) -> Any:
 
 
 @helper
-def expand(name: str, op: Any, panel: int, out: int, out_stride: int) -> None:
-    """Adds to one panel of a product's outputs. `op` has the SITE_FIELDS."""
-    tile_rows, group_bytes, square_bytes = sizes(name)
+def expand(op: Any, panel: int, out: int, out_stride: int) -> None:
+    """Adds to one panel of a product's outputs. `op` has the SITE_FIELDS and the TILE_FIELDS."""
     for number in range(as_longs(op.segments)[0]):
         first, length, _, b, rank_groups = _segment(op, number)
         if rank_groups:
-            inputs = _row_address(op.shrunk, _MAX_GROUPS, first, tile_rows, group_bytes)
-            panel_bytes, rows = rank_groups * square_bytes, out + first * out_stride
+            inputs = _row_address(op, op.shrunk, _MAX_GROUPS, first)
+            panel_bytes, rows = rank_groups * op.factor_bytes, out + first * out_stride
             weights = b + panel * panel_bytes
-            operands = (inputs, weights, rank_groups, rows, out_stride, rows, out_stride, weights + panel_bytes, 64)
-            multiply_tile(name, length, operands)
+            ahead = weights + panel_bytes
+            multiply_tile(
+                op.wide_tile, length, inputs, weights, rank_groups, rows, out_stride, rows, out_stride, ahead, 64
+            )

@@ -1,79 +1,137 @@
 """Packs a weight matrix into the panels that the matrix product reads."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.bfloat16 import BFLOAT16, to_float32
-from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT8, Format
+from headrace.kernels.cpu import quantizing
+from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, PRUNED, SCALES_BYTES, Format
 from headrace.kernels.cpu.isa import ISA
-from headrace.kernels.cpu.jit import kernel
 from headrace.kernels.cpu.memory import allocate, round_up
+from headrace.kernels.int4 import Int4, Weight
 
-_ELEMENTS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16, INT8: np.uint8}
-_SQUARE = GROUP * GROUP
-_INT8_BIAS = ISA.int8_bias
+SLAB_BYTES = 32 << 10
+"""A slab is as much of a panel as stays in the first cache, once it is widened."""
+
+_FLOATS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
+_MIN_ZEROS = 0.35  # With fewer, expanding them costs more than reading them.
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """[outputs, inputs] weights with a bias, both padded with zeros to whole groups."""
+    """[outputs, inputs] weights with a bias, padded with zeros to whole groups. Or several such, one after another."""
 
-    def __init__(self, form: Format, weights: NDArray[Any], bias: NDArray[Any] | None = None) -> None:
-        self.form = form
-        self.num_panels, self.num_groups = (round_up(size, GROUP) // GROUP for size in weights.shape)
-        self.bias = np.zeros(self.num_panels * GROUP, np.float32)
-        if bias is not None:
-            self.bias[: len(bias)] = bias
-        self.squares = allocate((self.num_panels, self.num_groups, form.square_bytes), np.uint8, huge_pages=True)
-        values = self.squares[:, :, : _SQUARE * form.weight_bytes].view(_ELEMENTS[form])
-        self._values = values.reshape(self.num_panels, self.num_groups, -1, GROUP, form.step_inputs)
-        self._scales = self.squares[:, :, _SQUARE * form.weight_bytes :].view(np.uint16)
-        for first in range(0, self.num_panels, _PANELS_AT_ONCE):
-            self._pack(
-                slice(first, first + _PANELS_AT_ONCE), weights[first * GROUP : (first + _PANELS_AT_ONCE) * GROUP]
-            )
+    form: Format
+    num_panels: int
+    num_groups: int
+    squares: NDArray[np.uint8]
+    starts: NDArray[np.int64]  # Of each panel's slabs among the squares, and the end of the last.
+    bias: NDArray[np.float32]
+    order: NDArray[np.int32] | None = None  # Which input each column takes, if not its own. Negative for padding.
+
+    @property
+    def slab_groups(self) -> int:
+        return _slab_groups(self.form, self.num_groups)
 
     def rows(self, indices: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks some outputs' weights. An embedding is read this way, so that a tied one needs no second copy."""
         panels, columns = np.divmod(indices, GROUP)
-        values = self._values[panels, :, :, columns].reshape(len(indices), self.num_groups, GROUP)
-        if self.form is INT8:
-            scales = to_float32(self._scales[panels, :, columns])
-            values = (values - np.uint8(_INT8_BIAS)).view(np.int8) * scales[:, :, None]
-        return to_float32(values.reshape(len(indices), -1))
-
-    def _pack(self, panels: slice, weights: NDArray[Any]) -> None:
-        target = self._values[panels]
-        if weights.dtype != target.dtype:
-            if target.dtype == BFLOAT16:
-                raise ValueError("the weights mix bfloat16 with another precision; set option.engine=transformers")
-            weights = to_float32(weights)
-        padded = np.zeros(
-            (len(target) * GROUP, self.num_groups * GROUP), np.float32 if self.form is INT8 else target.dtype
-        )
-        padded[: weights.shape[0], : weights.shape[1]] = weights
-        if self.form is INT8:
-            whole, scales = np.empty(padded.shape, np.uint8), np.empty(padded.size // GROUP, np.uint16)
-            _quantize(padded.reshape(-1), whole.reshape(-1), scales)
-            self._scales[panels] = scales.reshape(len(target), GROUP, -1).transpose(0, 2, 1)
-            padded = whole
-        step = f"u{self.form.step_inputs * self.form.weight_bytes}"  # Moved as one word, which is much quicker.
-        steps = padded.view(step).reshape(len(target), GROUP, self.num_groups, -1)
-        target.view(step)[..., 0] = steps.transpose(0, 2, 3, 1)
+        scales, _, values = _parts(self.form, self.squares.reshape(self.num_panels, self.num_groups, -1))
+        rows = values[panels, :, :, columns].view(_FLOATS.get(self.form, np.uint8))
+        if self.form == INT8:
+            rows = (rows - np.uint8(ISA.int8_bias)).view(np.int8) * to_float32(scales[panels, :, columns])[:, :, None]
+        return to_float32(rows.reshape(len(indices), -1))
 
 
-@kernel
-def _quantize(weights: Any, whole: Any, scales: Any) -> None:
-    bits = weights.view(np.uint32)
-    for group in range(len(scales)):
-        first = np.uint64(group * GROUP)
-        peak = np.uint32(0)
-        for i in range(GROUP):
-            peak = max(peak, np.uint32(bits[first + np.uint64(i)] & 0x7FFFFFFF))
-        exact = np.float32(max(np.uint32(peak).view(np.float32), np.float32(1e-30)) / np.float32(127))
-        scales[group] = (exact.view(np.uint32) + 0xFFFF) >> 16  # To bfloat16, upwards so that the peak still fits.
-        inverse = np.float32(1) / np.uint32(scales[group] << 16).view(np.float32)
-        for i in range(GROUP):
-            whole[first + np.uint64(i)] = np.int32(np.rint(weights[first + np.uint64(i)] * inverse)) + _INT8_BIAS
+def pack(form: Format, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
+    """Weights that are int4 already stay as they are."""
+    order = None
+    if isinstance(weights, Int4):
+        form, (weights, order) = INT4, weights.in_runs()
+    num_panels, num_groups = (round_up(size, GROUP) // GROUP for size in weights.shape)
+    squares = allocate((num_panels, num_groups, form.square_bytes), np.uint8)
+    for first in range(0, num_panels, _PANELS_AT_ONCE):
+        end = first + _PANELS_AT_ONCE
+        _fill(form, squares[first:end], weights[first * GROUP : end * GROUP, :])
+    padded_bias = np.zeros(num_panels * GROUP, np.float32)
+    if bias is not None:
+        padded_bias[: len(bias)] = bias
+    starts = _starts(form, np.full((num_panels, num_groups), form.square_bytes))
+    return Matrix(form, num_panels, num_groups, squares.reshape(-1), starts, padded_bias, order)
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """Of one shape and format, and not yet compressed."""
+    first, *others = matrices
+    if not others:
+        return first
+    if not all(each.form == first.form and np.array_equal(each.order, first.order) for each in others):  # type: ignore[arg-type]
+        raise ValueError("the native backend does not run experts that are quantised in different orders")
+    starts = _starts(first.form, np.full((len(matrices) * first.num_panels, first.num_groups), first.form.square_bytes))
+    squares, bias = (np.concatenate([getattr(each, name) for each in matrices]) for name in ("squares", "bias"))
+    return replace(first, squares=squares, starts=starts, bias=bias)
+
+
+def compressed(matrix: Matrix) -> Matrix:
+    """Without its zeros, if it is int8 and has many, and if the CPU can put them back at speed."""
+    if matrix.form != INT8 or not ISA.expands_bytes:
+        return matrix
+    squares = matrix.squares.reshape(-1, INT8.square_bytes)
+    if np.mean(squares[::7, SCALES_BYTES:] == ISA.int8_bias) < _MIN_ZEROS:
+        return matrix
+    out, sizes = allocate((2 * squares.size,), np.uint8), np.empty(len(squares), np.int64)
+    quantizing.drop_zeros(squares, out, sizes)
+    starts = _starts(PRUNED, sizes.reshape(-1, matrix.num_groups))
+    return replace(matrix, form=PRUNED, squares=out[: starts[-1]], starts=starts)
+
+
+def _slab_groups(form: Format, num_groups: int) -> int:
+    num_slabs = -(-num_groups // (SLAB_BYTES // form.wide.square_bytes))
+    return -(-num_groups // num_slabs)
+
+
+def _starts(form: Format, square_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    num_groups = square_sizes.shape[1]
+    slab_sizes = np.add.reduceat(square_sizes, np.arange(0, num_groups, _slab_groups(form, num_groups)), axis=1)
+    return np.concatenate([[0], slab_sizes.cumsum()])
+
+
+def _parts(form: Format, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Views of the scales, the offsets and the values. A column's values in one step are one word."""
+    header = SCALES_BYTES * form.is_integer + GROUP * (form == INT4)
+    words = squares[:, :, header:].view(np.uint16 if form == FP16 else np.uint32)
+    values = words.reshape(*squares.shape[:2], -1, GROUP)
+    return squares[:, :, :SCALES_BYTES].view(np.float16), squares[:, :, SCALES_BYTES:header], values
+
+
+def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
+    num_panels, num_groups, _ = squares.shape
+    scales, offsets, values = _parts(form, squares)
+
+    def padded(array: NDArray[Any], width: int = num_groups * GROUP) -> NDArray[Any]:
+        return np.pad(array, [(0, num_panels * GROUP - len(array)), (0, width - array.shape[1])])
+
+    def by_column(array: NDArray[Any]) -> NDArray[Any]:
+        return padded(array, num_groups).reshape(num_panels, GROUP, num_groups).transpose(0, 2, 1)
+
+    if form == INT4:
+        weights = weights if isinstance(weights, Int4) else quantizing.to_int4(padded(to_float32(weights)))
+        scales[:], offsets[:] = by_column(weights.scales), by_column(np.uint8(ISA.int4_bias) - weights.zeros)
+        steps = padded(weights.values).view(np.uint32)
+        stored = steps[:, 0::2] | steps[:, 1::2] << 4
+    elif isinstance(weights, Int4):
+        raise AssertionError(form)
+    elif form == INT8:
+        stored, own_scales = quantizing.to_int8(padded(to_float32(weights)))
+        scales[:] = by_column(own_scales)
+    elif weights.dtype != _FLOATS[form] == BFLOAT16:
+        raise ValueError("the weights mix bfloat16 with another precision; set option.engine=transformers")
+    else:
+        stored = padded(weights if weights.dtype == _FLOATS[form] else to_float32(weights).astype(_FLOATS[form]))
+    words = np.ascontiguousarray(stored).view(values.dtype)
+    values[:] = words.reshape(num_panels, GROUP, num_groups, -1).transpose(0, 2, 3, 1)

@@ -19,17 +19,13 @@ as_ints = instruction(types.CPointer(types.int32), types.int64)(lambda b, at: b.
 as_longs = instruction(types.CPointer(types.int64), types.int64)(lambda b, at: b.inttoptr(at, I64.as_pointer()))
 
 
-def allocate(shape: tuple[int, ...], dtype: DTypeLike = np.float32, *, huge_pages: bool = False) -> NDArray[Any]:
-    """Page-aligned zeros that take no memory until they are written.
-
-    Huge pages are quicker to stream through, but one touch makes 2 MB resident.
-    """
+def allocate(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """Page-aligned zeros that take no memory until they are written."""
     count = math.prod(shape)
     size = max(1, count * np.dtype(dtype).itemsize)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", mmap.MADV_NORMAL)
     with suppress(OSError):  # A kernel built without huge pages refuses the advice.
-        pages.madvise(advice)
+        pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))  # Or one touch would take 2 MB.
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 

@@ -15,14 +15,13 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba import types
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import I8, I32, I64, Builder, Value
+from headrace.kernels.cpu.emit import I32, I64, Builder, Value
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback, kernel
-from headrace.kernels.cpu.memory import allocate
+from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import instruction
 
 BAND_ROWS = 16
@@ -36,6 +35,7 @@ class Per(IntEnum):
     BAND = 1  # BAND_ROWS rows.
     QUERY_TILE = 2
     SEGMENT = 3  # Of rows under one adapter.
+    EXPERT = 4  # That the rows may choose.
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +92,13 @@ class Program:
         self._calls = np.array([functions, [each.ctypes.data for each in self._records]], np.int64)
         self._num_tasks = np.array([each.num_tasks for each in operations], np.int64)
         self._per = np.array([each.per for each in operations])
-        self._scratch = allocate((threads.count, max(each.scratch_bytes for each in operations) + 64), np.uint8)
+        self._scratch = allocate(
+            (threads.count, round_up(max(each.scratch_bytes for each in operations) + 1, 4096)), np.uint8
+        )
 
-    def run(self, num_rows: int, num_query_tiles: int = 0, num_segments: int = 0) -> None:
-        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles, num_segments])
-        ends = np.cumsum(self._num_tasks * units[self._per])
+    def run(self, num_rows: int, num_query_tiles: int = 0, num_segments: int = 0, num_experts: int = 0) -> None:
+        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles, num_segments, num_experts])
+        ends = (self._num_tasks * units[self._per]).cumsum()
         # New counters each time: a helper that wakes late finds its own run finished, and touches nothing.
         self._threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)
 
@@ -131,6 +133,7 @@ def _work(thread: int, counters: Any, calls: Any, ends: Any, num_rows: int, scra
 
 
 _pause = instruction(types.none)(ISA.pause)
+_call = instruction(types.none, *[types.int64] * 5)(emit.call_address)
 
 
 @instruction(types.none)
@@ -152,9 +155,3 @@ def _increment(b: Builder, counter: Value) -> None:
 def _claim(b: Builder, counter: Value, ticket: Value) -> Value:
     pointer = b.inttoptr(counter, I64.as_pointer())
     return b.extract_value(b.cmpxchg(pointer, ticket, b.add(ticket, I64(1)), "acq_rel", "monotonic"), 1)
-
-
-@instruction(types.none, *[types.int64] * 5)
-def _call(b: Builder, function: Value, arguments: Value, *integers: Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64, I64, I64])
-    b.call(b.inttoptr(function, signature.as_pointer()), [b.inttoptr(arguments, I8.as_pointer()), *integers])

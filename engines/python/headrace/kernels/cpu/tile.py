@@ -1,25 +1,36 @@
 """Generates the one matrix product, which serves the linear layers and both halves of attention.
 
-Each output is a sum in input order, in a register of its own. So its bits do not depend on the other rows.
+Each output is a sum in input order, in a register of its own. So its bits do not depend on the other rows, on
+where a panel is cut, or on whether the weights were widened first.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace.kernels.cpu import emit
+from headrace.kernels.cpu import emit, formats
 from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, LANES, SHORTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16, BF16_DOT, FORMATS, FP16, GROUP, INT8, Format
+from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, GROUP, INT4, SCALES_BYTES, SHIFTER, Format
 from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.jit import callback
+from headrace.kernels.cpu.squares import VECTOR_BYTES, Squares
+from headrace.kernels.cpu.vectors import instruction
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
+TILE_FIELDS = ("tile", "widener", "wide_tile", "tile_rows", "group_bytes")
+MAX_NARROW_TILES = 2  # For more, it pays to widen the weights once.
+
 Sums = dict[tuple[int, int], Value]  # Variables, by row and by half of the panel.
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
+    """Addresses, and strides in bytes from row to row."""
+
+    num_rows: Value
     inputs: Value
     panel: Value
     num_groups: Value
@@ -27,96 +38,128 @@ class _Operands(NamedTuple):
     start_stride: Value
     out: Value
     out_stride: Value
-    ahead: Value
-    ahead_stride: Value
+    ahead: Value  # What is prefetched meanwhile.
+    ahead_stride: Value  # How far that moves on for each cache line of weights that is read.
+
+
+multiply_tile = instruction(types.none, *[types.int64] * (1 + len(Operands._fields)))(emit.call_address)
+"""`multiply_tile(op.tile, *Operands)`: out = start + inputs @ panel, for up to `tile_rows` rows and GROUP columns."""
+
+widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
+"""`widen(op.widener, panel, num_groups, out)`: copies squares into the format that `op.wide_tile` multiplies."""
+
+
+def tile_arguments(form: Format) -> dict[str, int]:
+    """The values of TILE_FIELDS. There is no widener where it would gain nothing."""
+    is_narrow = form != form.wide and not (form == INT4 and ISA.sums_in_pairs)
+    widener = _widener(form.name).address if is_narrow else 0
+    values = _tile(form.name).address, widener, _tile(form.wide.name).address, form.tile_rows, form.group_bytes
+    return dict(zip(TILE_FIELDS, values, strict=True))
+
+
+@cache
+def _tile(name: str) -> Any:
+    def tile(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> None:
+        _generated(name, "multiply", (a, b, c, d, e, f, g, h, i, j))
+
+    return callback(tile, types.void(*[types.int64] * len(Operands._fields)))
+
+
+@cache
+def _widener(name: str) -> Any:
+    def widener(panel: int, num_groups: int, out: int) -> None:
+        _generated(name, "widen", (panel, num_groups, out))
+
+    return callback(widener, types.void(*[types.int64] * 3))
 
 
 @intrinsic(prefer_literal=True)
-def multiply_tile(_: Any, name: Any, num_rows: Any, operands: Any) -> Any:
-    """out = start + inputs @ panel, for up to `tile_rows` rows and GROUP columns.
-
-    `operands` is a tuple of _Operands' fields: addresses, and strides in bytes from row to row. The product also
-    prefetches from `ahead`, which moves on by `ahead_stride` bytes for each cache line of weights that it reads.
-    """
-    form = FORMATS[name.literal_value]
+def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
+    form, emitter = FORMATS[name.literal_value], {"multiply": emit_multiply, "widen": emit_widen}[what.literal_value]
 
     def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
-        given = _Operands(*cgutils.unpack_tuple(b, arguments[2]))
-        end = b.append_basic_block()
-        switch = b.switch(arguments[1], end)
-        for rows in range(1, form.tile_rows + 1):
-            case = b.append_basic_block()
-            switch.add_case(I64(rows), case)
-            b.position_at_end(case)
-            for halves in [(0, 1)] if 2 * rows <= ISA.accumulators else [(0,), (1,)]:
-                _multiply(b, form, given, rows, halves)
-            b.branch(end)
-        b.position_at_end(end)
+        emitter(b, form, *cgutils.unpack_tuple(b, arguments[2]))
         return context.get_dummy_value()
 
-    return types.none(name, types.int64, types.UniTuple(types.int64, len(_Operands._fields))), generate
+    return types.none(name, what, integers), generate
 
 
-def _multiply(b: Builder, form: Format, given: _Operands, rows: int, halves: tuple[int, ...]) -> None:
+def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: Value) -> None:
+    squares, header_bytes = Squares(b, form, panel, (0, 1)), SCALES_BYTES if form.is_integer else 0
+    with cgutils.for_range(b, num_groups) as group:
+        square = emit.offset(b, out, group.index, form.wide.square_bytes)
+        if header_bytes:
+            emit.store(b, emit.load(b, INTS, squares.address), square)
+        for number, columns in squares.steps():
+            for half, values in columns.items():
+                emit.store(
+                    b, values, emit.offset(b, square, number, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES
+                )
+
+
+def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
+    given, end = Operands(*operands), b.append_basic_block()
+    switch = b.switch(given.num_rows, end)
+    for rows in range(1, form.tile_rows + 1):
+        case = b.append_basic_block()
+        switch.add_case(I64(rows), case)
+        b.position_at_end(case)
+        for halves in [(0, 1)] if 2 * rows <= ISA.accumulators else [(0,), (1,)]:
+            _multiply(b, form, given, rows, halves)
+        b.branch(end)
+    b.position_at_end(end)
+
+
+def _multiply(b: Builder, form: Format, given: Operands, rows: int, halves: tuple[int, ...]) -> None:
     sums: Sums = {}
     for row in range(rows):
         for half in halves:
-            first = emit.load(b, FLOATS, emit.offset(b, given.start, row, given.start_stride), half * LANES * 4)
+            first = emit.load(b, FLOATS, emit.offset(b, given.start, row, given.start_stride), half * VECTOR_BYTES)
             sums[row, half] = cgutils.alloca_once_value(b, first)
+    squares, ahead = Squares(b, form, given.panel, halves), cgutils.alloca_once_value(b, given.ahead)
+
+    def steps(inputs: Value) -> Iterator[tuple[Value, dict[int, Value]]]:
+        """With the address of each one's inputs. Prefetches are spread out, since a burst would stall."""
+        num_steps = GROUP // form.wide.step_inputs
+        num_lines = max(1, round(form.square_bytes / LINE_BYTES / num_steps))
+        stride = b.udiv(b.mul(given.ahead_stride, I64(form.square_bytes)), I64(LINE_BYTES * num_lines * num_steps))
+        for number, columns in squares.steps():
+            for _ in range(num_lines if 0 in halves else 0):
+                emit.prefetch(b, b.load(ahead))
+                b.store(b.add(b.load(ahead), stride), ahead)
+            yield emit.offset(b, inputs, number, 4), columns
+
     with cgutils.for_range(b, given.num_groups) as group:
-        here = given._replace(
-            inputs=emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes),
-            panel=emit.offset(b, given.panel, group.index, form.square_bytes),
-            ahead=emit.offset(b, given.ahead, b.mul(group.index, given.ahead_stride), form.square_bytes // _LINE_BYTES),
-        )
-        (_add_int8_square if form is INT8 else _add_float_square)(b, form, here, sums)
+        inputs = emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes)
+        if form.is_integer:
+            _add_integer_square(b, form, inputs, squares.address, steps(inputs), sums)
+        else:
+            _add_products(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
     for (row, half), variable in sums.items():
-        emit.store(b, b.load(variable), emit.offset(b, given.out, row, given.out_stride), half * LANES * 4)
+        emit.store(b, b.load(variable), emit.offset(b, given.out, row, given.out_stride), half * VECTOR_BYTES)
 
 
-def _steps(b: Builder, form: Format, square: _Operands) -> Iterator[tuple[Value, Value]]:
-    """Emits the loop over a square. Yields, inside it, the addresses of a step's inputs and weights."""
-    step_bytes = GROUP * form.step_inputs * form.weight_bytes
-    with cgutils.for_range(b, I64(GROUP // form.step_inputs)) as step:
-        for line in range(num_lines := step_bytes // _LINE_BYTES):
-            emit.prefetch(
-                b, emit.offset(b, square.ahead, emit.offset(b, I64(line), step.index, num_lines), square.ahead_stride)
-            )
-        inputs = emit.offset(b, square.inputs, step.index, form.step_inputs * form.input_bytes)
-        yield inputs, emit.offset(b, square.panel, step.index, step_bytes)
+def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums) -> None:
+    for inputs, columns in steps:
+        for (row, half), variable in sums.items():
+            x = emit.splat(b, emit.load(b, F32 if form.input_bytes == 4 else I32, inputs, row * form.group_bytes))
+            b.store(combine(b, columns[half], x, b.load(variable)), variable)
 
 
-def _add_float_square(b: Builder, form: Format, square: _Operands, sums: Sums) -> None:
-    combine, scalar = (ISA.dot_bfloat16, I32) if form is BF16_DOT else (ISA.multiply_add, F32)
-    for inputs, weights in _steps(b, form, square):
-        for part in range(2 if form is BF16 else 1):
-            columns = {half: _load_weights(b, form, weights, half, part) for half in {half for _, half in sums}}
-            for (row, half), variable in sums.items():
-                x = emit.splat(b, emit.load(b, scalar, inputs, row * form.group_bytes + 4 * part))
-                b.store(combine(b, columns[half], x, b.load(variable)), variable)
+def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Value, steps: Any, sums: Sums) -> None:
+    def field(kind: Any, row: int, place: int) -> Value:
+        return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
 
-
-def _load_weights(b: Builder, form: Format, address: Value, half: int, part: int) -> Value:
-    if form is FP16:
-        return ISA.widen_half(b, emit.load(b, SHORTS, address, half * LANES * 2))
-    lanes = emit.load(b, INTS, address, half * LANES * 4)
-    if form is BF16:
-        lanes = b.and_(lanes, constant(INTS, -0x10000)) if part else b.shl(lanes, constant(INTS, 16))
-    return b.bitcast(lanes, FLOATS)
-
-
-def _add_int8_square(b: Builder, form: Format, square: _Operands, sums: Sums) -> None:
-    whole: Sums = {}
-    for row, half in sums:
-        correction = emit.load(b, I32, square.inputs, row * form.group_bytes + GROUP + 4) if ISA.int8_bias else I32(0)
-        whole[row, half] = cgutils.alloca_once_value(b, emit.splat(b, correction))
-    for inputs, weights in _steps(b, form, square):
-        for (row, half), variable in whole.items():
-            x = emit.splat(b, emit.load(b, I32, inputs, row * form.group_bytes))
-            b.store(ISA.dot_int8(b, emit.load(b, INTS, weights, half * LANES * 4), x, b.load(variable)), variable)
-    emit.prefetch(b, emit.offset(b, square.ahead, GROUP * GROUP // _LINE_BYTES, square.ahead_stride))
+    stays_in_pairs = form is INT4 and ISA.sums_in_pairs  # Products this small fit 16 bits through a whole square.
+    start = formats.INT4_START if form is INT4 else formats.INT8_START
+    whole = {
+        (row, half): cgutils.alloca_once_value(b, constant(INTS, 0) if stays_in_pairs else field(I32, row, start))
+        for row, half in sums
+    }
+    _add_products(b, form, steps, ISA.dot_pairs if stays_in_pairs else ISA.dot_int8, whole)
     for (row, half), variable in sums.items():
-        column_scales = emit.widen_bfloat16(b, emit.load(b, SHORTS, square.panel, GROUP * GROUP + half * LANES * 2))
-        row_scale = emit.splat(b, emit.load(b, F32, square.inputs, row * form.group_bytes + GROUP))
-        product = b.sitofp(b.load(whole[row, half]), FLOATS)
-        b.store(ISA.multiply_add(b, product, b.fmul(column_scales, row_scale), b.load(variable)), variable)
+        shifted = b.load(whole[row, half])
+        shifted = ISA.add_pairs(b, shifted, field(I32, row, start)) if stays_in_pairs else shifted
+        scale = ISA.widen_half(b, emit.load(b, SHORTS, scales, half * LANES * 2))
+        product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, b.fmul(scale, constant(FLOATS, -SHIFTER)))
+        b.store(ISA.multiply_add(b, product, field(F32, row, formats.INPUT_SCALE), b.load(variable)), variable)

@@ -118,3 +118,9 @@ def exp(x: Any) -> Any:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = multiply_add(series, rest, coefficient)
     return if_at_least(-87.0, x, 0.0, series * _low_bits_as_exponent(shifted))
+
+
+@helper
+def capped(x: Any, cap: Any) -> Any:
+    """cap * tanh(x / cap)"""
+    return cap - (cap + cap) / (exp(x * (np.float32(2) / cap)) + 1.0)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 MODULES = {
     "attend": "attention",
     **dict.fromkeys(("add_and_norm", "rotate_and_store", "gate"), "rows"),
-    "multiply_int8": "int8",
+    "multiply": "products",
     "perturb": "noise",
 }
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}  # For values of about 1.

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.gpu.step import Step
+from headrace.kernels.int4 import RUN
 
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 MAX_NOISE = 40.0  # More than 52 bits can give. It stands in for the infinity that float32 may round to.
@@ -54,15 +55,36 @@ def rotate_and_store(
         store[:, step.slots[is_real]] = new[is_real].transpose(0, 1)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    """SiLU of each row's first half, times its second."""
+def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
+    """The activation of each row's first half, times its second."""
     first, second = gate_up.float().chunk(2, -1)
-    return (functional.silu(first) * second).to(gate_up.dtype)
+    return (first * torch.sigmoid(first * (slope + cube * first * first)) * second).to(gate_up.dtype)
 
 
-def multiply_int8(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """`weight` is [output, input], with a float32 scale for each output."""
-    return inputs @ (weight * scales[:, None]).to(inputs.dtype).T
+def multiply(
+    inputs: Tensor, weight: Tensor, scales: Tensor | None, zeros: Tensor | None, experts: Tensor | None
+) -> Tensor:
+    """`weight` is [expert, output, input]. With `experts`, each tile of rows has the one that is named for it, or none.
+
+    Int8 has a float32 scale for each output. Int4 has a float16 scale and a zero for each RUN of an output's inputs,
+    whose first half is in the low bits of its bytes.
+    """
+
+    def product(rows: Tensor, expert: int) -> Tensor:
+        if expert == len(weight):
+            return rows.new_zeros((len(rows), weight.shape[1]))
+        own = weight[expert]
+        if scales is not None and zeros is not None:
+            pairs = own.view(len(own), -1, RUN // 2)
+            levels = torch.cat([pairs & 15, pairs >> 4], 2).float()
+            own = ((levels - zeros[expert, :, :, None]) * scales[expert, :, :, None]).flatten(1)
+        elif scales is not None:
+            own = own * scales[expert, :, None]
+        return rows @ own.to(rows.dtype).T
+
+    if experts is None:
+        return product(inputs, 0)
+    return torch.cat([*map(product, inputs.chunk(len(experts)), experts.tolist())])
 
 
 def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

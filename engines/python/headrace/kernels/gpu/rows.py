@@ -35,10 +35,12 @@ def rotate_and_store(
     )
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
     num_rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((num_rows, size))
-    launch(_gate, (num_rows, triton.cdiv(size, _GATES_AT_ONCE)), gate_up, out, SIZE=size, WIDTH=_GATES_AT_ONCE)
+    launch(
+        _gate, (num_rows, triton.cdiv(size, _GATES_AT_ONCE)), gate_up, out, slope, cube, SIZE=size, WIDTH=_GATES_AT_ONCE
+    )
     return out
 
 
@@ -103,8 +105,10 @@ def _rotate_and_store(
 
 
 @triton.jit
-def _gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _gate(
+    gate_up: tl.tensor, out: tl.tensor, slope: tl.tensor, cube: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     first = tl.load(gate_up + row * 2 * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
     second = tl.load(gate_up + row * 2 * SIZE + SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + dims, first * tl.sigmoid(first) * second, dims < SIZE)
+    tl.store(out + row * SIZE + dims, first * tl.sigmoid(first * (slope + cube * first * first)) * second, dims < SIZE)

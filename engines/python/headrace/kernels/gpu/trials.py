@@ -1,7 +1,7 @@
 """Random arguments for each kernel, in a model's own sizes. Together they reach each variant that it compiles to."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from headrace.contracts.runner import Chunk
+from headrace.kernels.gpu.launching import takes_large_tiles
 from headrace.kernels.gpu.step import BLOCK_SIZE, Step
+from headrace.kernels.int4 import RUN
 
 Arguments = tuple[Any, ...]
 Spans = Sequence[tuple[int, int]]
@@ -61,13 +63,25 @@ class Trials:
         yield qkv, turns, keys, values, step, self._normal(2, size).float() if has_gains else None, _EPSILON
 
     def gate(self, size: int) -> Iterator[Arguments]:
-        yield (self._normal(3, 2 * size),)
+        yield self._normal(3, 2 * size), 1.5, 0.1
 
-    def multiply_int8(self, shapes: Sequence[Sequence[int]]) -> Iterator[Arguments]:
-        for num_outputs, num_inputs in shapes:
-            weight = (40 * self._normal(num_outputs, num_inputs)).clamp(-127, 127).to(torch.int8)
-            scales = self._normal(num_outputs).float() / (40 * num_inputs**0.5)
-            yield from ((self._normal(num_rows, num_inputs), weight, scales) for num_rows in (3, 70))
+    def multiply(self, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> Iterator[Arguments]:
+        """For weights of these shapes and types. Bytes hold int4."""
+        for shape, dtype in kinds:
+            num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
+            if dtype.is_floating_point:
+                weight = self._normal(*shape).div_(num_inputs**0.5)
+            elif dtype == torch.int8:
+                weight, scales = (
+                    self._bytes(*shape).view(dtype),
+                    self._normal(*shape[:2]).float() / (70 * num_inputs**0.5),
+                )
+            else:
+                weight, zeros = self._bytes(*shape), self._bytes(*shape[:2], num_inputs // RUN) % 16
+                scales = (self._normal(*zeros.shape) / (6 * num_inputs**0.5)).half()
+            experts = torch.tensor([shape[0] - 1, 0, shape[0]], device=self._device) if shape[0] > 1 else None
+            counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
+            yield from ((self._normal(each, num_inputs), weight, scales, zeros, experts) for each in counts)
 
     def perturb(self, size: int) -> Iterator[Arguments]:
         seeds = torch.tensor([0, self._random.getrandbits(63), -self._random.getrandbits(63)], device=self._device)
@@ -75,6 +89,9 @@ class Trials:
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._noise, device=self._device, dtype=self._dtype)
+
+    def _bytes(self, *shape: int) -> Tensor:
+        return torch.randint(256, shape, generator=self._noise, device=self._device, dtype=torch.uint8)
 
     def _step(self, spans: Spans, num_padding: int = 0) -> tuple[Step, int]:
         """Over shuffled blocks. With the number of slots."""

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import FLOATS, I8, INTS, LANES, Builder, Value, vector
+from headrace.kernels.cpu.emit import BYTES, FLOATS, INTS, LANES, Builder, Value, vector
 from headrace.kernels.cpu.isa.avx2 import Avx2
 
 
@@ -12,7 +12,7 @@ class _BFloat(ir.Type):  # llvmlite has no class for this LLVM type.
         return "bfloat"
 
 
-_BYTES, _BFLOATS = vector(I8, 4 * LANES), vector(_BFloat(), 2 * LANES)
+_BFLOATS = vector(_BFloat(), 2 * LANES)
 
 
 class Avx512(Avx2):
@@ -21,13 +21,15 @@ class Avx512(Avx2):
     accumulators = 16
     float_rows = 8
     int8_rows = 8
-    int8_bias = 128  # VNNI multiplies unsigned bytes by signed ones.
+    int4_bias = 128
+    sums_in_pairs = False
 
     def __init__(self, features: frozenset[str]) -> None:
         self.has_bfloat16_dot = "avx512bf16" in features
+        self.expands_bytes = "avx512vbmi2" in features
 
     def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
-        operands = b.bitcast(weights, _BYTES), b.bitcast(inputs, _BYTES)
+        operands = b.bitcast(weights, BYTES), b.bitcast(inputs, BYTES)
         return emit.call(b, "llvm.x86.avx512.vpdpbusd.512", INTS, total, *operands)
 
     def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:

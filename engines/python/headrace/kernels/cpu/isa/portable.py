@@ -1,5 +1,7 @@
 """Plain vector code, for any CPU that LLVM knows. The other instruction sets override parts of it."""
 
+from llvmlite import ir
+
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, I8, I16, I32, INTS, LANES, SHORTS, Builder, Value, constant, vector
 
@@ -11,9 +13,12 @@ class Portable:
     needs: frozenset[str] = frozenset()
     accumulators = 4  # Vectors that a tile can keep in registers.
     float_rows = 4  # Rows in a tile.
-    int8_rows = 2
+    int8_rows = 4
     int8_bias = 0  # Added to every int8 weight when it is packed.
+    int4_bias = 0  # The same, when an int4 weight is unpacked.
+    sums_in_pairs = False  # If so, `dot_int8` adds neighbouring products in 16 bits.
     has_bfloat16_dot = False
+    expands_bytes = False  # If so, `emit.load_expanded` is one instruction.
 
     def __init__(self, features: frozenset[str]) -> None:
         """`features` are LLVM's names for what the CPU has."""
@@ -29,8 +34,16 @@ class Portable:
             total = b.add(total, emit.pick(b, products, range(byte, 4 * LANES, 4)))
         return total
 
+    def dot_pairs(self, b: Builder, weights: Value, inputs: Value, pairs: Value) -> Value:
+        """Likewise for each 16-bit half of a lane, with its two bytes. Only where `sums_in_pairs`."""
+        raise NotImplementedError
+
+    def add_pairs(self, b: Builder, pairs: Value, total: Value) -> Value:
+        """Adds both halves of each lane to `total`."""
+        raise NotImplementedError
+
     def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
-        """Likewise for each lane's two bfloat16 values. Only where `has_bfloat16_dot`."""
+        """As `dot_int8`, for each lane's two bfloat16 values. Only where `has_bfloat16_dot`."""
         raise NotImplementedError
 
     # Both conversions avoid LLVM's `half`, which on some CPUs calls a runtime library that the JIT lacks.
@@ -49,3 +62,13 @@ class Portable:
 
     def pause(self, b: Builder) -> None:
         """Tells the core that it is in a spin loop."""
+
+
+class NativeHalves(Portable):
+    """For CPUs that convert float16 themselves."""
+
+    def widen_half(self, b: Builder, shorts: Value) -> Value:
+        return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
+
+    def narrow_half(self, b: Builder, floats: Value) -> Value:
+        return b.bitcast(b.fptrunc(floats, vector(ir.HalfType())), SHORTS)

@@ -1,0 +1,104 @@
+"""Sends each row to its experts, and mixes what comes back.
+
+A slot is one row at one expert. An expert's slots are consecutive, and begin at a row tile.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.kernels.cpu.emit import LANES
+from headrace.kernels.cpu.formats import Format
+from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs
+from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
+from headrace.kernels.cpu.vectors import filled, load, multiply_add, store
+
+_FIELDS = ("num_experts", "num_active", "renormalises", "tile_rows", "slots", "shares", "spans", "sources")
+_ARGUMENTS = record(*_FIELDS, "given", "width", "out")
+
+
+class Routes:
+    """Tables at fixed addresses, filled anew in each layer."""
+
+    def __init__(self, form: Format, max_rows: int, num_experts: int, num_active: int, renormalises: bool) -> None:
+        self.max_slots = max_rows * num_active + num_experts * form.tile_rows
+        self.spans = np.zeros((num_experts, 3), np.int64)  # Of the experts in use: number, first slot, slots.
+        self.sources = np.zeros(self.max_slots, np.int32)  # Each slot's row.
+        by_row = (np.zeros((max_rows, num_active), kind) for kind in (np.int32, np.float32))
+        values = (num_experts, num_active, renormalises, form.tile_rows, *by_row, self.spans, self.sources)
+        self._arguments = dict(zip(_FIELDS, values, strict=True))
+
+    def choose(self, scores: NDArray[np.float32]) -> list[Operation]:
+        arguments = {**self._arguments, "given": scores, "width": scores.shape[1], "out": 0}
+        return [
+            Operation(_choose(), arguments, 1, Per.BAND),
+            Operation(_sort(), arguments, 1, Per.STEP, 8 * len(self.spans)),
+        ]
+
+    def mix(self, results: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
+        return Operation(_mix(), {**self._arguments, "given": results, "width": out.shape[1], "out": out}, 1, Per.BAND)
+
+
+@cache
+def _choose() -> Any:
+    @compile_task(_ARGUMENTS)
+    def choose_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        """Leaves the experts' numbers in `slots`."""
+        for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
+            scores, first = as_floats(op.given + row * op.width * 4), row * op.num_active
+            peak, everyone, chosen = scores[0], np.float32(0), np.float32(0)
+            for expert in range(op.num_experts):
+                peak = max(peak, scores[expert])
+            for expert in range(op.num_experts):
+                scores[expert] = np.exp(scores[expert] - peak)
+                everyone += scores[expert]
+            for pair in range(first, first + op.num_active):
+                best = 0
+                for expert in range(op.num_experts):  # Whatever is not a number, no expert is chosen twice.
+                    best = expert if scores[expert] > scores[best] or scores[best] < 0 else best
+                as_ints(op.slots)[pair], as_floats(op.shares)[pair] = best, scores[best]
+                chosen += scores[best]
+                scores[best] = -1
+            for pair in range(first, first + op.num_active):
+                as_floats(op.shares)[pair] /= chosen if op.renormalises else everyone
+
+    return choose_task
+
+
+@cache
+def _sort() -> Any:
+    @compile_task(_ARGUMENTS)
+    def sort_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        places, slots, spans = as_longs(scratch), as_ints(op.slots), as_longs(op.spans)
+        for expert in range(op.num_experts):
+            places[expert] = spans[3 * expert + 2] = 0
+        for pair in range(num_rows * op.num_active):
+            places[slots[pair]] += 1
+        entry, first = 0, 0
+        for expert in range(op.num_experts):
+            if count := places[expert]:
+                spans[entry], spans[entry + 1], spans[entry + 2], places[expert] = expert, first, count, first
+                entry, first = entry + 3, first + -(-count // op.tile_rows) * op.tile_rows
+        for pair in range(num_rows * op.num_active):
+            expert = slots[pair]
+            slots[pair], as_ints(op.sources)[places[expert]] = places[expert], pair // op.num_active
+            places[expert] += 1
+
+    return sort_task
+
+
+@cache
+def _mix() -> Any:
+    @compile_task(_ARGUMENTS)
+    def mix_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
+            for i in range(0, op.width, LANES):
+                mixed = filled(0.0)
+                for pair in range(row * op.num_active, (row + 1) * op.num_active):
+                    result = load(op.given, as_ints(op.slots)[pair] * op.width + i)
+                    mixed = multiply_add(result, as_floats(op.shares)[pair], mixed)
+                store(op.out, row * op.width + i, mixed)
+
+    return mix_task

@@ -1,0 +1,47 @@
+"""Makes a product's inputs from others in float32, with the rows or the columns in another order."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.kernels.cpu.emit import LANES
+from headrace.kernels.cpu.experts import Routes
+from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
+from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs
+from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
+from headrace.kernels.cpu.vectors import load
+
+_ARGUMENTS = record("given", "given_groups", "out", "num_groups", "order", "spans", "sources")
+_ROWS = FP32.tile_rows
+
+
+def gather(given: Inputs, out: Inputs, order: NDArray[np.int32] | None, routes: Routes | None = None) -> Operation:
+    """With `routes`, the rows of `out` are the experts' slots."""
+    arguments = {"given": given.data, "given_groups": given.num_groups, "out": out.data, "num_groups": out.num_groups}
+    arguments |= {"order": 0 if order is None else order}
+    arguments |= {"spans": routes.spans, "sources": routes.sources} if routes else {"spans": 0, "sources": 0}
+    return Operation(_gather(out.form.name), arguments, 1, Per.EXPERT if routes else Per.BAND, 4 * GROUP)
+
+
+@cache
+def _gather(name: str) -> Any:
+    @compile_task(_ARGUMENTS)
+    def gather_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        first, count = task * BAND_ROWS, min(BAND_ROWS, num_rows - task * BAND_ROWS)
+        if op.spans:
+            first, count = as_longs(op.spans)[3 * task + 1], as_longs(op.spans)[3 * task + 2]
+        for row in range(first, first + count):
+            tile, within = divmod(as_ints(op.sources)[row] if op.spans else row, _ROWS)
+            source = op.given + (tile * op.given_groups * _ROWS + within) * GROUP * 4
+            for group in range(op.num_groups):
+                values = source + group * _ROWS * GROUP * 4
+                if op.order:
+                    values = scratch
+                    for i in range(GROUP):
+                        other, place = divmod(max(0, as_ints(op.order)[group * GROUP + i]), GROUP)
+                        as_floats(scratch)[i] = as_floats(source)[other * _ROWS * GROUP + place]
+                put_inputs(name, op.out, op.num_groups, row, group, load(values, 0), load(values, LANES))
+
+    return gather_task

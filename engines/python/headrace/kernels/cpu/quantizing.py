@@ -1,0 +1,107 @@
+"""Turns weights into small integers, with a scale for each GROUP inputs of each output."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.kernels.cpu.emit import LANES
+from headrace.kernels.cpu.formats import GROUP, SCALES_BYTES, SHIFTER, SQUARE
+from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.jit import helper, kernel
+from headrace.kernels.cpu.vectors import filled, if_at_least, load, maximum, minimum, multiply_add, store
+from headrace.kernels.int4 import SPANS, Int4
+
+_INT8_BIAS = ISA.int8_bias
+
+
+def to_int8(weights: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
+    """With the instruction set's bias."""
+    peaks = np.empty((len(weights), weights.shape[1] // GROUP), np.uint32)
+    _find_peaks(weights.view(np.uint32).reshape(-1), peaks.reshape(-1))
+    exact = peaks.view(np.float32) / np.float32(127)
+    scales = exact.astype(np.float16)
+    scales.view(np.uint16)[:] += scales < exact  # Upwards, so that the peak still fits.
+    values = np.empty(weights.shape, np.uint8)
+    _round(weights.reshape(-1), scales.astype(np.float32).reshape(-1), values.reshape(-1))
+    return values, scales
+
+
+def to_int4(weights: NDArray[np.float32]) -> Int4:
+    """Of the grids that SPANS give, each group takes the one with the least squared error."""
+    columns = np.ascontiguousarray(weights.T)  # So that a vector's lanes are groups, and need nothing of each other.
+    scales, zeros = np.empty((2, len(columns) // GROUP, len(weights)), np.float32)
+    _search(columns, scales, zeros)
+    groups = np.arange(len(columns)) // GROUP
+    return Int4(columns.astype(np.uint8).T, scales.T.astype(np.float16), zeros.T.astype(np.uint8), groups)
+
+
+@kernel
+def drop_zeros(squares: Any, out: Any, sizes: Any) -> None:
+    """From int8 squares to pruned ones."""
+    end = 0
+    for number in range(len(squares)):
+        square, first = squares[number], end
+        for i in range(SCALES_BYTES):
+            out[first + i] = square[i]
+        end += SCALES_BYTES + SQUARE // 8
+        for byte in range(SQUARE // 8):
+            mask = 0
+            for bit in range(8):
+                value = square[SCALES_BYTES + 8 * byte + bit]
+                out[end] = value
+                mask |= (value != _INT8_BIAS) << bit
+                end += value != _INT8_BIAS
+            out[first + SCALES_BYTES + byte] = mask
+        sizes[number] = end - first
+
+
+@kernel
+def _find_peaks(bits: Any, peaks: Any) -> None:
+    for group in range(len(peaks)):
+        first, peak = np.uint64(group * GROUP), np.uint32(0)
+        for i in range(GROUP):
+            peak = max(peak, np.uint32(bits[first + np.uint64(i)] & 0x7FFFFFFF))
+        peaks[group] = peak
+
+
+@kernel
+def _round(weights: Any, scales: Any, values: Any) -> None:
+    for group in range(len(scales)):
+        first, inverse = np.uint64(group * GROUP), np.float32(1) / max(scales[group], np.float32(1e-30))
+        for i in range(GROUP):
+            values[first + np.uint64(i)] = np.int32(np.rint(weights[first + np.uint64(i)] * inverse)) + _INT8_BIAS
+
+
+@helper
+def _level(value: Any, inverse: Any, zero: Any) -> Any:
+    return minimum(15.0, maximum(0.0, multiply_add(value, inverse, zero) + SHIFTER - SHIFTER))
+
+
+@kernel
+def _search(columns: Any, scales: Any, zeros: Any) -> None:
+    """Leaves the levels in `columns`."""
+    width = columns.shape[1]
+    for group in range(len(scales)):
+        for first in range(0, width, LANES):
+            own = columns.ctypes.data + (group * GROUP * width + first) * 4
+            low, high = filled(0.0), filled(1e-20)
+            for i in range(GROUP):
+                low, high = minimum(low, load(own, i * width)), maximum(high, load(own, i * width))
+            best, scale, zero = filled(-1.0), filled(0.0), filled(0.0)
+            for span in SPANS:
+                inverse = span / (high - low)
+                centred = _level((low + high) * -0.5, inverse, 7.5)
+                shared, energy = filled(0.0), filled(1e-20)
+                for i in range(GROUP):
+                    steps = _level(load(own, i * width), inverse, centred) - centred
+                    shared = multiply_add(steps, load(own, i * width), shared)
+                    energy = multiply_add(steps, steps, energy)
+                explained = shared * shared / energy
+                scale = if_at_least(best, explained, scale, shared / energy)
+                zero, best = if_at_least(best, explained, zero, centred), maximum(best, explained)
+            store(scales.ctypes.data, group * width + first, scale)
+            store(zeros.ctypes.data, group * width + first, zero)
+            inverse = 1.0 / maximum(1e-30, scale)
+            for i in range(GROUP):
+                store(own, i * width, _level(load(own, i * width), inverse, zero))

@@ -1,0 +1,74 @@
+"""Generates the code that reads a panel's squares, as the vectors that are multiplied."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numba.core import cgutils
+
+from headrace.kernels.cpu import emit
+from headrace.kernels.cpu.emit import BYTES, FLOATS, I8, I64, INTS, LANES, SHORTS, Builder, Value, constant, vector
+from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, SQUARE, Format
+from headrace.kernels.cpu.isa import ISA
+
+VECTOR_BYTES = 4 * LANES
+
+
+class Step(NamedTuple):
+    number: Value  # Among the steps of the wide format.
+    columns: dict[int, Value]  # By half of the panel.
+
+
+class Squares:
+    """A place in a panel, which moves on as it is read."""
+
+    def __init__(self, b: Builder, form: Format, panel: Value, halves: tuple[int, ...]) -> None:
+        self._b, self._form, self._halves = b, form, halves
+        self._place = cgutils.alloca_once_value(b, panel)
+        self.num_parts = form.step_inputs // form.wide.step_inputs  # Wide steps in one stored step.
+
+    @property
+    def address(self) -> Value:
+        return self._b.load(self._place)
+
+    def steps(self) -> Iterator[Step]:
+        """Emits the loop over one square, and yields inside it."""
+        b, form, square = self._b, self._form, self.address
+        step_bytes = VECTOR_BYTES if form is FP16 else 2 * VECTOR_BYTES
+        header_bytes = {INT4: GROUP, PRUNED: SQUARE // 8}.get(form, 0) + (SCALES_BYTES if form.is_integer else 0)
+        offsets = {half: self._offsets(square, half) for half in self._halves if form is INT4}
+        self._skip(header_bytes)
+        with cgutils.for_range(b, I64(GROUP // form.step_inputs)) as step:
+            for part in range(self.num_parts):
+                if form is PRUNED:
+                    columns = self._expanded(emit.offset(b, square, step.index, 16))
+                else:
+                    columns = {half: self._column(half, part, offsets.get(half)) for half in self._halves}
+                yield Step(emit.offset(b, I64(part), step.index, self.num_parts), columns)
+            self._skip(0 if form is PRUNED else step_bytes)
+
+    def _skip(self, num_bytes: Value | int) -> None:
+        self._b.store(emit.offset(self._b, self.address, num_bytes), self._place)
+
+    def _column(self, half: int, part: int, offsets: Value | None) -> Value:
+        b, form = self._b, self._form
+        if form is FP16:
+            return ISA.widen_half(b, emit.load(b, SHORTS, self.address, half * LANES * 2))
+        lanes = emit.load(b, INTS, self.address, half * VECTOR_BYTES)
+        if form is BF16:
+            lanes = b.and_(lanes, constant(INTS, -0x10000)) if part else b.shl(lanes, constant(INTS, 16))
+        if form is INT4:
+            nibbles = b.and_(b.lshr(lanes, constant(INTS, 4 * part)), constant(INTS, 0x0F0F0F0F))
+            lanes = b.bitcast(b.add(b.bitcast(nibbles, BYTES), offsets), INTS)
+        return lanes if form.is_integer else b.bitcast(lanes, FLOATS)
+
+    def _offsets(self, square: Value, half: int) -> Value:
+        each = emit.load(self._b, vector(I8), square, SCALES_BYTES + half * LANES)
+        return emit.pick(self._b, each, (byte // 4 for byte in range(VECTOR_BYTES)))
+
+    def _expanded(self, masks: Value) -> dict[int, Value]:
+        b, columns = self._b, {}
+        for half in (0, 1):
+            mask = emit.load(b, I64, masks, SCALES_BYTES + 8 * half)
+            columns[half] = b.bitcast(emit.load_expanded(b, self.address, mask, ISA.int8_bias), INTS)
+            self._skip(b.ctpop(mask))
+        return columns
