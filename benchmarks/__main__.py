@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,7 +32,12 @@ def main() -> None:
     peer = Peer(arguments.peer)
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
     model_dir = find_weights(None, Settings([Setting("option.model_id", load.MODEL, "benchmark")]))
-    contests = [Contest("bf16", "none", ("BF16", "F16")), Contest("int8", "int8", ("Q8_0",))]
+    contests = [
+        Contest("bf16", "none", ("BF16", "F16")),
+        Contest("int8", "int8", ("Q8_0",)),
+        Contest("int4", "int4", ("Q4_0",)),
+    ]
+    is_narrowed = "NUMBA_CPU_NAME" in os.environ
     ggufs: dict[str, Path] = {}
     engines: dict[str, Callable[[list[int]], Logits]] = {}
     for contest in contests:
@@ -39,15 +45,19 @@ def main() -> None:
             zip(contest.peers, (peer.convert(model_dir, each) for each in contest.peer_precisions), strict=True)
         )
         engine = InProcess(model_dir, contest.quantize)
-        _measure_footprint(contest, model_dir)
-        for num_streams in STREAMS:
-            _race(contest, model_dir, engine, peer, files, num_streams, arguments.rounds)
+        if not is_narrowed:
+            _measure_footprint(contest, model_dir)
+        for num_streams in STREAMS[-1:] if is_narrowed else STREAMS:
+            _race(contest, model_dir, None if is_narrowed else engine, peer, files, num_streams, arguments.rounds)
         ggufs |= files
         engines[contest.ours] = engine.logits
-    text = report.tables(contests, mean_kl(model_dir, peer, ggufs, engines), _describe(peer, arguments.rounds))
+    text = report.race_table(contests, mean_kl(model_dir, peer, ggufs, engines), _describe(peer, arguments.rounds))
+    text += "" if is_narrowed else report.footprint_table(contests)
     print(text)
     if not arguments.dry_run:
-        report.publish(Path("docs/performance.md"), text, contests)
+        report.rewrite(report.PAGE, "narrowed" if is_narrowed else "results", text)
+        if not is_narrowed:
+            report.draw(contests)
 
 
 def _measure_footprint(contest: Contest, model_dir: Path) -> None:
@@ -59,16 +69,28 @@ def _measure_footprint(contest: Contest, model_dir: Path) -> None:
 
 
 def _race(
-    contest: Contest, model_dir: Path, engine: InProcess, peer: Peer, files: dict[str, Path], streams: int, rounds: int
+    contest: Contest,
+    model_dir: Path,
+    engine: InProcess | None,
+    peer: Peer,
+    files: dict[str, Path],
+    streams: int,
+    rounds: int,
 ) -> None:
     with ExitStack() as stack:
-        running = {contest.ours: stack.enter_context(servers.headrace(model_dir, f"quantize={contest.quantize}"))}
+        running = {
+            contest.ours: stack.enter_context(
+                servers.headrace(model_dir, f"quantize={contest.quantize}", "speculate=0")
+            )
+        }
         for name, gguf in files.items():
             running[name] = stack.enter_context(servers.llama_server(peer.server_binary, gguf, streams, allowed_cpus()))
-        runners: dict[str, Callable[[list[list[int]], int], float]] = {contest.engine_alone: engine.measure_throughput}
+        runners: dict[str, Callable[[list[list[int]], int], float]] = {}
+        if engine:
+            runners[contest.engine_alone] = engine.measure_throughput
         for name, server in running.items():
             runners[name] = partial(load.measure_throughput, server.port)
-            runners[name](load.make_prompts(1, next(_SEEDS)), 1)  # Warms it up.
+            load.complete(server.port, *load.make_prompts(1, next(_SEEDS)), 16)  # Warms it up.
         for number in range(rounds):
             prompts = load.make_prompts(max(2, streams), next(_SEEDS))
             for name in reversed(runners) if number % 2 else runners:

@@ -18,7 +18,7 @@ from headrace.engine.engine import Engine
 
 class InProcess:
     def __init__(self, model_dir: Path, quantize: str) -> None:
-        given = {"option.quantize": quantize, "option.enable_prefix_caching": "false"}
+        given = {"option.quantize": quantize, "option.enable_prefix_caching": "false", "option.speculate": "0"}
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
         self._runner = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
         self._engine = Engine(self._runner)

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from benchmarks.servers import WORK_DIR
 
 _CONVERTER = "convert_hf_to_gguf.py"
+_TOOLS = ("llama-server", "llama-perplexity", "llama-quantize")
 
 
 class Peer:
     def __init__(self, server_binary: Path) -> None:
-        """The binary lies somewhere inside llama.cpp's source folder, with llama-perplexity beside it."""
+        """The binary lies somewhere inside llama.cpp's source folder, with the other tools beside it."""
         self.server_binary = server_binary.absolute()
         converters = [each / _CONVERTER for each in self.server_binary.parents if (each / _CONVERTER).exists()]
-        if not (converters and server_binary.is_file() and server_binary.with_name("llama-perplexity").is_file()):
-            raise SystemExit(f"{server_binary}: expected llama-server, beside llama-perplexity and under {_CONVERTER}")
+        if not (converters and all(server_binary.with_name(each).is_file() for each in _TOOLS)):
+            raise SystemExit(f"{server_binary}: expected {', '.join(_TOOLS)} side by side, under {_CONVERTER}")
         self._converter = converters[0]
 
     def version(self) -> str:
@@ -28,7 +29,12 @@ class Peer:
         gguf = WORK_DIR / f"{model_dir.name}-{precision}.gguf"
         if not gguf.exists():
             partial = gguf.with_suffix(".partial")
-            _run(sys.executable, self._converter, model_dir, "--outtype", precision.lower(), "--outfile", partial)
+            if precision == "Q4_0":
+                _run(
+                    self.server_binary.with_name("llama-quantize"), self.convert(model_dir, "BF16"), partial, precision
+                )
+            else:
+                _run(sys.executable, self._converter, model_dir, "--outtype", precision.lower(), "--outfile", partial)
             partial.rename(gguf)
         return gguf
 

@@ -1,6 +1,7 @@
 """Writes the results into the documentation."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -8,6 +9,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 STREAMS = (1, 16)
+PAGE = Path("docs/performance.md")
 
 
 @dataclass
@@ -42,28 +44,33 @@ class Contest:
         return median(a / b for a, b in zip(self.rates[self.ours, streams], self.rates[other, streams], strict=True))
 
 
-def tables(contests: list[Contest], kl: dict[str, float], setting: str) -> str:
-    lines = [
-        setting,
-        "",
-        "| Output tokens a second | 1 stream | 16 streams | Mean KL from float32 |",
-        "|---|---|---|---|",
-    ]
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join([_row(*head), "|---" * len(head) + "|", *(_row(*each) for each in rows)]) + "\n"
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """The median, and the range if there is one."""
+    low, middle, high = (f"{each(values):,.{digits}f}" for each in (min, median, max))
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
+
+
+def race_table(contests: list[Contest], kl: dict[str, float], setting: str) -> str:
+    counts, rows = sorted({streams for _, streams in contests[0].rates}), []
     for contest in contests:
         for name in (contest.ours, *contest.peers):
-            rounds = (contest.rates[name, streams] for streams in STREAMS)
-            cells = [f"{median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in rounds]
-            lines.append(_row(name, *cells, f"{kl[name]:.1e}"))
-        lines.append(_row("**Ratio**", *(f"**{contest.ratio(contest.peers, each):.2f}**" for each in STREAMS), ""))
-    lines += ["", _row("", *(each.ours for each in contests)), "|---" * (1 + len(contests)) + "|"]
+            rows.append([name, *(spread(contest.rates[name, each]) for each in counts), f"{kl[name]:.1e}"])
+        rows.append(["**Ratio**", *(f"**{contest.ratio(contest.peers, each):.2f}**" for each in counts), ""])
+    return f"{setting}\n\n" + table(["Output tokens a second", *map(_streams, counts), "Mean KL from float32"], rows)
+
+
+def footprint_table(contests: list[Contest]) -> str:
+    rows = []
     for streams in STREAMS:
         losses = (f"{1 - each.ratio([each.engine_alone], streams):.1%}" for each in contests)
-        lines.append(_row(f"Throughput lost between engine and client, {_streams(streams)}", *losses))
-    lines.append(
-        _row("Command to first token, warm caches", *(f"{each.first_token_seconds:.1f} s" for each in contests))
-    )
-    lines.append(_row("Private memory after 16 streams", *(f"{each.private_bytes / 1e6:.0f} MB" for each in contests)))
-    return "\n".join(lines) + "\n"
+        rows.append([f"Throughput lost between engine and client, {_streams(streams)}", *losses])
+    rows.append(["Command to first token, warm caches", *(f"{each.first_token_seconds:.1f} s" for each in contests)])
+    rows.append(["Private memory after 16 streams", *(f"{each.private_bytes / 1e6:.0f} MB" for each in contests)])
+    return "\n" + table(["", *(each.ours for each in contests)], rows)
 
 
 def rewrite(page: Path, mark: str, text: str) -> None:
@@ -77,9 +84,8 @@ def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
     page.write_text(re.sub(rf"(?m)^\| {re.escape(first_cell)}.*", changed, page.read_text(), count=1))
 
 
-def publish(page: Path, text: str, contests: list[Contest]) -> None:
-    rewrite(page, "results", text)
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
+def draw(contests: list[Contest]) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
     bars = [(contest, name) for contest in contests for name in (contest.ours, *contest.peers)]
     colours = ["#1f6f8b" if name == contest.ours else "#b0b7bd" for contest, name in bars]
     for axes, streams in zip(figure.subplots(1, len(STREAMS), sharey=True), STREAMS, strict=True):
@@ -88,7 +94,7 @@ def publish(page: Path, text: str, contests: list[Contest]) -> None:
         axes.set(title=_streams(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(page.with_suffix(".png"), dpi=110)
+    figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 
 
 def _row(*cells: str) -> str:

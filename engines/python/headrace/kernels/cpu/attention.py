@@ -18,7 +18,8 @@ from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache
 from headrace.kernels.cpu.layout import LAYOUT_FIELDS, QUERY_TILE_ROWS, Layout
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.tile import LINE_BYTES, MAX_NARROW_TILES, TILE_FIELDS, multiply_tile, tile_arguments, widen
+from headrace.kernels.cpu.streams import NUM_STREAMS, TABLE_BYTES, fetch
+from headrace.kernels.cpu.tile import MAX_NARROW_TILES, TILE_FIELDS, multiply_tile, tile_arguments, widen
 from headrace.kernels.cpu.vectors import (
     capped,
     exp,
@@ -32,10 +33,10 @@ from headrace.kernels.cpu.vectors import (
     total,
 )
 
-_PLACES = ("seen", "sums", "queries", "mixed", "scores", "wide")  # In the thread's scratch memory.
+_PLACES = ("seen", "sums", "queries", "mixed", "scores", "wide")  # In the thread's scratch memory, after the streams.
 _FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_PLACES, "qkv", "window", "zeros", "out")
 _ARGUMENTS = record(*_FIELDS, floats=["scale", "cap"])
-_SPAN = 8
+_SPAN = NUM_STREAMS
 _ROWS = FP32.tile_rows
 _ROW_BYTES = GROUP * 4
 _TILE_BYTES = _ROWS * _ROW_BYTES  # One group of inputs for a row tile, which is also one block of its scores.
@@ -58,7 +59,9 @@ def attend(
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(GROUP, np.float32)}
     num_queries = round_up(QUERY_TILE_ROWS * heads.num_query // heads.num_kv, _ROWS)
     widths = (GROUP, GROUP, heads.padded_size, heads.padded_size, _SPAN * BLOCK_SIZE)
-    *places, end = np.cumsum([0, *(4 * num_queries * each for each in widths), 4 * BLOCK_SIZE * heads.padded_size])
+    *places, end = np.cumsum(
+        [TABLE_BYTES, *(4 * num_queries * each for each in widths), 4 * BLOCK_SIZE * heads.padded_size]
+    )
     arguments |= {**dict(zip(_PLACES, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
     return Operation(_attend(out.form.name), arguments, heads.num_kv, Per.QUERY_TILE, int(end))
 
@@ -117,31 +120,43 @@ def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
 
 
 @helper
-def _walk(op: Any, scratch: int, count: int, blocks: int, table: int) -> None:
+def _walk(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
+    """While a span's keys are multiplied its values are fetched, and then the next span's keys."""
     first_block, end_block = _blocks_seen(op, scratch, 0, count)
-    ids, values = as_ints(table), blocks + op.block_bytes // 2
+    values = keys + op.block_bytes // 2
+    _aim(op, scratch, keys, table, first_block, min(end_block, (first_block // _SPAN + 1) * _SPAN))
+    fetch(scratch, op.block_bytes // 2)
     for span in range(first_block // _SPAN * _SPAN, end_block, _SPAN):
         first, end = max(span, first_block), min(span + _SPAN, end_block)
+        share = op.block_bytes // 2 // (end - first)
+        _aim(op, scratch, values, table, first, end)
         for block in range(first, end):
-            after = (
-                blocks + ids[block + 1] * op.block_bytes if block + 1 < end else values + ids[first] * op.block_bytes
-            )
-            _multiply(op, scratch, count, block, blocks + ids[block] * op.block_bytes, after, False)
+            panel = keys + as_ints(table)[block] * op.block_bytes
+            _multiply(op, scratch, count, block, panel, (block - first) * share, share, False)
         for q in range(0, count, _ROWS):
             low, high = _blocks_seen(op, scratch, q, min(_ROWS, count - q))
             for each in range(q, min(q + _ROWS, count)):
                 _exponentiate(op, scratch, each, max(first, low), min(end, high))
+        if end < end_block:
+            _aim(op, scratch, keys, table, end, min(end + _SPAN, end_block))
         for block in range(first, end):
-            after = (values if block + 1 < end else blocks) + ids[min(block + 1, end_block - 1)] * op.block_bytes
-            _multiply(op, scratch, count, block, values + ids[block] * op.block_bytes, after, True)
+            panel = values + as_ints(table)[block] * op.block_bytes
+            _multiply(op, scratch, count, block, panel, (block - first) * share, share * (end < end_block), True)
 
 
 @helper
-def _multiply(op: Any, scratch: int, count: int, block: int, panel: int, ahead: int, are_values: bool) -> None:
-    """The queries by a block's keys, or the weights by its values. Meanwhile the half block at `ahead` is fetched."""
+def _aim(op: Any, streams: int, blocks: int, table: int, first: int, end: int) -> None:
+    for stream in range(NUM_STREAMS):
+        as_longs(streams)[stream] = blocks + as_ints(table)[min(first + stream, end - 1)] * op.block_bytes
+
+
+@helper
+def _multiply(
+    op: Any, scratch: int, count: int, block: int, panel: int, ahead: int, share: int, are_values: bool
+) -> None:
+    """The queries by a block's keys, or the weights by its values. It prefetches `share` bytes of each stream."""
     num_groups, num_tiles = op.head_size // GROUP, -(-count // _ROWS)
-    tile, square_bytes = op.tile, op.block_bytes // 2 // num_groups
-    share, stride = square_bytes // num_tiles, -(-LINE_BYTES // num_tiles)
+    tile, square_bytes, pace = op.tile, op.block_bytes // 2 // num_groups, -(-share // (num_tiles * num_groups))
     if op.widener and num_tiles > MAX_NARROW_TILES:
         widen(op.widener, panel, num_groups, scratch + op.wide)
         tile, panel, square_bytes = op.wide_tile, scratch + op.wide, GROUP * _ROW_BYTES
@@ -151,13 +166,12 @@ def _multiply(op: Any, scratch: int, count: int, block: int, panel: int, ahead: 
         if first <= block < end and are_values:
             for group in range(num_groups):
                 out, square = _place(scratch + op.mixed, num_groups, q, group), panel + group * square_bytes
-                multiply_tile(
-                    tile, rows, scores, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, ahead + group * share, stride
-                )
+                own = ahead + group * pace
+                multiply_tile(tile, rows, scores, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, scratch, own, pace)
         elif first <= block < end:
             queries = _place(scratch + op.queries, num_groups, q, 0)
-            multiply_tile(tile, rows, queries, panel, num_groups, op.zeros, 0, scores, _ROW_BYTES, ahead, stride)
-        ahead += num_groups * share
+            multiply_tile(tile, rows, queries, panel, num_groups, op.zeros, 0, scores, _ROW_BYTES, scratch, ahead, pace)
+        ahead += num_groups * pace
 
 
 @helper

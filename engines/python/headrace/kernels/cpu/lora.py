@@ -18,16 +18,17 @@ from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.memory import as_longs
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
+from headrace.kernels.cpu.streams import NUM_STREAMS, TABLE_BYTES, fetch, split
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_tile, tile_arguments
 from headrace.kernels.cpu.vectors import load
 
 Site = Mapping[str, Any]
-SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes")
-NO_SITE: Site = {"segments": np.zeros(1, np.int64), "shrunk": 0, "site": 0, "factor_bytes": 0}
+SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes", "factor_tile")
+NO_SITE: Site = {**dict.fromkeys(SITE_FIELDS, 0), "segments": np.zeros(1, np.int64)}
 MAX_RANK = 512
 
 _MAX_GROUPS = 3 * MAX_RANK // GROUP  # Queries, keys and values are one site.
-_AHEAD_BYTES = 4096
+_FIRST_BYTES = 32 << 10
 _ZEROS = np.zeros(GROUP, np.float32)
 
 
@@ -64,7 +65,8 @@ class Segments:
         self._table[: 1 + len(entries)] = [self.count, *entries]
 
     def site(self, number: int) -> Site:
-        return dict(zip(SITE_FIELDS, (self._table, self._shrunk.data, number, self._form.square_bytes), strict=True))
+        values = self._table, self._shrunk.data, number, self._form.square_bytes, tile_arguments(self._form)["tile"]
+        return dict(zip(SITE_FIELDS, values, strict=True))
 
     def shrink(self, site: Site, inputs: Inputs) -> Operation:
         arguments = {
@@ -74,7 +76,9 @@ class Segments:
             "num_groups": inputs.num_groups,
             "zeros": _ZEROS,
         }
-        return Operation(_shrink(self._form.name), arguments, 1, Per.SEGMENT, self._form.tile_rows * GROUP * 4)
+        return Operation(
+            _shrink(self._form.name), arguments, 1, Per.SEGMENT, TABLE_BYTES + self._form.tile_rows * GROUP * 4
+        )
 
 
 @helper
@@ -96,30 +100,29 @@ def _shrink(name: str) -> Any:
     @compile_task(record(*SITE_FIELDS, *TILE_FIELDS, "inputs", "num_groups", "zeros"))
     def shrink_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         first, length, a, _, rank_groups = _segment(op, task)
-        inputs = _row_address(op, op.inputs, op.num_groups, first)
+        inputs, panel_bytes = _row_address(op, op.inputs, op.num_groups, first), op.num_groups * op.factor_bytes
+        sums, pace = scratch + TABLE_BYTES, op.factor_bytes // NUM_STREAMS
+        fetch(scratch, split(scratch, a, min(rank_groups * panel_bytes, _FIRST_BYTES)))
         for group in range(rank_groups):
-            panel = a + group * op.num_groups * op.factor_bytes
-            ahead = panel + _AHEAD_BYTES
-            multiply_tile(
-                op.wide_tile, length, inputs, panel, op.num_groups, op.zeros, 0, scratch, GROUP * 4, ahead, 64
-            )
+            panel = a + group * panel_bytes
+            split(scratch, panel + _FIRST_BYTES, panel_bytes if group + 1 < rank_groups else 0)
+            multiply_tile(op.tile, length, inputs, panel, op.num_groups, op.zeros, 0, sums, GROUP * 4, scratch, 0, pace)
             for row in range(length):
-                low, high = load(scratch, row * GROUP), load(scratch, row * GROUP + LANES)
+                low, high = load(sums, row * GROUP), load(sums, row * GROUP + LANES)
                 put_inputs(name, op.shrunk, _MAX_GROUPS, first + row, group, low, high)
 
     return shrink_task
 
 
 @helper
-def expand(op: Any, panel: int, out: int, out_stride: int) -> None:
+def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
     """Adds to one panel of a product's outputs. `op` has the SITE_FIELDS and the TILE_FIELDS."""
     for number in range(as_longs(op.segments)[0]):
         first, length, _, b, rank_groups = _segment(op, number)
         if rank_groups:
-            inputs = _row_address(op, op.shrunk, _MAX_GROUPS, first)
-            panel_bytes, rows = rank_groups * op.factor_bytes, out + first * out_stride
-            weights = b + panel * panel_bytes
-            ahead = weights + panel_bytes
+            inputs, rows = _row_address(op, op.shrunk, _MAX_GROUPS, first), out + first * stride
+            weights = b + panel * rank_groups * op.factor_bytes
+            pace = split(streams, weights + rank_groups * op.factor_bytes, rank_groups * op.factor_bytes) // rank_groups
             multiply_tile(
-                op.wide_tile, length, inputs, weights, rank_groups, rows, out_stride, rows, out_stride, ahead, 64
+                op.factor_tile, length, inputs, weights, rank_groups, rows, stride, rows, stride, streams, 0, pace
             )

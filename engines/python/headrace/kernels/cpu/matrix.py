@@ -114,7 +114,9 @@ def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
     scales, offsets, values = _parts(form, squares)
 
     def padded(array: NDArray[Any], width: int = num_groups * GROUP) -> NDArray[Any]:
-        return np.pad(array, [(0, num_panels * GROUP - len(array)), (0, width - array.shape[1])])
+        whole = np.zeros((num_panels * GROUP, width), array.dtype)
+        whole[: len(array), : array.shape[1]] = array
+        return whole
 
     def by_column(array: NDArray[Any]) -> NDArray[Any]:
         return padded(array, num_groups).reshape(num_panels, GROUP, num_groups).transpose(0, 2, 1)
@@ -133,5 +135,5 @@ def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
         raise ValueError("the weights mix bfloat16 with another precision; set option.engine=transformers")
     else:
         stored = padded(weights if weights.dtype == _FLOATS[form] else to_float32(weights).astype(_FLOATS[form]))
-    words = np.ascontiguousarray(stored).view(values.dtype)
+    words = stored.view(values.dtype)
     values[:] = words.reshape(num_panels, GROUP, num_groups, -1).transpose(0, 2, 3, 1)

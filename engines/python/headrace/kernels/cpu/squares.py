@@ -11,11 +11,22 @@ from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES
 from headrace.kernels.cpu.isa import ISA
 
 VECTOR_BYTES = 4 * LANES
+TURN_STEPS = 8  # In one turn of the loop over a square.
+
+
+def turns_in(form: Format) -> int:
+    return GROUP // form.wide.step_inputs // TURN_STEPS
 
 
 class Step(NamedTuple):
-    number: Value  # Among the steps of the wide format.
+    """One of the wide format's."""
+
+    turn: Value
+    number: int  # Within the turn.
     columns: dict[int, Value]  # By half of the panel.
+
+    def address(self, b: Builder, first: Value, step_bytes: int) -> Value:
+        return emit.offset(b, emit.offset(b, first, self.turn, TURN_STEPS * step_bytes), self.number * step_bytes)
 
 
 class Squares:
@@ -24,7 +35,6 @@ class Squares:
     def __init__(self, b: Builder, form: Format, panel: Value, halves: tuple[int, ...]) -> None:
         self._b, self._form, self._halves = b, form, halves
         self._place = cgutils.alloca_once_value(b, panel)
-        self.num_parts = form.step_inputs // form.wide.step_inputs  # Wide steps in one stored step.
 
     @property
     def address(self) -> Value:
@@ -37,14 +47,15 @@ class Squares:
         header_bytes = {INT4: GROUP, PRUNED: SQUARE // 8}.get(form, 0) + (SCALES_BYTES if form.is_integer else 0)
         offsets = {half: self._offsets(square, half) for half in self._halves if form is INT4}
         self._skip(header_bytes)
-        with cgutils.for_range(b, I64(GROUP // form.step_inputs)) as step:
-            for part in range(self.num_parts):
+        num_parts = form.step_inputs // form.wide.step_inputs  # Wide steps in one stored step.
+        with cgutils.for_range(b, I64(turns_in(form))) as turn:
+            for number in range(TURN_STEPS):
                 if form is PRUNED:
-                    columns = self._expanded(emit.offset(b, square, step.index, 16))
+                    columns = self._expanded(emit.offset(b, square, 16 * number))
                 else:
-                    columns = {half: self._column(half, part, offsets.get(half)) for half in self._halves}
-                yield Step(emit.offset(b, I64(part), step.index, self.num_parts), columns)
-            self._skip(0 if form is PRUNED else step_bytes)
+                    columns = {half: self._column(half, number % num_parts, offsets.get(half)) for half in self._halves}
+                    self._skip(0 if (number + 1) % num_parts else step_bytes)
+                yield Step(turn.index, number, columns)
 
     def _skip(self, num_bytes: Value | int) -> None:
         self._b.store(emit.offset(self._b, self.address, num_bytes), self._place)

@@ -5,7 +5,7 @@ where a panel is cut, or on whether the weights were widened first.
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from numba import types
@@ -14,15 +14,15 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit, formats
 from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, LANES, SHORTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, GROUP, INT4, SCALES_BYTES, SHIFTER, Format
+from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SCALES_BYTES, SHIFTER, Format
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
-from headrace.kernels.cpu.squares import VECTOR_BYTES, Squares
+from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turns_in
+from headrace.kernels.cpu.streams import LINE_BYTES, NUM_STREAMS
 from headrace.kernels.cpu.vectors import instruction
 
-LINE_BYTES = 64
 TILE_FIELDS = ("tile", "widener", "wide_tile", "tile_rows", "group_bytes")
-MAX_NARROW_TILES = 2  # For more, it pays to widen the weights once.
+MAX_NARROW_TILES = 3  # For more, it pays to widen the weights once.
 
 Sums = dict[tuple[int, int], Value]  # Variables, by row and by half of the panel.
 
@@ -38,8 +38,9 @@ class Operands(NamedTuple):
     start_stride: Value
     out: Value
     out_stride: Value
-    ahead: Value  # What is prefetched meanwhile.
-    ahead_stride: Value  # How far that moves on for each cache line of weights that is read.
+    streams: Value  # A table of what is prefetched meanwhile,
+    ahead: Value  # from this far into each,
+    pace: Value  # and so many bytes for each group.
 
 
 multiply_tile = instruction(types.none, *[types.int64] * (1 + len(Operands._fields)))(emit.call_address)
@@ -50,17 +51,18 @@ widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
 
 
 def tile_arguments(form: Format) -> dict[str, int]:
-    """The values of TILE_FIELDS. There is no widener where it would gain nothing."""
-    is_narrow = form != form.wide and not (form == INT4 and ISA.sums_in_pairs)
-    widener = _widener(form.name).address if is_narrow else 0
-    values = _tile(form.name).address, widener, _tile(form.wide.name).address, form.tile_rows, form.group_bytes
+    """The values of TILE_FIELDS. For many rows there is a wide tile, unless it would be slower, and its widener."""
+    stays = form == INT4 and ISA.sums_in_pairs
+    widener = 0 if stays or form == form.wide else _widener(form.name).address
+    wide_tile = 0 if stays else _tile(form.wide.name, "multiply_calmly").address
+    values = _tile(form.name, "multiply").address, widener, wide_tile, form.tile_rows, form.group_bytes
     return dict(zip(TILE_FIELDS, values, strict=True))
 
 
 @cache
-def _tile(name: str) -> Any:
-    def tile(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> None:
-        _generated(name, "multiply", (a, b, c, d, e, f, g, h, i, j))
+def _tile(name: str, what: str) -> Any:
+    def tile(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int) -> None:
+        _generated(name, what, (a, b, c, d, e, f, g, h, i, j, k))
 
     return callback(tile, types.void(*[types.int64] * len(Operands._fields)))
 
@@ -75,7 +77,12 @@ def _widener(name: str) -> Any:
 
 @intrinsic(prefer_literal=True)
 def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
-    form, emitter = FORMATS[name.literal_value], {"multiply": emit_multiply, "widen": emit_widen}[what.literal_value]
+    emitters: Any = {
+        "multiply": emit_multiply,
+        "multiply_calmly": partial(emit_multiply, is_calm=True),
+        "widen": emit_widen,
+    }
+    form, emitter = FORMATS[name.literal_value], emitters[what.literal_value]
 
     def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
         emitter(b, form, *cgutils.unpack_tuple(b, arguments[2]))
@@ -90,14 +97,13 @@ def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: V
         square = emit.offset(b, out, group.index, form.wide.square_bytes)
         if header_bytes:
             emit.store(b, emit.load(b, INTS, squares.address), square)
-        for number, columns in squares.steps():
-            for half, values in columns.items():
-                emit.store(
-                    b, values, emit.offset(b, square, number, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES
-                )
+        for step in squares.steps():
+            for half, values in step.columns.items():
+                emit.store(b, values, step.address(b, square, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES)
 
 
-def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
+def emit_multiply(b: Builder, form: Format, *operands: Value, is_calm: bool = False) -> None:
+    """A calm one prefetches little, since it is one of many that share the work."""
     given, end = Operands(*operands), b.append_basic_block()
     switch = b.switch(given.num_rows, end)
     for rows in range(1, form.tile_rows + 1):
@@ -105,29 +111,25 @@ def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
         switch.add_case(I64(rows), case)
         b.position_at_end(case)
         for halves in [(0, 1)] if 2 * rows <= ISA.accumulators else [(0,), (1,)]:
-            _multiply(b, form, given, rows, halves)
+            _multiply(b, form, given, rows, halves, is_calm)
         b.branch(end)
     b.position_at_end(end)
 
 
-def _multiply(b: Builder, form: Format, given: Operands, rows: int, halves: tuple[int, ...]) -> None:
+def _multiply(b: Builder, form: Format, given: Operands, rows: int, halves: tuple[int, ...], is_calm: bool) -> None:
     sums: Sums = {}
     for row in range(rows):
         for half in halves:
             first = emit.load(b, FLOATS, emit.offset(b, given.start, row, given.start_stride), half * VECTOR_BYTES)
             sums[row, half] = cgutils.alloca_once_value(b, first)
-    squares, ahead = Squares(b, form, given.panel, halves), cgutils.alloca_once_value(b, given.ahead)
+    squares, prefetcher = Squares(b, form, given.panel, halves), _Prefetcher(b, form, given, is_calm)
 
     def steps(inputs: Value) -> Iterator[tuple[Value, dict[int, Value]]]:
-        """With the address of each one's inputs. Prefetches are spread out, since a burst would stall."""
-        num_steps = GROUP // form.wide.step_inputs
-        num_lines = max(1, round(form.square_bytes / LINE_BYTES / num_steps))
-        stride = b.udiv(b.mul(given.ahead_stride, I64(form.square_bytes)), I64(LINE_BYTES * num_lines * num_steps))
-        for number, columns in squares.steps():
-            for _ in range(num_lines if 0 in halves else 0):
-                emit.prefetch(b, b.load(ahead))
-                b.store(b.add(b.load(ahead), stride), ahead)
-            yield emit.offset(b, inputs, number, 4), columns
+        """With the address of each one's inputs."""
+        for step in squares.steps():
+            if 0 in halves:
+                prefetcher.step(step.number)
+            yield step.address(b, inputs, 4), step.columns
 
     with cgutils.for_range(b, given.num_groups) as group:
         inputs = emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes)
@@ -137,6 +139,26 @@ def _multiply(b: Builder, form: Format, given: Operands, rows: int, halves: tupl
             _add_products(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
     for (row, half), variable in sums.items():
         emit.store(b, b.load(variable), emit.offset(b, given.out, row, given.out_stride), half * VECTOR_BYTES)
+
+
+class _Prefetcher:
+    """Each step has one stream, so that there is no burst for the products to wait behind."""
+
+    def __init__(self, b: Builder, form: Format, given: Operands, is_calm: bool) -> None:
+        self._b = b
+        self._streams = [emit.load(b, I64, given.streams, 8 * each) for each in range(NUM_STREAMS)]
+        lines = form.square_bytes / LINE_BYTES / turns_in(form) / TURN_STEPS
+        self._num_lines = 1 if is_calm else round(lines + 0.35)
+        self._stride = b.udiv(given.pace, I64(turns_in(form) * self._num_lines))
+        self._ahead = cgutils.alloca_once_value(b, given.ahead)
+
+    def step(self, number: int) -> None:
+        b, ahead = self._b, self._b.load(self._ahead)
+        b.fence("seq_cst", "singlethread")  # No instruction, but the compiler would gather the prefetches.
+        for line in range(self._num_lines):
+            emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
+        if number == TURN_STEPS - 1:
+            b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
 
 
 def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums) -> None:
