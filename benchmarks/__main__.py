@@ -1,6 +1,5 @@
 """`python -m benchmarks PEER`: loads Headrace and llama-server in alternating rounds."""
 
-import argparse
 import itertools
 import os
 import re
@@ -15,23 +14,19 @@ from benchmarks.in_process import InProcess
 from benchmarks.peer import Peer
 from benchmarks.report import STREAMS, Contest
 from headrace.backends.machine import allowed_cpus
-from headrace.backends.weights import find_weights
 from headrace.contracts.runner import Logits
-from headrace.contracts.settings import Setting, Settings
 from headrace.kernels.cpu.isa import ISA, TARGET
 
 _SEEDS = itertools.count()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = report.parser(__spec__.name, __doc__, num_rounds=5)
     parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)
-    model_dir = find_weights(None, Settings([Setting("option.model_id", load.MODEL, "benchmark")]))
+    model_dir = load.model_dir()
     contests = [
         Contest("bf16", "none", ("BF16", "F16")),
         Contest("int8", "int8", ("Q8_0",)),
@@ -53,11 +48,9 @@ def main() -> None:
         engines[contest.ours] = engine.logits
     text = report.race_table(contests, mean_kl(model_dir, peer, ggufs, engines), _describe(peer, arguments.rounds))
     text += "" if is_narrowed else report.footprint_table(contests)
-    print(text)
-    if not arguments.dry_run:
-        report.rewrite(report.PAGE, "narrowed" if is_narrowed else "results", text)
-        if not is_narrowed:
-            report.draw(contests)
+    report.publish("narrowed" if is_narrowed else "results", text, arguments)
+    if not (arguments.dry_run or is_narrowed):
+        report.draw(contests)
 
 
 def _measure_footprint(contest: Contest, model_dir: Path) -> None:
@@ -84,7 +77,7 @@ def _race(
             )
         }
         for name, gguf in files.items():
-            running[name] = stack.enter_context(servers.llama_server(peer.server_binary, gguf, streams, allowed_cpus()))
+            running[name] = stack.enter_context(servers.llama_server(peer.server_binary, gguf, streams))
         runners: dict[str, Callable[[list[list[int]], int], float]] = {}
         if engine:
             runners[contest.engine_alone] = engine.measure_throughput

@@ -1,6 +1,5 @@
 """`python -m benchmarks.backends [NAME...]`: each backend over HTTP, beside its library's own generation."""
 
-import argparse
 import json
 import os
 import subprocess
@@ -34,10 +33,8 @@ _ROWS = {  # The example, and its row in docs/backends.md.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.backends", description=__doc__)
+    parser = report.parser(__spec__.name, __doc__, num_rounds=3)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_ROWS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
     arguments = parser.parse_args()
     os.environ |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """`python -m benchmarks.features`: what a JSON schema, and adapters, cost 16 streams."""
 
-import argparse
 import itertools
 import json
 from pathlib import Path
@@ -12,8 +11,6 @@ from safetensors.numpy import save_file
 
 from benchmarks import load, report, servers
 from headrace.backends.checkpoint import Checkpoint
-from headrace.backends.weights import find_weights
-from headrace.contracts.settings import Setting, Settings
 
 _NUM_STREAMS, _NUM_ADAPTERS, _RANK = 16, 4, 16
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["owner", "guest"]}}
@@ -31,21 +28,15 @@ _SEEDS = itertools.count()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
-    arguments = parser.parse_args()
-    weights = find_weights(None, Settings([Setting("option.model_id", load.MODEL, "benchmark")]))
+    arguments, weights = report.parser(__spec__.name, __doc__, num_rounds=5).parse_args(), load.model_dir()
     model_dir = servers.WORK_DIR / "adapted"
     for number in range(_NUM_ADAPTERS):
         _write_adapter(model_dir / f"adapters/adapter{number}", weights, number)
     (model_dir / "serving.properties").write_text(f"option.model_id={weights}")
     columns = [_measure(model_dir, quantize, arguments.rounds) for quantize in ("none", "int8")]
-    lines = [f"| Output tokens a second, {_NUM_STREAMS} streams | bf16 | int8 |", "|---|---|---|"]
-    lines += [f"| {name} | {' | '.join(_cell(rates, name) for rates in columns)} |" for name in _CASES]
-    print(text := "\n".join(lines) + "\n")
-    if not arguments.dry_run:
-        report.rewrite(Path("docs/performance.md"), "features", text)
+    rows = ([name, *(_cell(rates, name) for rates in columns)] for name in _CASES)
+    head = [f"Output tokens a second, {_NUM_STREAMS} streams", "bf16", "int8"]
+    report.publish("features", report.table(head, rows), arguments)
 
 
 def _write_adapter(folder: Path, weights: Path, seed: int) -> None:

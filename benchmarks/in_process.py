@@ -1,7 +1,9 @@
 """Headrace's engine with no server around it."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,29 +16,52 @@ from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
+from headrace.engine.rules import Ask
+from headrace.engine.sequence import Sequence
+
+
+def _request(number: int, prompt: list[int]) -> Request:
+    sampling = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P)
+    return Request(number, (tuple(prompt),), (load.NUM_NEW_TOKENS,), sampling, seed=number)
 
 
 class InProcess:
     def __init__(self, model_dir: Path, quantize: str) -> None:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false", "option.speculate": "0"}
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
-        self._runner = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
-        self._engine = Engine(self._runner)
+        self.runner: Any = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
+        self._engine = Engine(self.runner)
         self.measure_throughput([[100]], 1)
 
     def measure_throughput(self, prompts: list[list[int]], num_streams: int) -> float:
-        sampling = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P)
         start = time.perf_counter()
         for first in range(0, len(prompts), num_streams):
             for number, prompt in enumerate(prompts[first : first + num_streams]):
-                self._engine.add(Request(number, (tuple(prompt),), (load.NUM_NEW_TOKENS,), sampling, seed=number))
+                self._engine.add(_request(number, prompt))
             while not self._engine.is_idle:
                 self._engine.step()
         return len(prompts) * load.NUM_NEW_TOKENS / (time.perf_counter() - start)
 
+    def step_seconds(self, num_steps: int = 32) -> float:
+        """Of one stream that decodes."""
+        self._engine.add(_request(0, load.make_prompts(1, 0)[0]))
+        self._engine.step()
+        start = time.perf_counter()
+        for _ in range(num_steps):
+            self._engine.step()
+        self._engine.retire(0)
+        return (time.perf_counter() - start) / num_steps
+
+    def sampling(self, num_streams: int) -> Callable[[], object]:
+        """Picks a token for each of the workload's prompts."""
+        prompts = load.make_prompts(num_streams, 0)
+        logits = np.stack([self.logits(each)[-1] for each in prompts])
+        asks = [Ask(Sequence(_request(*each), 0), None) for each in enumerate(prompts)]
+        return lambda: list(self._engine.sampler.pick(logits, asks))
+
     def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
-        capabilities = self._runner.capabilities
+        capabilities = self.runner.capabilities
         blocks, step = range(-(-len(token_ids) // capabilities.block_size)), capabilities.max_step_tokens
         parts = ((token_ids[start : start + step], start) for start in range(0, len(token_ids), step))
         batches = ([Chunk(part, start, blocks, len(part))] for part, start in parts)
-        return np.concatenate([rows.copy() for batch in batches for rows in self._runner.run(batch)])
+        return np.concatenate([rows.copy() for batch in batches for rows in self.runner.run(batch)])

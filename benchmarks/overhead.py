@@ -1,11 +1,9 @@
 """`python -m benchmarks.overhead`: what the frontend and a worker cost a request whose handler does nothing."""
 
-import argparse
 import selectors
 import socket
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median, quantiles
 
 from benchmarks import report, servers
@@ -22,10 +20,7 @@ _ROUND_SECONDS = 2
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
-    arguments = parser.parse_args()
+    arguments = report.parser(__spec__.name, __doc__, num_rounds=5).parse_args()
     (model_dir := servers.WORK_DIR / "nothing").mkdir(parents=True, exist_ok=True)
     (model_dir / "model.py").write_text(_HANDLER)
     with servers.headrace(model_dir, generates=False) as server:
@@ -39,9 +34,8 @@ def main() -> None:
         )
         rate = f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
         lines.append(f"| {name} | {median(millis):.2f} ms | {quantiles(millis, n=100)[-1]:.2f} ms | {rate} |")
-    print(text := "\n".join(lines) + "\n")
-    if not arguments.dry_run:
-        report.rewrite(Path("docs/performance.md"), "overhead", text)
+    text = "\n".join(lines) + "\n"
+    report.publish("overhead", text, arguments)
 
 
 def _measure(port: int, request: bytes, ending: bytes, num_connections: int) -> list[float]:

@@ -1,6 +1,7 @@
 """Writes the results into the documentation."""
 
 import re
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,21 +61,32 @@ def race_table(contests: list[Contest], kl: dict[str, float], setting: str) -> s
         for name in (contest.ours, *contest.peers):
             rows.append([name, *(spread(contest.rates[name, each]) for each in counts), f"{kl[name]:.1e}"])
         rows.append(["**Ratio**", *(f"**{contest.ratio(contest.peers, each):.2f}**" for each in counts), ""])
-    return f"{setting}\n\n" + table(["Output tokens a second", *map(_streams, counts), "Mean KL from float32"], rows)
+    return f"{setting}\n\n" + table(
+        ["Output tokens a second", *map(streams_name, counts), "Mean KL from float32"], rows
+    )
 
 
 def footprint_table(contests: list[Contest]) -> str:
     rows = []
     for streams in STREAMS:
         losses = (f"{1 - each.ratio([each.engine_alone], streams):.1%}" for each in contests)
-        rows.append([f"Throughput lost between engine and client, {_streams(streams)}", *losses])
+        rows.append([f"Throughput lost between engine and client, {streams_name(streams)}", *losses])
     rows.append(["Command to first token, warm caches", *(f"{each.first_token_seconds:.1f} s" for each in contests)])
     rows.append(["Private memory after 16 streams", *(f"{each.private_bytes / 1e6:.0f} MB" for each in contests)])
     return "\n" + table(["", *(each.ours for each in contests)], rows)
 
 
-def rewrite(page: Path, mark: str, text: str) -> None:
-    page.write_text(re.sub(f"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", lambda _: text, page.read_text()))
+def parser(module: str, description: str | None, num_rounds: int) -> ArgumentParser:
+    made = ArgumentParser(prog=f"python -m {module.removesuffix('.__main__')}", description=description)
+    made.add_argument("--rounds", type=int, default=num_rounds)
+    made.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
+    return made
+
+
+def publish(mark: str, text: str, arguments: Namespace) -> None:
+    print(text)
+    if not arguments.dry_run:
+        PAGE.write_text(re.sub(f"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", lambda _: text, PAGE.read_text()))
 
 
 def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
@@ -91,7 +103,7 @@ def draw(contests: list[Contest]) -> None:
     for axes, streams in zip(figure.subplots(1, len(STREAMS), sharey=True), STREAMS, strict=True):
         drawn = axes.barh([name for _, name in bars], [each.rate(name, streams) for each, name in bars], color=colours)
         axes.bar_label(drawn, fmt="%.0f", padding=3)
-        axes.set(title=_streams(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
+        axes.set(title=streams_name(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
@@ -101,5 +113,5 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def _streams(count: int) -> str:
+def streams_name(count: int) -> str:
     return "1 stream" if count == 1 else f"{count} streams"

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import load
+from headrace.backends.machine import allowed_cpus
 
 WORK_DIR = Path("build/benchmark")
 _START_SECONDS = 600
@@ -24,6 +25,15 @@ class Server:
     port: int
     pid: int
     first_token_seconds: float  # From the command.
+
+    def worker(self) -> psutil.Process:
+        (only,) = psutil.Process(self.pid).children()
+        return only
+
+    def peak_worker_bytes(self) -> int:
+        """Resident, mapped files included."""
+        status = Path(f"/proc/{self.worker().pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
     def private_bytes(self) -> int:
         """Resident and swapped memory that no file backs, over the server and its children."""
@@ -39,9 +49,9 @@ def headrace(model_dir: Path, *options: str, generates: bool = True) -> Abstract
 
 
 @contextmanager
-def llama_server(binary: Path, gguf: Path, num_streams: int, num_threads: int) -> Iterator[Server]:
-    context = num_streams * 2 * (load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS)
-    options = f"--offline --threads {num_threads} --parallel {num_streams} --ctx-size {context}"
+def llama_server(binary: Path, gguf: Path, num_streams: int, context: int | None = None) -> Iterator[Server]:
+    context = context or num_streams * 2 * (load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS)
+    options = f"--offline --threads {allowed_cpus()} --parallel {num_streams} --ctx-size {context}"
     with _serve([str(binary), "--model", str(gguf), *options.split()], "/health") as server:
         yield server
 
@@ -50,6 +60,7 @@ def llama_server(binary: Path, gguf: Path, num_streams: int, num_threads: int) -
 def _serve(command: list[str], health_route: str, generates: bool = True) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    WORK_DIR.mkdir(parents=True, exist_ok=True)
     log = WORK_DIR / "servers.log"
     start = time.perf_counter()
     with log.open("ab") as output:

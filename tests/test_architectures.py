@@ -1,31 +1,52 @@
-"""Architectures that have no small real model to serve, as random ones through the real server."""
+"""Architectures and checkpoints that have no small real model to serve, as random ones through the real server."""
 
+import psutil
 import pytest
 import torch
 
 from driving import random_ids
-from harness import TEXT, Server
-from tiny_models import reference_logits, save_model
+from harness import TEXT, Server, model_dir
+from headrace.kernels.cpu.isa import ISA
+from tiny_models import ARCHITECTURES, QUANTIZED, reference_logits, save_model, save_pruned, save_quantized
 
-MODELS = {"mistral": {"sliding_window": 45}, "qwen2": {}, "qwen3": {"head_dim": 24}, "bloom": {}}
+MODELS = {"mistral": {"sliding_window": 45}, "qwen2": {}, "bloom": {}, **ARCHITECTURES}
+SMALLER = ["awq", "gptq", "pruned"]
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
+    """What is served, and what `transformers` is asked."""
     root = tmp_path_factory.mktemp("architectures")
-    return {name: save_model(root / name, name, **overrides) for name, overrides in MODELS.items()}
+    plain = {name: save_model(root / name, name, **overrides) for name, overrides in MODELS.items()}
+    served = plain | {"pruned": model_dir(root / "pruned", "option.quantize=int8", "minWorkers=2")}
+    plain["pruned"] = save_pruned(root / "pruned")
+    for name, options in zip(SMALLER[:2], QUANTIZED.values(), strict=False):
+        packed, plain[name] = save_quantized(root / f"{name}-files", **options)
+        served[name] = model_dir(root / name, f"option.model_id={packed}", f"option.quantize={name}")
+    return served, plain
 
 
 @pytest.fixture(scope="module")
 def server(folders):
-    with Server([*folders.values(), "-o", "option.dtype=fp32"]) as server:
+    with Server([*folders[0].values(), "-o", "option.dtype=fp32"]) as server:
         yield server.ready()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *SMALLER])
 def test_served_logprobs_are_those_of_transformers(server, folders, name):
     token_ids = random_ids(150)
     answer = server.json(TEXT, model=name, prompt=token_ids, echo=True, logprobs=0, max_tokens=1, temperature=0)
-    rows = torch.tensor(reference_logits(folders[name], token_ids)).log_softmax(-1)
-    expected = [*rows[range(149), token_ids[1:]].tolist(), float(rows[-1].max())]
-    assert answer["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+    rows = torch.tensor(reference_logits(folders[1][name], token_ids)).log_softmax(-1)
+    expected = torch.tensor([*rows[range(149), token_ids[1:]].tolist(), float(rows[-1].max())])
+    errors = (torch.tensor(answer["choices"][0]["logprobs"]["token_logprobs"][1:]) - expected).abs()
+    assert errors.mean() < 0.06 if name in SMALLER else errors.max() < 1e-3
+    assert ("native" if name != "bloom" else "transformers") in server.wait_for_log(rf"\b{name}\b.*Backend (\w+)")[1]
+
+
+def test_pruned_weights_are_found_and_two_workers_map_one_copy(server):
+    assert server.wait_for_log(r"pruned\b.*The weights take \d+ MB, as (\w+)")[1] == (
+        "pruned" if ISA.expands_bytes else "int8"
+    )
+    pids = [each["pid"] for each in server.http.get("/models/pruned").json()["workers"]]
+    first, second = ({e.path for e in psutil.Process(pid).memory_maps() if e.path.endswith(".packed")} for pid in pids)
+    assert (len(first), first) == (1, second)

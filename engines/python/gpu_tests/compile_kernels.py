@@ -34,7 +34,9 @@ for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
         "add_and_norm": trials.add_and_norm(4096),
         "rotate_and_store": trials.rotate_and_store(heads, bool(cap)),
         "gate": trials.gate(14336),
-        "multiply_int8": trials.multiply_int8([(256, 1024)]),
+        "multiply": trials.multiply(
+            [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 1024), dtype)]
+        ),
         "perturb": trials.perturb(128256),
     }
     for name in checks.MODULES:

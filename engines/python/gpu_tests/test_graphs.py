@@ -8,6 +8,7 @@ from gpu_driving import generate, load, random_ids
 from headrace.backends.native import graphs
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
+from tiny_models import save_model
 
 
 class Capturable(TorchDispatchMode):
@@ -43,6 +44,11 @@ def test_graphs_give_the_eager_tokens_as_the_batch_shrinks(device, tiny_llama, m
     monkeypatch.setattr(runner.graphs, "replay", lambda batch: (sizes.append(len(batch)), replay(batch))[1])
     assert generate(runner, *requests) == generate(small(tiny_llama, device, enforce_eager=True), *requests)
     assert sizes == [5, 4, 3, 2, 1]
+
+
+def test_experts_are_routed_inside_a_graph(device, tmp_path):
+    folder = save_model(tmp_path, "mixtral", num_local_experts=3, num_hidden_layers=1)
+    assert load(folder, device, max_rolling_batch_size=2, max_batch_total_tokens=256, enforce_eager=False).graphs
 
 
 def test_padding_writes_nowhere_and_an_earlier_step_leaves_nothing_behind(device, tiny_llama):

@@ -45,11 +45,13 @@ def test_the_kernels_of_rows(device, dtype, seed):
     compare_all("add_and_norm", trials.add_and_norm(draw.randint(1, 5000)))
     compare_all("rotate_and_store", trials.rotate_and_store(random_heads(draw), has_gains=bool(seed % 2)))
     compare_all("gate", trials.gate(draw.randint(1, 3000)))
-    compare_all("multiply_int8", trials.multiply_int8([(draw.randint(1, 300), draw.randint(1, 600))]))
+    stored, width = [(torch.int8, draw.randint(1, 600)), (torch.uint8, 16 * draw.randint(1, 19))][seed % 2]
+    kinds = [((1 + seed // 2, draw.randint(1, 200), width), each) for each in [stored, dtype][: 1 + seed // 3]]
+    compare_all("multiply", trials.multiply(kinds))
     compare_all("perturb", trials.perturb(draw.randint(1, 3000)))
 
 
-@pytest.mark.parametrize("fault", [lambda rows: plain.gate(rows) * 1.2, lambda rows: 1 / 0])
+@pytest.mark.parametrize("fault", [lambda *given: plain.gate(*given) * 1.2, lambda *_: 1 / 0])
 def test_a_faulty_kernel_gives_way_to_pytorch(device, dtype, fault, monkeypatch, caplog):
     assert checks.verified("gate", Trials(device, dtype).gate(99)) is checks.triton_kernel("gate")
     monkeypatch.setattr("headrace.kernels.gpu.rows.gate", fault)

@@ -9,14 +9,14 @@ import torch
 from gpu_driving import load, logits_of, random_ids
 from headrace.backends.native.architecture import Architecture
 from headrace.backends.native.shard import shard_of
-from tiny_models import save_model
+from tiny_models import ARCHITECTURES, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(20), [18, 1, 1]
 
 
 @pytest.mark.parametrize(("num_kv", "group"), [(1, 4), (2, 3), (3, 3), (8, 4)])
 def test_the_shards_cover_a_model_once_and_each_query_has_its_key(num_kv, group):
-    shape = Architecture(261, 64, 1000, num_kv * group, num_kv, 2, (None,), 1e-5, False)
+    shape = Architecture(261, 64, 1000, num_kv * group, num_kv, 2, (None,), (None,), 1e-5, False, 1.0)
     for count in range(1, num_kv * group + 1):
         shards = [shard_of(shape, rank, count) for rank in range(count)]
         for name, size in {"queries": 2 * num_kv * group, "inner": 1000, "vocabulary": 261}.items():
@@ -38,8 +38,13 @@ def run_rank(rank, count, folder, has_gpus):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_give_the_logits_of_one(device, count, tmp_path, monkeypatch):
-    """Three ranks outnumber the key heads."""
-    save_model(tmp_path, attention_bias=True, mlp_bias=True, tie_word_embeddings=count == 3)
+    """Three ranks outnumber the key heads. Two cut through experts, and through groups of AWQ."""
+    if count == 2:
+        tmp_path, _ = save_quantized(
+            tmp_path, "awq", "qwen3_moe", 48, **ARCHITECTURES["qwen3_moe"] | {"moe_intermediate_size": 96}
+        )
+    else:
+        save_model(tmp_path, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
     expected, has_gpus = logits_of(load(tmp_path, device), IDS, CHUNKS), torch.cuda.device_count() >= count
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")

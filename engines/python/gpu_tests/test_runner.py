@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from gpu_driving import generate, load, logits_of, random_ids
+from headrace.backends.native.gpu_weights import Placer
 from headrace.contracts.adapter import Adapter
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
-from headrace.kernels.gpu import attention
-from tiny_models import reference_logits, reference_model, save_model
+from headrace.kernels.gpu import attention, plain
+from tiny_models import ARCHITECTURES, QUANTIZED, reference_logits, reference_model, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(42), [21, 1, 1, 19]
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "original_max_position_embeddings": 64, "factor": 4.0}
@@ -19,7 +20,7 @@ MODELS = {
     "biases and tied embeddings": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "scaled positions": ("llama", {"rope_parameters": YARN}),
     "a window in one layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
-    "normed heads": ("qwen3", {"head_dim": 24}),
+    **{name: (name, overrides) for name, overrides in ARCHITECTURES.items()},
 }
 
 
@@ -46,6 +47,25 @@ def test_lower_precisions_stay_near(device, options, tmp_path):
     p = torch.tensor(reference_logits(folder, IDS)).log_softmax(-1)
     q = logits_of(load(folder, device, **options), IDS, CHUNKS).log_softmax(-1)
     assert 1e-8 < (p.exp() * (p - q)).sum(-1).mean() < (1e-3 if options["dtype"] == "fp16" else 2e-2)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantised_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(device, name, tmp_path):
+    packed, floats = save_quantized(tmp_path, num_hidden_layers=1, **QUANTIZED[name])
+    assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
+
+
+def test_int4_gives_the_logits_of_weights_that_are_as_near_as_four_bits_allow(device, tiny_llama):
+    model, placer = reference_model(tiny_llama), Placer(device, torch.float32, None)
+    for layer in (each for name, each in model.named_modules() if name.endswith("_proj")):
+        product = placer.product(layer.weight.detach().numpy(), "int4")
+        rounded = plain.multiply(
+            torch.eye(layer.in_features, device=device)[:, product.order], *product[:3], None
+        ).T.cpu()
+        assert (rounded - layer.weight).std() < 0.08 * layer.weight.std()
+        layer.weight.data = rounded
+    expected = model(torch.tensor([IDS[:9]])).logits[0].detach()
+    assert_like(logits_of(load(tiny_llama, device, quantize="int4"), IDS[:9], [8, 1]), expected)
 
 
 def test_requests_in_one_batch_get_the_tokens_of_transformers(device, tiny_llama):

@@ -1,21 +1,29 @@
-import json
 import os
 import shutil
-import subprocess
-import sys
 from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from driving import engine_of, load, logits_of, random_ids, run, tokens_of
+from driving import load, logits_of, random_ids
+from headrace.backends.lora import load_adapter
 from headrace.backends.native.cpu_runner import CpuRunner
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.request import Request, Sampling
-from headrace.kernels.cpu.isa import TARGET
-from tiny_models import SMOLLM2, reference_logits, save_model
+from headrace.contracts.runner import Chunk
+from tiny_models import (
+    ARCHITECTURES,
+    SMOLLM2,
+    change_config,
+    mean_kl,
+    reference_logits,
+    reference_model,
+    save_adapter,
+    save_model,
+    save_vision_model,
+)
 
 IDS = random_ids(150)
 CHUNKS = [70, 1, 1, 37, 41]
@@ -32,7 +40,11 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 45}),
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 24}),
+    **{name: (name, overrides) for name, overrides in ARCHITECTURES.items()},
+    "many experts, renormalised": (
+        "qwen3_moe",
+        {"num_experts": 40, "moe_intermediate_size": 8, "norm_topk_prob": True},
+    ),
 }
 ROPES = [
     {"rope_type": "linear", "factor": 4.0},
@@ -42,11 +54,6 @@ ROPES = [
     {"rope_type": "yarn", "truncate": False, "beta_fast": 8, "mscale": 1.0, "mscale_all_dim": 0.5, **ORIGINAL},
     {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 4.0], **ORIGINAL},
 ]
-
-
-def mean_kl(expected, actual):
-    p, q = (torch.tensor(each).double().log_softmax(-1) for each in (expected, actual))
-    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 def assert_matches_transformers(directory, **options):
@@ -59,6 +66,51 @@ def assert_matches_transformers(directory, **options):
 def test_an_architecture_matches_transformers(name, tmp_path):
     model_type, overrides = MODELS[name]
     assert_matches_transformers(save_model(tmp_path, model_type, **overrides))
+
+
+def test_the_text_of_a_model_that_also_sees_matches_transformers(tmp_path):
+    assert_matches_transformers(save_vision_model(tmp_path))
+
+
+def test_experts_that_are_saved_as_one_tensor_match_transformers(tmp_path):
+    save_model(tmp_path, "mixtral")
+    save_file(reference_model(tmp_path).state_dict(), tmp_path / "stacked")
+    (tmp_path / "stacked").replace(tmp_path / "model.safetensors")
+    assert_matches_transformers(tmp_path)
+
+
+def test_attention_over_several_spans_matches_transformers_whatever_the_chunks(tmp_path):
+    options = {
+        "use_sliding_window": True,
+        "sliding_window": 300,
+        "max_window_layers": 1,
+        "max_position_embeddings": 700,
+    }
+    runner, token_ids = load(save_model(tmp_path, "qwen2", **options), dtype="fp32"), random_ids(700)
+    logits = logits_of(runner, token_ids, [250, 250, 200])
+    np.testing.assert_allclose(logits, reference_logits(tmp_path, token_ids), atol=1e-3)
+    np.testing.assert_array_equal(logits, logits_of(runner, token_ids, [255, 1, 1, 254, 1, 1, 41, 1, 1, 144]))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+def test_rows_whose_logits_are_unread_change_nothing_for_the_others(name, tmp_path):
+    runner = load(save_model(tmp_path, name, **ARCHITECTURES[name]), quantize="int8")
+    every = logits_of(runner, IDS)
+    batch = [Chunk(IDS[:9], 0, [5], 0), Chunk(IDS, 0, [0, 1, 2, 3, 4], 70), Chunk(IDS[:20], 0, [6], 1)]
+    np.testing.assert_array_equal(
+        np.concatenate([each.copy() for each in runner.run(batch)]), every[[*range(80, 150), 19]]
+    )
+
+
+@pytest.mark.parametrize(("name", "targets"), [("phi3", "all-linear"), ("qwen3_moe", ["q_proj", "o_proj"])])
+def test_an_adapter_of_fused_projections_or_beside_experts_matches_peft(name, targets, tmp_path):
+    import peft
+
+    base = save_model(tmp_path / "base", name, **ARCHITECTURES[name])
+    folder, runner = save_adapter(base, tmp_path / "adapter", target_modules=targets), load(base, dtype="fp32")
+    (logits,) = runner.run([Chunk(IDS[:30], 0, [0], 7, adapter=load_adapter(folder, runner))])
+    expected = peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:30]])).logits
+    np.testing.assert_allclose(logits, expected[0, -7:].detach(), atol=3e-4)
 
 
 @pytest.mark.parametrize("rope", ROPES, ids=lambda each: each["rope_type"])
@@ -87,53 +139,14 @@ def test_half_precision_weights_are_widened_exactly(dtype, tmp_path):
     assert_matches_transformers(save_model(tmp_path, dtype=dtype))
 
 
-@pytest.mark.parametrize(("options", "limit"), [({"dtype": "fp32"}, 1e-8), ({}, 1e-3), ({"quantize": "int8"}, 1e-2)])
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [({"dtype": "fp32"}, 1e-8), ({}, 1e-3), ({"quantize": "int8"}, 1e-2), ({"quantize": "int4"}, 0.25)],
+)
 def test_smollm2_matches_transformers(options, limit):
     runner = load(SMOLLM2, **options)
     token_ids = runner.tokenizer.encode(topics["execmodel"], add_special_tokens=True)[:200]
     assert mean_kl(reference_logits(SMOLLM2, token_ids), logits_of(runner, token_ids, [150, 1, 49])) < limit
-
-
-OTHER_CPU = """
-import sys; sys.modules["torch"] = None
-import numpy as np
-from pathlib import Path
-from driving import *
-from headrace.contracts.request import Request, Sampling
-from headrace.kernels.cpu.isa import ISA
-folder, results = Path(sys.argv[1]), {}
-for name, options in {"exact": {"dtype": "fp32"}, "half": {}, "int8": {"quantize": "int8"}}.items():
-    runner = load(folder, **options)
-    results[name] = logits_of(runner, random_ids(150))
-    assert np.array_equal(results[name], logits_of(runner, random_ids(150), [1, 2, 3, 4, 5, 6, 7, 122]))
-request = Request(0, ((5, 6),), (20,), Sampling(top_p=0.9))
-results["sampled"] = [each.id for each in tokens_of(*run(engine_of(load(folder, dtype="fp32")), request))]
-np.savez(folder / ISA.name, **results)
-"""
-
-
-@pytest.mark.parametrize(
-    ("name", "cpu", "features"), [("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"), ("portable", "generic", "")]
-)
-def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(name, cpu, features, tmp_path):
-    if not set(filter(None, features.split(","))) <= set(TARGET[2].split(",")):
-        pytest.skip("This CPU lacks the instructions.")
-    save_model(tmp_path, "qwen3", torch.bfloat16, head_dim=24)
-    environment = {
-        **os.environ,
-        "NUMBA_CPU_NAME": cpu,
-        "NUMBA_CPU_FEATURES": features,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    subprocess.run([sys.executable, "-c", OTHER_CPU, tmp_path], env=environment, check=True)
-    results, expected = np.load(tmp_path / f"{name}.npz"), reference_logits(tmp_path, IDS)
-    np.testing.assert_allclose(results["exact"], expected, atol=3e-4)
-    assert mean_kl(expected, results["half"]) < 1e-5
-    assert mean_kl(expected, results["int8"]) < 3e-3
-    request = Request(0, ((5, 6),), (20,), Sampling(top_p=0.9))
-    assert results["sampled"].tolist() == [
-        each.id for each in tokens_of(*run(engine_of(load(tmp_path, dtype="fp32")), request))
-    ]
 
 
 def test_the_cache_takes_memory_only_as_it_is_used(tiny_llama):
@@ -149,8 +162,7 @@ def test_the_cache_takes_memory_only_as_it_is_used(tiny_llama):
 
 def test_weights_that_disagree_with_the_configuration_stop_the_load(tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({**config, "intermediate_size": 128}))
+    change_config(tmp_path, intermediate_size=128)
     with pytest.raises(ConfigError, match=r"gate_proj.weight is F32 \[100, 72\], but config.json implies"):
         load(tmp_path)
 

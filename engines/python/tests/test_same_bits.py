@@ -7,28 +7,31 @@ import torch
 
 from driving import engine_of, load, random_ids, run, tokens_of
 from headrace.contracts.request import Request, Sampling
-from tiny_models import SMOLLM2, save_model
+from tiny_models import ARCHITECTURES, SMOLLM2, save_model, save_pruned
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.95, frequency_penalty=0.3)
 WATCHED = Request(0, (tuple(random_ids(90)),), (45,), SAMPLING, seed=11, num_alternatives=3)
 CROWD = [Request(n, (tuple(random_ids(9 * n, n)),), (70,), SAMPLING, seed=n) for n in range(1, 8)]
 
 
-@pytest.fixture(scope="module", params=["fp32", "bf16", "int8", "windowed", "smollm2"])
+@pytest.fixture(scope="module", params=["fp32", "bf16", "int8", "int4 experts", "pruned", "windowed", "smollm2"])
 def loader(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     source = {
         "fp32": lambda: save_model(folder),
         "windowed": lambda: save_model(folder, "mistral", torch.float16, sliding_window=37),
+        "int4 experts": lambda: save_model(folder, "qwen3_moe", **ARCHITECTURES["qwen3_moe"]),
+        "pruned": lambda: save_pruned(folder),
         "smollm2": lambda: SMOLLM2,
     }.get(request.param, lambda: save_model(folder, "qwen3", torch.bfloat16, head_dim=40))()
-    precision = {"fp32": {"dtype": "fp32"}, "int8": {"quantize": "int8"}}.get(request.param, {})
+    quantize = {"int8": "int8", "pruned": "int8", "int4 experts": "int4"}.get(request.param, "none")
+    precision = {"quantize": quantize, "dtype": "fp32" if request.param == "fp32" else "auto"}
     return lambda **options: engine_of(load(source, **precision, **options))
 
 
 @pytest.fixture(scope="module")
 def alone(loader):
-    return tokens_of(*run(loader(num_cores=1), WATCHED))
+    return tokens_of(*run(loader(num_cores=1, speculate=0), WATCHED))
 
 
 def test_in_a_crowd_with_more_threads_and_a_split_prompt(loader, alone):

@@ -65,5 +65,5 @@ def test_a_model_with_no_cache_stops_the_load(tmp_path):
 
 
 def test_quantising_is_refused_by_name(tiny_llama):
-    with pytest.raises(ConfigError, match=r"option\.quantize=int8: only the native and"):
+    with pytest.raises(ConfigError, match=r"option\.quantize=int8: only native and onnxruntime can"):
         load(tiny_llama, engine="transformers", quantize="int8")

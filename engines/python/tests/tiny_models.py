@@ -2,8 +2,12 @@
 
 import json
 import pydoc_data.topics
+import re
+import shutil
 
+import numpy as np
 import torch
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
@@ -25,16 +29,38 @@ SHAPE = {
     "pad_token_id": None,
 }
 LLAMA_SHAPE = {"intermediate_size": 100, "num_key_value_heads": 2}
+_GEMMA = {"head_dim": 16, "sliding_window": 9, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
+ARCHITECTURES = {  # By type, with what sets each apart from Llama.
+    "qwen3": {"head_dim": 24},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5},
+    "gemma3_text": {
+        **_GEMMA,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": {"sliding_window": 20},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.5,
+    },
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+}
+QUANTIZED = {
+    "awq": {"method": "awq", "model_type": "qwen2", "head_dim": 32, "group_size": 96},
+    "reordered gptq, with padded heads": {"method": "gptq", "desc_act": True},
+    "gptq_v2, fused, in one group": {"method": "gptq_v2", "model_type": "phi3", "group_size": -1},
+    "awq, with experts": {"method": "awq", "model_type": "mixtral", "num_local_experts": 2},
+}
 
 
 def save_model(directory, model_type="llama", dtype=torch.float32, shard_size="1GB", **overrides):
     shape = {**SHAPE, **({} if model_type in ("bloom", "mamba") else LLAMA_SHAPE), **overrides}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape))
-    # The default weights are so small, and the biases and gains so plain, that a wrong kernel would pass.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.15
+    model = _shaken(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape)))
     model.to(dtype).save_pretrained(directory, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(directory)
     return directory
@@ -47,10 +73,7 @@ def save_encoder_decoder(directory, model_type):
     if model_type == "bart":
         own = {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.5, "max_position_embeddings": 64}
     torch.manual_seed(0)
-    model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **shape, **ids, **own))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.15
+    model = _shaken(AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **shape, **ids, **own)))
     model.generation_config.forced_bos_token_id = 7 if model_type == "bart" else None
     model.save_pretrained(directory)
     byte_tokenizer().save_pretrained(directory)
@@ -129,3 +152,81 @@ def reference_model(source):
 @torch.no_grad()
 def reference_logits(source, token_ids):
     return reference_model(source)(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def mean_kl(expected, actual):
+    p, q = (torch.as_tensor(each).double().log_softmax(-1) for each in (expected, actual))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def save_vision_model(directory):
+    """Gemma 3 as its larger models come: with a vision tower, and the text's tensors under another prefix."""
+    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES["gemma3_text"]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config={**vision, "image_size": 28}, mm_tokens_per_image=4
+    )
+    _shaken(AutoModelForCausalLM.from_config(config)).save_pretrained(directory)
+    byte_tokenizer().save_pretrained(directory)
+    return directory
+
+
+def save_quantized(directory, method, model_type="llama", group_size=32, desc_act=False, **overrides):
+    """A checkpoint of `method` (awq, gptq or gptq_v2), and beside it the float32 model that it stands for."""
+    plain = save_model(directory / "plain", model_type, **{"hidden_size": 96, "intermediate_size": 192, **overrides})
+    packed = shutil.copytree(plain, directory / "packed")
+    floats, stored = (load_file(plain / "model.safetensors") for _ in range(2))
+    for name in [each for each in floats if re.search(r"(_proj|\.w\d)\.weight$", each)]:
+        (outputs, inputs), noise, stem = (
+            floats[name].shape,
+            np.random.default_rng(len(name)),
+            name.removesuffix("weight"),
+        )
+        groups = np.arange(inputs) // (group_size if group_size > 0 else inputs)
+        groups = np.random.default_rng(0).permutation(groups) if desc_act else groups
+        values, zeros = noise.integers(0, 16, (inputs, outputs)), noise.integers(6, 10, (groups.max() + 1, outputs))
+        scales = noise.uniform(0.02, 0.04, zeros.shape).astype(np.float16)
+        floats[name] = np.ascontiguousarray(((values - zeros[groups]) * scales[groups]).T, np.float32)
+        del stored[name]
+        if method == "awq":
+            order = [0, 2, 4, 6, 1, 3, 5, 7]
+            own = {"qweight": _words(values, order), "qzeros": _words(zeros, order)}
+        else:
+            own = {
+                "qweight": _words(values.T).T,
+                "qzeros": _words(zeros - (method == "gptq")),
+                "g_idx": groups.astype("i4"),
+            }
+        stored |= {stem + key: np.ascontiguousarray(each) for key, each in {**own, "scales": scales}.items()}
+    save_file(floats, plain / "model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    layout = {"version": "GEMM"} if method == "awq" else {"checkpoint_format": method, "desc_act": desc_act}
+    settings = {"quant_method": method.removesuffix("_v2"), "bits": 4, "group_size": group_size, **layout}
+    change_config(packed, quantization_config=settings)
+    return packed, plain
+
+
+def save_pruned(directory, **overrides):
+    tensors = load_file(file := save_model(directory, **overrides) / "model.safetensors")
+    for each in (each for name, each in tensors.items() if "_proj.weight" in name or "lm_head" in name):
+        each[abs(each) <= np.median(abs(each))] = 0
+    save_file(tensors, file)
+    return directory
+
+
+def change_config(directory, **values):
+    file = directory / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+def _words(numbers, order=range(8)):
+    eights = numbers.reshape(len(numbers), -1, 8)
+    return sum(eights[:, :, each] << 4 * place for place, each in enumerate(order)).astype(np.uint32).view(np.int32)
+
+
+@torch.no_grad()
+def _shaken(model):
+    """The default weights are so small, and the biases and gains so plain, that a wrong kernel would pass."""
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * 0.15
+    return model

@@ -24,7 +24,7 @@ from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.bfloat16 import BFLOAT16
 from headrace.kernels.cpu import formats
-from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.isa import ISA, TARGET
 from headrace.kernels.cpu.jit import kernels_key
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.program import Threads
@@ -43,8 +43,8 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
         return pack_parts(shape, weights, form, share.num_threads)
 
     made_by = kernels_key(), source_digest(Path(__file__).parent)
-    key = checkpoint.stamps(), replace(shape, ropes=()), weights.quantization, form, made_by
-    model = CpuModel.of(shape, mapped(key, pack))
+    version = checkpoint.stamps(), replace(shape, ropes=()), weights.quantization, made_by
+    model = CpuModel.of(shape, mapped((Path(plan.weights).resolve(), form.name, TARGET), version, pack))
     names = Counter(each.form.name for layer in model.layers for each in layer.products)
     log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16

@@ -32,8 +32,8 @@ class CpuRunner:
         self._arrays = operations
         *earlier, last = ([*operations.layer(number)] for number in range(len(model.layers)))
         angles, head = [*operations.angles()], [*operations.head()]
-        self._whole = Program([*angles, *chain(*earlier), *last, *head], threads)
-        self._all_rows = Program([*angles, *chain(*earlier), *operations.keys_and_values(len(earlier))], threads)
+        self.whole = Program([*angles, *chain(*earlier), *last, *head], threads)
+        self.all_rows = Program([*angles, *chain(*earlier), *operations.keys_and_values(len(earlier))], threads)
         self._wanted_rows = Program([*angles, *last], threads)
         self._head = Program(head, threads)
 
@@ -47,14 +47,14 @@ class CpuRunner:
         np.multiply(model.embedding.rows(token_ids), model.architecture.embedding_scale, out=arrays.hidden[:num_rows])
         arrays.delta[:num_rows] = 0
         if len(wanted) == num_rows <= MAX_LOGIT_ROWS:
-            self._run(self._whole, batch)
+            self.run_program(self.whole, batch)
             yield arrays.logits[:num_rows, : self.vocab_size]
             return
-        self._run(self._all_rows, batch)
+        self.run_program(self.all_rows, batch)
         if not wanted:
             return
         arrays.hidden[: len(wanted)], arrays.delta[: len(wanted)] = arrays.hidden[wanted], 0
-        self._run(self._wanted_rows, [_tail(chunk) for chunk in batch if chunk.num_logits])
+        self.run_program(self._wanted_rows, [_tail(chunk) for chunk in batch if chunk.num_logits])
         for first in range(0, len(wanted), MAX_LOGIT_ROWS):
             count = min(MAX_LOGIT_ROWS, len(wanted) - first)
             for stream in (arrays.hidden, arrays.delta):
@@ -62,7 +62,7 @@ class CpuRunner:
             self._head.run(count)
             yield arrays.logits[:count, : self.vocab_size]
 
-    def _run(self, program: Program, batch: Sequence[Chunk]) -> None:
+    def run_program(self, program: Program, batch: Sequence[Chunk]) -> None:
         layout, segments, experts = self._arrays.layout, self._arrays.segments, self.model.architecture.experts
         layout.fill(batch)
         segments.fill(batch)

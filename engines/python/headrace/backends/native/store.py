@@ -1,6 +1,6 @@
 """Keeps packed weights in files, which every worker maps, so that they are made once and in memory once.
 
-A file is the arrays' bytes; a pickle of the objects without them; and the pickle's length and checksum.
+A file is the arrays' bytes; a pickle of the objects without them; the pickle's length; and its hash with the version.
 """
 
 import fcntl
@@ -12,7 +12,6 @@ import pickle
 import shutil
 import struct
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -22,36 +21,38 @@ from headrace.contracts.caches import cache_dir
 
 log = logging.getLogger(__name__)
 
-_TRAILER = struct.Struct("<QI")
+_TRAILER = struct.Struct("<Q32s")
 _ALIGNMENT = 64
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 
 
-def mapped(key: object, make: Callable[[], Iterable[Any]]) -> list[Any]:
-    """The objects that `make` yields, with read-only arrays. `key` must change whenever they would."""
-    file = cache_dir("weights") / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:20]}.packed"
+def mapped(name: object, version: object, make: Callable[[], Iterable[Any]]) -> list[Any]:
+    """The objects that `make` yields, with read-only arrays. `version` must change whenever they would, and replaces the last."""
+    file = cache_dir("weights") / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:20]}.packed"
+    mark = hashlib.sha256(repr(version).encode()).digest()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError, ValueError):
-            return _read(file)
+            return _read(file, mark)
         with file.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with suppress(FileNotFoundError, ValueError):  # Another worker may just have made it.
-                return _read(file)
+                return _read(file, mark)
+            file.unlink(missing_ok=True)
             _evict(file.parent)
-            _write(file, make())
-            return _read(file)
+            _write(file, mark, make())
+            return _read(file, mark)
     except OSError as error:
         log.warning("The packed weights cannot be cached, so this worker keeps its own: %s", error)
         return list(make())
 
 
-def _write(file: Path, objects: Iterable[Any]) -> None:
+def _write(file: Path, mark: bytes, objects: Iterable[Any]) -> None:
     partial = file.with_suffix(".partial")
     try:
         with partial.open("wb") as stream:
             index = pickle.dumps(list(map(lambda each: _put(stream, each), objects)))  # noqa: C417  A loop would hold each.
-            stream.write(index + _TRAILER.pack(len(index), zlib.crc32(index)))
+            stream.write(index + _TRAILER.pack(len(index), hashlib.sha256(mark + index).digest()))
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(file)
@@ -69,13 +70,13 @@ def _put(stream: IO[bytes], value: Any) -> tuple[bytes, list[slice]]:
     return pickle.dumps(value, protocol=5, buffer_callback=write), places
 
 
-def _read(file: Path) -> list[Any]:
-    """Raises ValueError if it is damaged."""
+def _read(file: Path, mark: bytes) -> list[Any]:
+    """Raises ValueError if it is damaged, or of another version."""
     with file.open("rb") as stream:
         pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     length, checksum = _TRAILER.unpack(pages[-_TRAILER.size :].rjust(_TRAILER.size))
     index = pages[-_TRAILER.size - length : -_TRAILER.size] if length < len(pages) else b""
-    if not index or zlib.crc32(index) != checksum:
+    if hashlib.sha256(mark + index).digest() != checksum:
         raise ValueError(file)
     with suppress(OSError):
         os.utime(file)

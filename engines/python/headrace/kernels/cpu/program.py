@@ -85,8 +85,8 @@ def _help(number: int, inbox: SimpleQueue[Any]) -> None:
 
 class Program:
     def __init__(self, operations: Sequence[Operation], threads: Threads) -> None:
-        self._operations = operations  # Keeps alive what the addresses point to.
-        self._threads = threads
+        self.operations = operations  # Keeps alive what the addresses point to.
+        self.threads = threads
         self._records = [_fill_record(each) for each in operations]
         functions = [each.task[0].address for each in operations]
         self._calls = np.array([functions, [each.ctypes.data for each in self._records]], np.int64)
@@ -100,7 +100,7 @@ class Program:
         units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles, num_segments, num_experts])
         ends = (self._num_tasks * units[self._per]).cumsum()
         # New counters each time: a helper that wakes late finds its own run finished, and touches nothing.
-        self._threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)
+        self.threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)
 
 
 def _fill_record(operation: Operation) -> Any:

@@ -1,0 +1,83 @@
+"""`python -m benchmarks.large PEER`: the race again, with random weights in the shape of Llama 3.2 3B."""
+
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from benchmarks import load, report, servers
+from benchmarks.gpu.shapes import Shape
+from benchmarks.peer import Peer
+
+_SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
+_PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
+_LONG_PROMPT = 4000
+_SEEDS = itertools.count()
+
+
+def main() -> None:
+    parser = report.parser(__spec__.name, __doc__, num_rounds=1)
+    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser.add_argument("--precisions", nargs="+", choices=_PEERS, default=list(_PEERS))
+    arguments = parser.parse_args()
+    peer, model_dir = Peer(arguments.peer), _random_model(servers.WORK_DIR / "3b")
+    rows = [row for name in arguments.precisions for row in _race(name, model_dir, peer, arguments.rounds)]
+    report.publish("large", report.table(["", "Headrace", "llama.cpp", "Ratio"], rows), arguments)
+
+
+def _race(name: str, model_dir: Path, peer: Peer, rounds: int) -> list[list[str]]:
+    gguf, rows = peer.convert(model_dir, _PEERS[name]), []
+    with tempfile.TemporaryDirectory(dir=servers.WORK_DIR) as caches:
+        os.environ["XDG_CACHE_HOME"] = str(Path(caches).absolute())  # So that the weights are packed now.
+        with servers.headrace(model_dir, f"quantize={load.PRECISIONS[name]}", "speculate=0") as ours:
+            peak, packed = ours.peak_worker_bytes(), next(Path(caches).rglob("*.packed")).stat().st_size
+            cells = [f"{peak / 1e6:,.0f} for {packed / 1e6:,.0f} packed", "", f"{peak / packed:.2f}"]
+            rows.append([f"{name}: peak MB of a first load, which took {ours.first_token_seconds:.0f} s", *cells])
+            for streams in report.STREAMS:
+                with servers.llama_server(peer.server_binary, gguf, streams) as theirs:
+                    batches = [load.make_prompts(streams, next(_SEEDS)) for _ in range(rounds)]
+                    pairs = [
+                        [load.measure_throughput(e.port, each, streams) for e in (ours, theirs)] for each in batches
+                    ]
+                rows.append(_row(f"{name}: output tokens a second, {report.streams_name(streams)}", pairs))
+            if name == "int8":
+                with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
+                    prompts = load.make_prompts(rounds, next(_SEEDS), _LONG_PROMPT)
+                    pairs = [[load.complete(e.port, each, 1).times[0] for e in (ours, theirs)] for each in prompts]
+                rows.append(_row(f"{name}: seconds to the first token after {_LONG_PROMPT:,}", pairs))
+    return rows
+
+
+def _row(name: str, pairs: list[list[float]]) -> list[str]:
+    row = [name, *map(report.spread, zip(*pairs, strict=True)), f"**{median(a / b for a, b in pairs):.2f}**"]
+    print(*row, flush=True)
+    return row
+
+
+def _random_model(folder: Path) -> Path:
+    """Under the small model's tokenizer, which both servers pad to the larger vocabulary."""
+    if (index := folder / "model.safetensors.index.json").exists():
+        return folder
+    shutil.copytree(load.model_dir(), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    config = _SHAPE.config()
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in AutoModelForCausalLM.from_config(config).named_parameters()}
+    files = {name: f"model-{number:05}-of-{len(shapes):05}.safetensors" for number, name in enumerate(shapes, 1)}
+    for name, shape in shapes.items():
+        values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape).mul_(0.02)
+        save_file({name: values.bfloat16()}, folder / files[name])
+    index.write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""`python -m benchmarks.steps`: where a step's time goes, and how near it comes to the machine's limits."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+from benchmarks import limits, load, report
+from benchmarks.in_process import InProcess
+from headrace.contracts.runner import Chunk
+from headrace.kernels.cpu.formats import GROUP
+from headrace.kernels.cpu.program import Program
+
+_KINDS = {
+    "Products": ("linear_task", "gated_linear_task"),
+    "Attention": ("attention_task",),
+    "Norms, rotation": ("norm_task", "angles_task", "rotary_task"),
+}
+_CONTEXT = load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS // 2
+_PROMPT = list(range(100, 356))
+_CASES = {
+    "1 stream": [Chunk([5], _CONTEXT - 1, range(8), 1)],
+    "16 streams": [Chunk([5], _CONTEXT - 1, range(8 * n, 8 * n + 8), 1) for n in range(16)],
+    "256 prompt tokens": [Chunk(_PROMPT, 0, range(8), 0)],
+    "The same, after 3,840": [Chunk(_PROMPT, 3840, range(128), 0)],
+}
+
+
+def main() -> None:
+    arguments = report.parser(__spec__.name, __doc__, num_rounds=9).parse_args()
+    splits, shares = [], []
+    for name, quantize in load.PRECISIONS.items():
+        engine = InProcess(load.model_dir(), quantize)
+        for number in range(16):
+            _run(engine.runner, [Chunk(_PROMPT, 0, range(8 * number, 8 * number + 8), 0)])
+        splits += [[f"{name}, {case}", *_split(engine, batch, arguments.rounds)] for case, batch in _CASES.items()]
+        shares.append([name, *_shares(engine, arguments.rounds)])
+    text = report.table(["Milliseconds", "The model's step", *_KINDS, "Sampling"], splits) + "\n"
+    head = ["", "One stream reads, GB/s", "A plain loop reads", "Share", "A prompt's products, GMAC/s", "Peak", "Share"]
+    report.publish("steps", text + report.table(head, shares), arguments)
+
+
+def _run(runner: Any, batch: list[Chunk]) -> None:
+    deque(runner.run(batch), maxlen=0)
+
+
+def _only(runner: Any, batch: list[Chunk], tasks: tuple[str, ...]) -> Callable[[], None]:
+    """The step's operations of one kind, with none between them."""
+    whole = runner.whole if batch[0].num_logits else runner.all_rows
+    chosen = [each for each in whole.operations if each.task[0].__name__.partition("-")[0] in tasks]
+    return partial(runner.run_program, Program(chosen, whole.threads), batch)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _split(engine: InProcess, batch: list[Chunk], num_rounds: int) -> list[str]:
+    works = [partial(_run, engine.runner, batch), *(_only(engine.runner, batch, each) for each in _KINDS.values())]
+    works += [engine.sampling(len(batch))] if batch[0].num_logits else []
+    rounds = [[_seconds(each) for each in works] for _ in range(num_rounds)]
+    return [*(f"{1000 * median(each):,.1f}" for each in zip(*rounds, strict=True)), ""][: len(_KINDS) + 2]
+
+
+def _shares(engine: InProcess, num_rounds: int) -> list[str]:
+    """One stream's whole steps count: scheduling, attention and sampling too."""
+    model: Any = engine.runner.model
+    read, multiply = limits.reader(model.num_bytes), limits.multiplier(model.form)
+    products = _only(engine.runner, _CASES["256 prompt tokens"], _KINDS["Products"])
+    matrices = [each for layer in model.layers[:-1] for each in layer.products]
+    num_products = len(_PROMPT) * GROUP * GROUP * sum(each.num_panels * each.num_groups for each in matrices)
+    reading = [(model.num_bytes / engine.step_seconds(), median(read() for _ in range(9))) for _ in range(num_rounds)]
+    computing = [(num_products / _seconds(products), median(multiply() for _ in range(5))) for _ in range(num_rounds)]
+    cells = []
+    for pairs, digits in ((reading, 1), (computing, 0)):
+        cells += [f"{median(each) / 1e9:.{digits}f}" for each in zip(*pairs, strict=True)]
+        cells.append(f"**{median(ours / limit for ours, limit in pairs):.0%}**")
+    return cells
+
+
+if __name__ == "__main__":
+    main()

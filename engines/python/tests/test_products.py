@@ -1,0 +1,93 @@
+"""The CPU's matrix product, under each instruction set."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from driving import engine_of, load, random_ids, run, tokens_of
+from headrace.contracts.request import Request, Sampling
+from headrace.kernels.cpu.formats import INT4, INT8, PRUNED
+from headrace.kernels.cpu.isa import ISA, TARGET
+from headrace.kernels.cpu.matrix import compressed, pack
+from products import FORMS, as_stored, check, multiply
+from tiny_models import mean_kl, reference_logits, save_model
+
+OTHER_CPU = """
+import runpy, sys; sys.modules["torch"] = None
+import numpy as np
+from pathlib import Path
+from driving import *
+from headrace.contracts.request import Request, Sampling
+from headrace.kernels.cpu.isa import ISA
+runpy.run_module("products", run_name="__main__")
+folder, results = Path(sys.argv[1]), {}
+for name, options in {"exact": {"dtype": "fp32"}, "half": {}, "int8": {"quantize": "int8"}}.items():
+    runner = load(folder, **options)
+    results[name] = logits_of(runner, random_ids(150))
+    assert np.array_equal(results[name], logits_of(runner, random_ids(150), [1, 2, 3, 4, 5, 6, 7, 122]))
+request = Request(0, ((5, 6),), (20,), Sampling(top_p=0.9))
+results["sampled"] = [each.id for each in tokens_of(*run(engine_of(load(folder, dtype="fp32")), request))]
+np.savez(folder / ISA.name, **results)
+"""
+
+
+def run_as(cpu, features, *arguments):
+    if not set(filter(None, features.split(","))) <= set(TARGET[2].split(",")):
+        pytest.skip("This CPU lacks the instructions.")
+    own = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, *arguments], env=os.environ | own, check=True)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda each: each.name)
+@pytest.mark.parametrize("sizes", [(64, 96, 18), (608, 2208, 150)], ids=["small", "cut into slabs and bunches"])
+def test_a_product_is_right_and_no_row_depends_on_the_others(form, sizes):
+    check(form, *sizes)
+
+
+@pytest.mark.skipif(not ISA.expands_bytes, reason="This CPU lacks the instruction.")
+@pytest.mark.parametrize("share", [0.5, 0.9, 1.0])
+def test_pruned_weights_are_smaller_and_give_the_bits_of_dense_ones(share):
+    noise = np.random.default_rng(0)
+    weights, rows = (noise.normal(size=(each, 1100)).astype(np.float32) for each in (70, 50))
+    assert compressed(pack(INT8, weights)).form == INT8
+    dense = pack(INT8, weights * (noise.random(weights.shape) >= share))
+    pruned = compressed(dense)
+    assert (pruned.form, pruned.squares.nbytes < (1.17 - 0.94 * share) * dense.squares.nbytes) == (PRUNED, True)
+    for count in (1, 9, 50):
+        np.testing.assert_array_equal(multiply(pruned, rows[:count], 2), multiply(dense, rows[:count]))
+
+
+def test_int4_errs_less_than_q4_0():
+    import gguf
+
+    weights = np.random.default_rng(0).standard_t(6, (64, 960)).astype(np.float32)
+    theirs = gguf.dequantize(gguf.quantize(weights, kind := gguf.GGMLQuantizationType.Q4_0), kind)
+    assert np.std(as_stored(INT4, weights)[1] - weights) < 0.9 * np.std(theirs - weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu", "features"),
+    [
+        ("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"),
+        pytest.param("portable", "generic", "", marks=pytest.mark.slow_install),
+    ],
+)
+def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(name, cpu, features, tmp_path):
+    save_model(tmp_path, "qwen3", torch.bfloat16, head_dim=24)
+    run_as(cpu, features, "-c", OTHER_CPU, tmp_path)
+    results, expected = np.load(tmp_path / f"{name}.npz"), reference_logits(tmp_path, random_ids(150))
+    np.testing.assert_allclose(results["exact"], expected, atol=3e-4)
+    assert mean_kl(expected, results["half"]) < 1e-5
+    assert mean_kl(expected, results["int8"]) < 3e-3
+    request = Request(0, ((5, 6),), (20,), Sampling(top_p=0.9))
+    assert results["sampled"].tolist() == [
+        each.id for each in tokens_of(*run(engine_of(load(tmp_path, dtype="fp32")), request))
+    ]
+
+
+def test_arms_products_are_right_on_an_emulator():
+    run_as("generic", "", "-m", "emulated_arm")

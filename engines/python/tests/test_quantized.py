@@ -1,0 +1,81 @@
+"""AWQ and GPTQ checkpoints, on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from driving import load, logits_of, random_ids
+from headrace.backends.checkpoint import Checkpoint
+from headrace.backends.lora import load_adapter
+from headrace.backends.native.quantized import read_int4
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.runner import Chunk
+from tiny_models import (
+    QUANTIZED,
+    change_config,
+    mean_kl,
+    reference_logits,
+    reference_model,
+    save_adapter,
+    save_quantized,
+)
+
+IDS = random_ids(70)
+NAME = "model.layers.0.mlp.down_proj"
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(name, tmp_path):
+    packed, plain = save_quantized(tmp_path, **QUANTIZED[name])
+    runner = load(packed)
+    assert {each.form.name for layer in runner.model.layers for each in layer.products} == {"int4"}
+    logits = logits_of(runner, IDS)
+    assert mean_kl(reference_logits(plain, IDS), logits) < 3e-3  # The inputs are rounded to int8.
+    np.testing.assert_array_equal(logits, logits_of(runner, IDS, [1, 9, 60]))
+
+
+@pytest.mark.parametrize(("method", "desc_act"), [("awq", False), ("gptq", True), ("gptq_v2", False)])
+def test_the_weights_are_taken_exactly(method, desc_act, tmp_path):
+    packed, plain = save_quantized(tmp_path, method, group_size=48, desc_act=desc_act)
+    config = {"quant_method": method.removesuffix("_v2"), "group_size": 48, "checkpoint_format": method}
+    runs, order = read_int4(Checkpoint(packed), NAME, 96, 192, config).in_runs()
+    floats = (runs.values - runs.zeros[:, runs.groups].astype(float)) * runs.scales[:, runs.groups]
+    np.testing.assert_array_equal(
+        floats, load_file(plain / "model.safetensors")[f"{NAME}.weight"][:, order] * (order >= 0)
+    )
+
+
+def test_an_adapter_fits_reordered_weights(tmp_path):
+    import peft
+
+    packed, plain = save_quantized(tmp_path, "gptq", desc_act=True)
+    folder, runner = save_adapter(plain, tmp_path / "adapter", target_modules="all-linear"), load(packed)
+    (logits,) = runner.run([Chunk(IDS[:30], 0, [0], 30, adapter=load_adapter(folder, runner))])
+    expected = (
+        peft.PeftModel.from_pretrained(reference_model(plain), folder)(torch.tensor([IDS[:30]])).logits[0].detach()
+    )
+    assert mean_kl(expected, logits) < 3e-3 < mean_kl(expected, reference_logits(plain, IDS[:30])) / 10
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"bits": 8}, "other than AWQ and GPTQ of 4 bits"),
+        ({"checkpoint_format": "marlin"}, "the quantised layout marlin"),
+        ({"group_size": 64}, r"scales is F16 \[3, 96\], but config.json implies"),
+    ],
+)
+def test_what_cannot_be_read_is_named(changes, words, tmp_path):
+    packed, _ = save_quantized(tmp_path, "gptq")
+    change_config(packed, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32, **changes})
+    with pytest.raises(ConfigError, match=words):
+        load(packed, engine="native")
+
+
+def test_a_group_without_a_scale_stops_the_load(tmp_path):
+    tensors = load_file(file := save_quantized(tmp_path, "gptq")[0] / "model.safetensors")
+    tensors[f"{NAME}.g_idx"][5] = 6
+    save_file(tensors, file)
+    with pytest.raises(ConfigError, match="g_idx names a group that has no scale"):
+        load(file.parent)
