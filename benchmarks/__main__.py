@@ -21,7 +21,7 @@ _SEEDS = itertools.count()
 
 
 def main() -> None:
-    parser = report.parser(__spec__.name, __doc__, num_rounds=5)
+    parser = report.parser("benchmarks", __doc__, num_rounds=5)
     parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
@@ -83,7 +83,7 @@ def _race(
             runners[contest.engine_alone] = engine.measure_throughput
         for name, server in running.items():
             runners[name] = partial(load.measure_throughput, server.port)
-            load.complete(server.port, *load.make_prompts(1, next(_SEEDS)), 16)  # Warms it up.
+            load.complete(server.port, load.make_prompts(1, next(_SEEDS))[0], 16)  # Warms it up.
         for number in range(rounds):
             prompts = load.make_prompts(max(2, streams), next(_SEEDS))
             for name in reversed(runners) if number % 2 else runners:

@@ -77,7 +77,7 @@ def footprint_table(contests: list[Contest]) -> str:
 
 
 def parser(module: str, description: str | None, num_rounds: int) -> ArgumentParser:
-    made = ArgumentParser(prog=f"python -m {module.removesuffix('.__main__')}", description=description)
+    made = ArgumentParser(prog=f"python -m {module}", description=description)
     made.add_argument("--rounds", type=int, default=num_rounds)
     made.add_argument("--dry-run", action="store_true", help="print the results and leave the docs alone")
     return made

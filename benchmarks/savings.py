@@ -1,4 +1,4 @@
-"""`python -m benchmarks.savings`: what the prefix cache, speculation, pruning and the cached weights save, over HTTP."""
+"""`python -m benchmarks.savings`: what the prefix cache, speculation, pruning and cached weights save."""
 
 import itertools
 import shutil

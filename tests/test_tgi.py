@@ -26,7 +26,8 @@ def client(smol):
 def launched(tiny_dir):
     """In float16, which the native backend does not compute in."""
     flags = f"""--model-id {tiny_dir} --dtype float16 --max-input-tokens=1024 --max-total-tokens 2048 --json-output
-        --max-concurrent-requests 2 --hostname 127.0.0.1 --cors-allow-origin https://a.example --speculate 2 --kv-cache-dtype fp8_e5m2
+        --max-concurrent-requests 2 --hostname 127.0.0.1 --cors-allow-origin https://a.example --speculate 2
+        --kv-cache-dtype fp8_e5m2
         --cors-allow-origin https://b.example --disable-custom-kernels -o option.engine=transformers"""
     variables = {"API_KEY": KEY, "MAX_BEST_OF": 3, "MAX_TOTAL_TOKENS": 99, "LOG_LEVEL": "info,router=debug"}
     with Server(flags.split(), variables=variables) as server:

@@ -161,7 +161,7 @@ def mean_kl(expected, actual):
 
 def save_vision_model(directory):
     """Gemma 3 as its larger models come: with a vision tower, and the text's tensors under another prefix."""
-    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES["gemma3_text"]}
+    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES["gemma3_text"], "final_logit_softcapping": None}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config={**vision, "image_size": 28}, mm_tokens_per_image=4

@@ -35,7 +35,7 @@ class Scheduler:
         self.ledger.release(sequence)
 
     def plan(self) -> Plan:
-        """The chunks to run next. They count as computed from now on, except for drafts, so the caller must run them."""
+        """The chunks to run next. All but drafts count as computed from now on, so the caller must run them."""
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if self._capabilities.mixes_prompts_with_decoding:

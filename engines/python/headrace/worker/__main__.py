@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.loading.memory import is_out_of_memory
-from headrace.loading.prepare import prepare
 from headrace.worker.attaching import attach
 from headrace.worker.channel import Channel, connect, start_vital_thread
 from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("headrace.worker")
 
+_LOADING_THRESHOLD = 100_000  # Imports make many objects and little garbage. Looking for it less often saves a tenth.
+
 
 class Worker:
     """The heavy imports wait until a frame says which are needed."""
@@ -32,7 +33,7 @@ class Worker:
         self._service: Service | None = None
 
     def run(self) -> None:
-        first = self._channel.receive()
+        first, usual = self._channel.receive(), gc.get_threshold()
         first, rank = (first.load, first.rank) if isinstance(first, Follow) else (first, 0)
         try:
             if not isinstance(first, Prepare | Load) or first.protocol_version != PROTOCOL_VERSION:
@@ -43,13 +44,17 @@ class Worker:
                 return
             start_vital_thread("reader", self._read)
             if isinstance(first, Prepare):
+                from headrace.loading.prepare import prepare
+
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
+            gc.set_threshold(_LOADING_THRESHOLD)
             self._service = _load(take_seat(first, rank, self._channel))
         except Exception as error:
             self._channel.send([_describe(error)])
             return
         gc.freeze()  # What has been loaded stays. Collections between steps need not walk it.
+        gc.set_threshold(*usual)
         self._service.run(self._channel)
 
     def _read(self) -> NoReturn:

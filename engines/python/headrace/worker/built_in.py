@@ -76,14 +76,15 @@ def load_model(
     plan = choose_backend(weights_dir, settings, share)
     needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
     if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
-        _hide_pytorch()
+        _hide_optional_libraries()
     mark = mark_of_weights(weights_dir) if is_repeatable else b""
     generator = Generator(load(plan, settings), settings)
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted, mark)
 
 
-def _hide_pytorch() -> None:
-    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB. A tokenizer does without."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+def _hide_optional_libraries() -> None:
+    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
+    for name in ("torch", "scipy"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -55,9 +55,9 @@ class Placer:
             return _int4_product(*tensors)._replace(order=None if order is None else self.tensor(order))
         floats = self.tensor(weight, self.dtype)
         if quantize == "int4":
-            order = torch.arange(num_inputs := weight.shape[1], device=self.device)
-            product = _int4_product(*_to_int4(functional.pad(floats.float(), (0, -num_inputs % RUN))))
-            return product._replace(order=functional.pad(order, (0, -num_inputs % RUN)) if num_inputs % RUN else None)
+            padding = (0, -weight.shape[1] % RUN)
+            padded = functional.pad(torch.arange(weight.shape[1], device=self.device), padding) if padding[1] else None
+            return _int4_product(*_to_int4(functional.pad(floats.float(), padding)))._replace(order=padded)
         if quantize == "int8":
             scales = floats.abs().amax(1).float().clamp(1e-30) / 127
             return Product((floats / scales[:, None]).round_().to(torch.int8)[None], scales[None])

@@ -29,10 +29,10 @@ def read_int4(checkpoint: Checkpoint, name: str, outputs: int, inputs: int, conf
         if not 0 <= groups.min() <= groups.max() < num_groups:
             raise ValueError(f"{name}.g_idx names a group that has no scale")
     if config.get("checkpoint_format") != "gptq_v2":
-        zeros = (zeros + 1) & 15
+        zeros = (zeros + np.uint8(1)) & np.uint8(15)
     return Int4(values[:, :inputs], scales.T, zeros.T[:outputs], groups)
 
 
 def _nibbles(words: NDArray[np.int32]) -> NDArray[np.uint8]:
-    pairs = np.ascontiguousarray(words).view(np.uint8).astype("<u2")
-    return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    pairs: Any = np.ascontiguousarray(words).view(np.uint8).astype("<u2")
+    return np.asarray((pairs | pairs << 4) & 0x0F0F).view(np.uint8)

@@ -27,7 +27,7 @@ _MAX_IDLE_SECONDS = 30 * 24 * 3600
 
 
 def mapped(name: object, version: object, make: Callable[[], Iterable[Any]]) -> list[Any]:
-    """The objects that `make` yields, with read-only arrays. `version` must change whenever they would, and replaces the last."""
+    """The objects that `make` yields, with read-only arrays. `version` must change whenever they would."""
     file = cache_dir("weights") / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:20]}.packed"
     mark = hashlib.sha256(repr(version).encode()).digest()
     try:
@@ -87,7 +87,7 @@ def _read(file: Path, mark: bytes) -> list[Any]:
 
 
 def _evict(folder: Path) -> None:
-    """Those unused for a month go, and the least recently used while the folder is larger than the disk's free space."""
+    """Those unused for a month go, and the least recently used while the folder outweighs the free space."""
     statuses = {}
     for file in folder.iterdir():
         with suppress(FileNotFoundError):

@@ -55,14 +55,16 @@ def _choose() -> Any:
                 scores[expert] = np.exp(scores[expert] - peak)
                 everyone += scores[expert]
             for pair in range(first, first + op.num_active):
-                best = 0
+                best, score = 0, np.float32(-1)
                 for expert in range(op.num_experts):  # Whatever is not a number, no expert is chosen twice.
-                    best = expert if scores[expert] > scores[best] or scores[best] < 0 else best
-                as_ints(op.slots)[pair], as_floats(op.shares)[pair] = best, scores[best]
-                chosen += scores[best]
+                    if scores[expert] > score or score < 0:
+                        best, score = expert, scores[expert]
+                as_ints(op.slots)[pair], as_floats(op.shares)[pair] = best, score
+                chosen += score
                 scores[best] = -1
+            whole = chosen if op.renormalises else everyone
             for pair in range(first, first + op.num_active):
-                as_floats(op.shares)[pair] /= chosen if op.renormalises else everyone
+                as_floats(op.shares)[pair] /= whole
 
     return choose_task
 

@@ -125,7 +125,7 @@ def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
         weights = weights if isinstance(weights, Int4) else quantizing.to_int4(padded(to_float32(weights)))
         scales[:], offsets[:] = by_column(weights.scales), by_column(np.uint8(ISA.int4_bias) - weights.zeros)
         steps = padded(weights.values).view(np.uint32)
-        stored = steps[:, 0::2] | steps[:, 1::2] << 4
+        stored: Any = steps[:, 0::2] | steps[:, 1::2] << 4
     elif isinstance(weights, Int4):
         raise AssertionError(form)
     elif form == INT8:

@@ -1,4 +1,4 @@
-"""The products that PyTorch has no call for: with quantised weights, which are widened in registers, or with experts."""
+"""The products that PyTorch has no call for: with experts, or with quantised weights, widened in registers."""
 
 import triton
 import triton.language as tl
