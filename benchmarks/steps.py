@@ -60,7 +60,10 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _split(engine: InProcess, batch: list[Chunk], num_rounds: int) -> list[str]:
-    works: list[Any] = [partial(_run, engine.runner, batch), *(_only(engine.runner, batch, each) for each in _KINDS.values())]
+    works: list[Any] = [
+        partial(_run, engine.runner, batch),
+        *(_only(engine.runner, batch, each) for each in _KINDS.values()),
+    ]
     works += [engine.sampling(len(batch))] if batch[0].num_logits else []
     rounds = [[_seconds(each) for each in works] for _ in range(num_rounds)]
     return [*(f"{1000 * median(each):,.1f}" for each in zip(*rounds, strict=True)), ""][: len(_KINDS) + 2]

@@ -70,9 +70,10 @@ if __name__ == "__main__":
         getattr(ISA, name) == getattr(Arm, name) for name in ("float_rows", "int8_rows", "int8_bias", "int4_bias")
     )
     tile.ISA = squares.ISA = Arm(frozenset())
-    tile._tile = tile.cache(lambda name, _: Emulated(tile.emit_multiply, FORMATS[name], len(tile.Operands._fields)))
+    tile._tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 11))
+    tile._pair_tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 13))
     tile._widener = tile.cache(lambda name: Emulated(tile.emit_widen, FORMATS[name], 3))
     for form in products.FORMS:
-        products.check(form, 32, 96, 18)
+        products.check(form, 64, 96, 18)
     assert not faults, faults
     assert any("sdot" in each for each in listings)

@@ -19,7 +19,7 @@ from headrace.kernels.cpu.layout import LAYOUT_FIELDS, QUERY_TILE_ROWS, Layout
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import NUM_STREAMS, TABLE_BYTES, fetch
-from headrace.kernels.cpu.tile import MAX_NARROW_TILES, TILE_FIELDS, multiply_tile, tile_arguments, widen
+from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
 from headrace.kernels.cpu.vectors import (
     capped,
     exp,
@@ -56,11 +56,11 @@ def attend(
     """A query sees its last `window` positions. Scores are bent to stay under `cap`."""
     heads = kv_cache.heads
     arguments = {**kv_cache.arguments(layer), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
-    arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(GROUP, np.float32)}
+    arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(2 * _TILE_BYTES, np.uint8)}
     num_queries = round_up(QUERY_TILE_ROWS * heads.num_query // heads.num_kv, _ROWS)
     widths = (GROUP, GROUP, heads.padded_size, heads.padded_size, _SPAN * BLOCK_SIZE)
     *places, end = np.cumsum(
-        [TABLE_BYTES, *(4 * num_queries * each for each in widths), 4 * BLOCK_SIZE * heads.padded_size]
+        [TABLE_BYTES, *(4 * num_queries * each for each in widths), 2 * heads.padded_size * _ROW_BYTES]
     )
     arguments |= {**dict(zip(_PLACES, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
     return Operation(_attend(out.form.name), arguments, heads.num_kv, Per.QUERY_TILE, int(end))
@@ -130,9 +130,8 @@ def _walk(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
         first, end = max(span, first_block), min(span + _SPAN, end_block)
         share = op.block_bytes // 2 // (end - first)
         _aim(op, scratch, values, table, first, end)
-        for block in range(first, end):
-            panel = keys + as_ints(table)[block] * op.block_bytes
-            _multiply(op, scratch, count, block, panel, (block - first) * share, share, False)
+        for block in range(first, end, 2):
+            _score(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
         for q in range(0, count, _ROWS):
             low, high = _blocks_seen(op, scratch, q, min(_ROWS, count - q))
             for each in range(q, min(q + _ROWS, count)):
@@ -140,8 +139,8 @@ def _walk(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
         if end < end_block:
             _aim(op, scratch, keys, table, end, min(end + _SPAN, end_block))
         for block in range(first, end):
-            panel = values + as_ints(table)[block] * op.block_bytes
-            _multiply(op, scratch, count, block, panel, (block - first) * share, share * (end < end_block), True)
+            panels = values + as_ints(table)[block] * op.block_bytes
+            _mix(op, scratch, count, panels, block, (block - first) * share, share * (end < end_block))
 
 
 @helper
@@ -151,27 +150,51 @@ def _aim(op: Any, streams: int, blocks: int, table: int, first: int, end: int) -
 
 
 @helper
-def _multiply(
-    op: Any, scratch: int, count: int, block: int, panel: int, ahead: int, share: int, are_values: bool
+def _score(
+    op: Any, scratch: int, count: int, keys: int, table: int, block: int, width: int, ahead: int, share: int
 ) -> None:
-    """The queries by a block's keys, or the weights by its values. It prefetches `share` bytes of each stream."""
-    num_groups, num_tiles = op.head_size // GROUP, -(-count // _ROWS)
-    tile, square_bytes, pace = op.tile, op.block_bytes // 2 // num_groups, -(-share // (num_tiles * num_groups))
-    if op.widener and num_tiles > MAX_NARROW_TILES:
-        widen(op.widener, panel, num_groups, scratch + op.wide)
-        tile, panel, square_bytes = op.wide_tile, scratch + op.wide, GROUP * _ROW_BYTES
+    """The queries by the keys of `width` blocks. For each block it prefetches `share` bytes of each stream."""
+    num_groups, wide = op.head_size // GROUP, scratch + op.wide
+    panels = keys + as_ints(table)[block] * op.block_bytes, keys + as_ints(table)[block + width - 1] * op.block_bytes
+    is_pair, wide_bytes = width == 2 and count >= op.many_rows, op.head_size * _ROW_BYTES
+    if is_pair and op.widener:
+        widen(op.widener, panels[0], num_groups, wide)
+        widen(op.widener, panels[1], num_groups, wide + wide_bytes)
+        panels = wide, wide + wide_bytes
+    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
+    for side in range(1 if is_pair else width):
+        for q in range(0, count, _ROWS):
+            rows, queries = min(_ROWS, count - q), _place(scratch + op.queries, num_groups, q, 0)
+            first, end = _blocks_seen(op, scratch, q, rows)
+            scores = _place(scratch + op.scores, _SPAN, q, (block + side) % _SPAN)
+            operands = (rows, queries, panels[side], num_groups, op.zeros, 0, scores, _ROW_BYTES, scratch, ahead, pace)
+            if is_pair and first - 1 <= block < end:
+                multiply_pair(op.pair_tile, *operands + (panels[1] - panels[0], _TILE_BYTES))  # noqa: RUF005
+            elif not is_pair and first <= block + side < end:
+                multiply_tile(op.tile, *operands)
+            ahead += num_groups * pace
+
+
+@helper
+def _mix(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int, share: int) -> None:
+    """The weights by one block's values, which are a panel for each group of dimensions."""
+    num_groups = op.head_size // GROUP
+    is_pair, square_bytes = num_groups % 2 == 0 and count >= op.many_rows, op.block_bytes // 2 // num_groups
+    if is_pair and op.widener:
+        widen(op.widener, panels, num_groups, scratch + op.wide)
+        panels, square_bytes = scratch + op.wide, GROUP * _ROW_BYTES
+    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
     for q in range(0, count, _ROWS):
-        rows, scores = min(_ROWS, count - q), _place(scratch + op.scores, _SPAN, q, block % _SPAN)
+        rows, weights = min(_ROWS, count - q), _place(scratch + op.scores, _SPAN, q, block % _SPAN)
         first, end = _blocks_seen(op, scratch, q, rows)
-        if first <= block < end and are_values:
-            for group in range(num_groups):
-                out, square = _place(scratch + op.mixed, num_groups, q, group), panel + group * square_bytes
-                own = ahead + group * pace
-                multiply_tile(tile, rows, scores, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, scratch, own, pace)
-        elif first <= block < end:
-            queries = _place(scratch + op.queries, num_groups, q, 0)
-            multiply_tile(tile, rows, queries, panel, num_groups, op.zeros, 0, scores, _ROW_BYTES, scratch, ahead, pace)
-        ahead += num_groups * pace
+        for group in range(0, num_groups if first <= block < end else 0, 1 + is_pair):
+            out, square = _place(scratch + op.mixed, num_groups, q, group), panels + group * square_bytes
+            operands = (rows, weights, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, scratch, ahead, pace)
+            if is_pair:
+                multiply_pair(op.pair_tile, *operands + (square_bytes, _TILE_BYTES))  # noqa: RUF005
+            else:
+                multiply_tile(op.tile, *operands)
+            ahead += pace
 
 
 @helper

@@ -36,6 +36,13 @@ def call_address(b: Builder, function: Value, *integers: Value) -> None:
     b.call(b.inttoptr(function, signature.as_pointer()), integers)
 
 
+def align_stack(b: Builder) -> None:
+    """LLVM would otherwise spill vectors across cache lines, which costs a tile a tenth of its speed."""
+    slot = cgutils.alloca_once(b, FLOATS)
+    slot.align = 4 * LANES
+    b.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
+
+
 def offset(b: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
     """address + index * stride. Addresses are 64-bit integers."""
     index, stride = (I64(each) if isinstance(each, int) else each for each in (index, stride))

@@ -80,13 +80,15 @@ def _sort() -> Any:
             places[slots[pair]] += 1
         entry, first = 0, 0
         for expert in range(op.num_experts):
-            if count := places[expert]:
-                spans[entry], spans[entry + 1], spans[entry + 2], places[expert] = expert, first, count, first
+            count = places[expert]
+            if count:
+                spans[entry], spans[entry + 1], spans[entry + 2] = expert, first, count
+                places[expert] = first
                 entry, first = entry + 3, first + -(-count // op.tile_rows) * op.tile_rows
         for pair in range(num_rows * op.num_active):
-            expert = slots[pair]
-            slots[pair], as_ints(op.sources)[places[expert]] = places[expert], pair // op.num_active
-            places[expert] += 1
+            slot = places[slots[pair]]
+            places[slots[pair]] += 1
+            slots[pair], as_ints(op.sources)[slot] = slot, pair // op.num_active
 
     return sort_task
 

@@ -31,7 +31,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 def callback(function: Callable[..., Any], signature: Any) -> Any:
     """A function that native code calls through its `.address`."""
     with _cached(function):
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        return numba.cfunc(signature, cache=True, forceinline=True, **_OPTIONS)(function)
 
 
 @contextmanager

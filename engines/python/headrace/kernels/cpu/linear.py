@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +15,13 @@ from headrace.kernels.cpu.matrix import SLAB_BYTES, Matrix
 from headrace.kernels.cpu.memory import as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
-from headrace.kernels.cpu.tile import MAX_NARROW_TILES, TILE_FIELDS, multiply_tile, tile_arguments, widen
+from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
 from headrace.kernels.cpu.vectors import exp, load
 
-_MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "slab_groups")
+_MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "num_slabs", "slab_groups")
 _FIELDS = (*_MATRIX_FIELDS, *TILE_FIELDS, *SITE_FIELDS, "inputs", "out", "bounds", "num_parts", "spans")
 _ARGUMENTS = record(*_FIELDS, floats=["slope", "cube"])
-_OWN_BYTES = TABLE_BYTES + SLAB_BYTES  # Scratch memory begins with the streams, and a widened slab.
+_OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
 _MAX_INPUT_BYTES = 384 << 10  # More would not stay in the second cache from one panel to the next.
 _BUNCH = 8  # Then so many panels share each slab's inputs.
 _PANEL_BYTES = GROUP * 4  # Of one row's outputs.
@@ -53,7 +53,7 @@ def gated_linear(
 ) -> Operation:
     """activation(gate) * up, as the next product's inputs. The matrix's panels take turns, as in `interleave`."""
     arguments = {**extras, "out": out.data, "slope": activation[0], "cube": activation[1]}
-    bounds, scratch_bytes = 2 * _share(matrix.num_panels // 2, num_threads), out.max_rows * _BUNCH * _PANEL_BYTES
+    bounds, scratch_bytes = _share(matrix.num_panels, num_threads), out.max_rows * _BUNCH * _PANEL_BYTES
     return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, arguments, scratch_bytes)
 
 
@@ -74,104 +74,120 @@ def _operation(task: Any, matrix: Matrix, inputs: Inputs, bounds: Any, given: An
 
 
 def _share(count: int, num_threads: int) -> NDArray[np.int64]:
-    """Cuts panels into tasks. Long ones come first and stream well; short ones let the threads end together."""
+    """Cuts pairs of panels into tasks. Long ones come first and stream well; short ones even the threads out."""
     bounds = [0]
-    while (left := count - bounds[-1]) > 0:
+    while (left := -(-count // 2) - bounds[-1]) > 0:
         length = max(1, left * 3 // (4 * num_threads))
         for _ in range(min(num_threads, left)):
             bounds.append(bounds[-1] + length)
-    return np.array(bounds, np.int64)
+    return np.minimum(count, 2 * np.array(bounds, np.int64))
+
+
+class _Work(NamedTuple):
+    """One task's."""
+
+    first: int  # These three count the panels of the whole stack.
+    end: int
+    base: int  # Where its matrix begins.
+    row: int
+    num_rows: int
+    reach: int  # How many slabs it takes at a time.
+    scratch: int
 
 
 @helper
-def _begin(op: Any, task: int, num_rows: int, scratch: int) -> Any:
-    """A task's first and end panel; then its matrix's first panel in the stack, its first row and its rows."""
+def _begin(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     number, part = divmod(task, op.num_parts)
-    first, end, base, row = as_longs(op.bounds)[part], as_longs(op.bounds)[part + 1], 0, 0
+    base, row = 0, 0
     if op.spans:
         span = as_longs(op.spans + 24 * number)
         base, row, num_rows = span[0] * op.num_panels, span[1], span[2]
-    if not num_rows:
-        return first, first, base, row, num_rows
-    start = as_longs(op.starts + 8 * (base + first) * -(-op.num_groups // op.slab_groups))
-    fetch(scratch, split(scratch, op.squares + start[0], start[1] - start[0]))
-    return first, end, base, row, num_rows
+    first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
+    work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch)
+    fetch(scratch, _aim(op, work, first, 0))
+    return work
 
 
 @helper
-def _multiply(
-    op: Any, first: int, end: int, last: int, row: int, num_rows: int, out: int, out_stride: int, scratch: int
-) -> None:
-    """Some panels of the stack, for the rows from `row` on. `out` is where the first panel's first row goes.
+def _aim(op: Any, work: _Work, panel: int, slab: int) -> int:
+    """Points the streams at a pair of panels, unless another thread may take those. Returns the streams' length."""
+    if panel >= work.end:
+        return 0
+    own, other = (
+        as_longs(op.starts + 8 * op.num_slabs * panel),
+        as_longs(op.starts + 8 * op.num_slabs * min(panel + 1, work.end - 1)),
+    )
+    size = own[min(slab + work.reach, op.num_slabs)] - own[slab]
+    return split(work.scratch, op.squares + own[slab], op.squares + other[slab], size)
 
-    Nothing from panel `last` on is prefetched: another thread may take it.
-    """
-    bunch = _BUNCH if num_rows * op.num_groups * op.group_bytes > _MAX_INPUT_BYTES else 1
-    num_slabs, starts = -(-op.num_groups // op.slab_groups), as_longs(op.starts)
+
+@helper
+def _multiply(op: Any, work: _Work, first: int, end: int, out: int, stride: int) -> None:
+    """Some of the task's panels. `out` is where the first one's first row goes."""
+    bunch = _BUNCH if work.num_rows * op.num_groups * op.group_bytes > _MAX_INPUT_BYTES else 2
     for low in range(first, end, bunch):
         high = min(end, low + bunch)
-        for slab in range(num_slabs):
-            for panel in range(low, high):
-                after = (panel + 1) * num_slabs + slab
-                if panel + 1 == high:
-                    after = low * num_slabs + slab + 1 if slab + 1 < num_slabs else high * num_slabs
-                length = 0
-                if after < last * num_slabs:
-                    length = split(scratch, op.squares + starts[after], starts[after + 1] - starts[after])
-                weights, sums = op.squares + starts[panel * num_slabs + slab], out + (panel - first) * _PANEL_BYTES
-                _multiply_slab(
-                    op, panel, slab * op.slab_groups, weights, row, num_rows, sums, out_stride, length, scratch
-                )
+        for slab in range(0, op.num_slabs, work.reach):
+            for panel in range(low, high, 2):
+                if panel + 2 < high:
+                    length = _aim(op, work, panel + 2, slab)
+                elif slab + work.reach < op.num_slabs:
+                    length = _aim(op, work, low, slab + work.reach)
+                else:
+                    length = _aim(op, work, high, 0)
+                _multiply_slabs(op, work, panel, slab, out + (panel - first) * _PANEL_BYTES, stride, length)
         for panel in range(low, high):
-            expand(op, panel, out + (panel - first) * _PANEL_BYTES, out_stride, scratch)
+            expand(op, panel, out + (panel - first) * _PANEL_BYTES, stride, work.scratch)
 
 
 @helper
-def _multiply_slab(
-    op: Any,
-    panel: int,
-    group: int,
-    weights: int,
-    row: int,
-    num_rows: int,
-    out: int,
-    stride: int,
-    length: int,
-    streams: int,
-) -> None:
-    """Each row tile prefetches its share of the next slab, so that memory stays busy while they compute."""
-    num_groups, num_tiles = min(op.slab_groups, op.num_groups - group), -(-num_rows // op.tile_rows)
-    tile, share, row_bytes = op.tile, length // num_tiles, op.num_groups * op.group_bytes
-    if num_tiles > MAX_NARROW_TILES and op.wide_tile:
-        tile = op.wide_tile
-        if op.widener:
-            widen(op.widener, weights, num_groups, streams + TABLE_BYTES)
-            weights = streams + TABLE_BYTES
-    inputs, pace = op.inputs + row * row_bytes + group * op.tile_rows * op.group_bytes, -(-share // num_groups)
-    for number in range(num_tiles):
-        done = number * op.tile_rows
-        rows, own, sums = min(op.tile_rows, num_rows - done), inputs + done * row_bytes, out + done * stride
-        start, step = (sums, stride) if group else (op.bias + panel * _PANEL_BYTES, 0)
-        multiply_tile(tile, rows, own, weights, num_groups, start, step, sums, stride, streams, number * share, pace)
+def _multiply_slabs(op: Any, work: _Work, panel: int, slab: int, out: int, stride: int, length: int) -> None:
+    """Of a pair of panels. Each tile prefetches its share of the streams, so that memory stays busy meanwhile."""
+    group, streams, width = slab * op.slab_groups, work.scratch, min(2, work.end - panel)
+    num_groups, row_bytes = min(work.reach * op.slab_groups, op.num_groups - group), op.num_groups * op.group_bytes
+    starts, is_pair = (
+        as_longs(op.starts + 8 * (panel * op.num_slabs + slab)),
+        width == 2 and work.num_rows >= op.many_rows,
+    )
+    weights, second = op.squares + starts[0], starts[(width - 1) * op.num_slabs] - starts[0]
+    if is_pair and op.widener:
+        widen(op.widener, weights, num_groups, streams + TABLE_BYTES)
+        widen(op.widener, weights + second, num_groups, streams + TABLE_BYTES + SLAB_BYTES)
+        weights, second = streams + TABLE_BYTES, SLAB_BYTES
+    num_sides, ahead = 1 if is_pair else width, 0
+    pace = -(-length // (num_groups * num_sides * -(-work.num_rows // op.tile_rows)))
+    for side in range(num_sides):
+        for row in range(0, work.num_rows, op.tile_rows):
+            rows, sums = min(op.tile_rows, work.num_rows - row), out + row * stride + side * _PANEL_BYTES
+            inputs = op.inputs + (work.row + row) * row_bytes + group * op.tile_rows * op.group_bytes
+            start, step = (sums, stride) if slab else (op.bias + (panel + side) * _PANEL_BYTES, 0)
+            operands = (
+                rows,
+                inputs,
+                weights + side * second,
+                num_groups,
+                start,
+                step,
+                sums,
+                stride,
+                streams,
+                ahead,
+                pace,
+            )
+            if is_pair:
+                multiply_pair(op.pair_tile, *operands + (second, _PANEL_BYTES))  # noqa: RUF005  Numba spreads one tuple.
+            else:
+                multiply_tile(op.tile, *operands)
+            ahead += pace * num_groups
 
 
 @cache
 def _linear() -> Any:
     @compile_task(_ARGUMENTS)
     def linear_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        first, end, base, row, num_rows = _begin(op, task, num_rows, scratch)
-        stride = op.num_panels * _PANEL_BYTES
-        _multiply(
-            op,
-            base + first,
-            base + end,
-            base + end,
-            row,
-            num_rows,
-            op.out + row * stride + first * _PANEL_BYTES,
-            stride,
-            scratch,
-        )
+        work, stride = _begin(op, task, num_rows, scratch), op.num_panels * _PANEL_BYTES
+        out = op.out + work.row * stride + (work.first - work.base) * _PANEL_BYTES
+        _multiply(op, work, work.first, work.end, out, stride)
 
     return linear_task
 
@@ -186,17 +202,14 @@ def _gate(op: Any, pair: int, index: int) -> Any:
 def _gated_linear(out_format: str) -> Any:
     @compile_task(_ARGUMENTS)
     def gated_linear_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        first, end, base, first_row, num_rows = _begin(op, task, num_rows, scratch)
-        sums, stride = scratch + _OWN_BYTES, _BUNCH * _PANEL_BYTES
-        for low in range(first, end, _BUNCH):
-            high = min(end, low + _BUNCH)
-            _multiply(op, base + low, base + high, base + end, first_row, num_rows, sums, stride, scratch)
-            for row in range(num_rows):
-                for panel in range(low, high, 2):
-                    pair = sums + row * stride + (panel - low) * _PANEL_BYTES
-                    halves = _gate(op, pair, 0), _gate(op, pair, LANES)
-                    put_inputs(
-                        out_format, op.out, op.num_panels // 2, first_row + row, panel // 2, halves[0], halves[1]
-                    )
+        work, sums, stride = _begin(op, task, num_rows, scratch), scratch + _OWN_BYTES, _BUNCH * _PANEL_BYTES
+        for first in range(work.first, work.end, _BUNCH):
+            end = min(work.end, first + _BUNCH)
+            _multiply(op, work, first, end, sums, stride)
+            for row in range(work.num_rows):
+                for panel in range(first, end, 2):
+                    pair, group = sums + row * stride + (panel - first) * _PANEL_BYTES, (panel - work.base) // 2
+                    low, high = _gate(op, pair, 0), _gate(op, pair, LANES)
+                    put_inputs(out_format, op.out, op.num_panels // 2, work.row + row, group, low, high)
 
     return gated_linear_task

@@ -18,7 +18,7 @@ from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.memory import as_longs
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.streams import NUM_STREAMS, TABLE_BYTES, fetch, split
+from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_tile, tile_arguments
 from headrace.kernels.cpu.vectors import load
 
@@ -28,7 +28,6 @@ NO_SITE: Site = {**dict.fromkeys(SITE_FIELDS, 0), "segments": np.zeros(1, np.int
 MAX_RANK = 512
 
 _MAX_GROUPS = 3 * MAX_RANK // GROUP  # Queries, keys and values are one site.
-_FIRST_BYTES = 32 << 10
 _ZEROS = np.zeros(GROUP, np.float32)
 
 
@@ -101,12 +100,11 @@ def _shrink(name: str) -> Any:
     def shrink_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         first, length, a, _, rank_groups = _segment(op, task)
         inputs, panel_bytes = _row_address(op, op.inputs, op.num_groups, first), op.num_groups * op.factor_bytes
-        sums, pace = scratch + TABLE_BYTES, op.factor_bytes // NUM_STREAMS
-        fetch(scratch, split(scratch, a, min(rank_groups * panel_bytes, _FIRST_BYTES)))
+        sums, half = scratch + TABLE_BYTES, panel_bytes // 2
         for group in range(rank_groups):
             panel = a + group * panel_bytes
-            split(scratch, panel + _FIRST_BYTES, panel_bytes if group + 1 < rank_groups else 0)
-            multiply_tile(op.tile, length, inputs, panel, op.num_groups, op.zeros, 0, sums, GROUP * 4, scratch, 0, pace)
+            fetch(scratch, split(scratch, panel, panel + half, half))
+            multiply_tile(op.tile, length, inputs, panel, op.num_groups, op.zeros, 0, sums, GROUP * 4, scratch, 0, 0)
             for row in range(length):
                 low, high = load(sums, row * GROUP), load(sums, row * GROUP + LANES)
                 put_inputs(name, op.shrunk, _MAX_GROUPS, first + row, group, low, high)
@@ -121,8 +119,9 @@ def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
         first, length, _, b, rank_groups = _segment(op, number)
         if rank_groups:
             inputs, rows = _row_address(op, op.shrunk, _MAX_GROUPS, first), out + first * stride
-            weights = b + panel * rank_groups * op.factor_bytes
-            pace = split(streams, weights + rank_groups * op.factor_bytes, rank_groups * op.factor_bytes) // rank_groups
+            size = rank_groups * op.factor_bytes
+            weights = b + panel * size
+            pace = split(streams, weights + size, weights + size + size // 2, size // 2) // rank_groups
             multiply_tile(
                 op.factor_tile, length, inputs, weights, rank_groups, rows, stride, rows, stride, streams, 0, pace
             )

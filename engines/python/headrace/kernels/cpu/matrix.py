@@ -14,8 +14,8 @@ from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.int4 import Int4, Weight
 
-SLAB_BYTES = 32 << 10
-"""A slab is as much of a panel as stays in the first cache, once it is widened."""
+SLAB_BYTES = 16 << 10
+"""A slab is a part of a panel. Two of them, widened, stay in the first cache."""
 
 _FLOATS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
@@ -37,6 +37,10 @@ class Matrix:
     @property
     def slab_groups(self) -> int:
         return _slab_groups(self.form, self.num_groups)
+
+    @property
+    def num_slabs(self) -> int:
+        return -(-self.num_groups // self.slab_groups)
 
     def rows(self, indices: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks some outputs' weights. An embedding is read this way, so that a tied one needs no second copy."""

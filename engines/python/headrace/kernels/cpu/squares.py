@@ -30,15 +30,19 @@ class Step(NamedTuple):
 
 
 class Squares:
-    """A place in a panel, which moves on as it is read."""
+    """A place in a panel, which moves on as it is read. Halves 2 and 3 are those of a `second`, so many bytes on."""
 
-    def __init__(self, b: Builder, form: Format, panel: Value, halves: tuple[int, ...]) -> None:
-        self._b, self._form, self._halves = b, form, halves
+    def __init__(self, b: Builder, form: Format, panel: Value, halves: range, second: Value | int = 0) -> None:
+        self._b, self._form, self._halves, self._second = b, form, halves, second
         self._place = cgutils.alloca_once_value(b, panel)
 
     @property
     def address(self) -> Value:
         return self._b.load(self._place)
+
+    def scales(self, square: Value, half: int) -> Value:
+        own = emit.offset(self._b, square, half // 2, self._second)
+        return ISA.widen_half(self._b, emit.load(self._b, SHORTS, own, half % 2 * LANES * 2))
 
     def steps(self) -> Iterator[Step]:
         """Emits the loop over one square, and yields inside it."""
@@ -64,7 +68,7 @@ class Squares:
         b, form = self._b, self._form
         if form is FP16:
             return ISA.widen_half(b, emit.load(b, SHORTS, self.address, half * LANES * 2))
-        lanes = emit.load(b, INTS, self.address, half * VECTOR_BYTES)
+        lanes = emit.load(b, INTS, emit.offset(b, self.address, half // 2, self._second), half % 2 * VECTOR_BYTES)
         if form is BF16:
             lanes = b.and_(lanes, constant(INTS, -0x10000)) if part else b.shl(lanes, constant(INTS, 16))
         if form is INT4:

@@ -19,11 +19,12 @@ _prefetch = instruction(types.none, types.int64)(emit.prefetch)
 
 
 @helper
-def split(table: int, address: int, num_bytes: int) -> int:
-    """Fills the table with the parts of one range. Returns the length of each."""
+def split(table: int, first: int, second: int, num_bytes: int) -> int:
+    """Fills the table with the parts of two ranges of one size. Returns the length of each part."""
+    length = 2 * num_bytes // NUM_STREAMS
     for stream in range(NUM_STREAMS):
-        as_longs(table)[stream] = address + stream * (num_bytes // NUM_STREAMS)
-    return num_bytes // NUM_STREAMS
+        as_longs(table)[stream] = (second if stream % 2 else first) + stream // 2 * length
+    return length
 
 
 @helper

@@ -4,6 +4,7 @@ Each output is a sum in input order, in a register of its own. So its bits do no
 where a panel is cut, or on whether the weights were widened first.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit, formats
-from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, LANES, SHORTS, Builder, Value, constant
+from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, constant
 from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SCALES_BYTES, SHIFTER, Format
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
@@ -21,8 +22,8 @@ from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turn
 from headrace.kernels.cpu.streams import LINE_BYTES, NUM_STREAMS
 from headrace.kernels.cpu.vectors import instruction
 
-TILE_FIELDS = ("tile", "widener", "wide_tile", "tile_rows", "group_bytes")
-MAX_NARROW_TILES = 3  # For more, it pays to widen the weights once.
+TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "tile_rows", "group_bytes")
+_FEW_TILES = 6  # Up to here memory is the limit, and widening would not pay.
 
 Sums = dict[tuple[int, int], Value]  # Variables, by row and by half of the panel.
 
@@ -43,28 +44,51 @@ class Operands(NamedTuple):
     pace: Value  # and so many bytes for each group.
 
 
+class Second(NamedTuple):
+    """How far another panel lies from the first, and its `start` and `out` from the first's."""
+
+    panel: Value
+    out: Value
+
+
 multiply_tile = instruction(types.none, *[types.int64] * (1 + len(Operands._fields)))(emit.call_address)
 """`multiply_tile(op.tile, *Operands)`: out = start + inputs @ panel, for up to `tile_rows` rows and GROUP columns."""
 
+multiply_pair = instruction(types.none, *[types.int64] * (3 + len(Operands._fields)))(emit.call_address)
+"""`multiply_pair(op.pair_tile, *Operands, *Second)`: the same for two wide panels, which then share each input.
+
+It prefetches little, since it is for `many_rows`, whose tiles share that work.
+"""
+
 widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
-"""`widen(op.widener, panel, num_groups, out)`: copies squares into the format that `op.wide_tile` multiplies."""
+"""`widen(op.widener, panel, num_groups, out)`: copies squares into the wide format."""
 
 
 def tile_arguments(form: Format) -> dict[str, int]:
-    """The values of TILE_FIELDS. For many rows there is a wide tile, unless it would be slower, and its widener."""
-    stays = form == INT4 and ISA.sums_in_pairs
-    widener = 0 if stays or form == form.wide else _widener(form.name).address
-    wide_tile = 0 if stays else _tile(form.wide.name, "multiply_calmly").address
-    values = _tile(form.name, "multiply").address, widener, wide_tile, form.tile_rows, form.group_bytes
-    return dict(zip(TILE_FIELDS, values, strict=True))
+    """The values of TILE_FIELDS."""
+    is_quickest = form == INT4 and ISA.sums_in_pairs
+    many_rows = 1 << 30 if is_quickest else _FEW_TILES * form.tile_rows + 1
+    widener = 0 if form == form.wide else _widener(form.name).address
+    values = _tile(form.name).address, _pair_tile(form.wide.name).address, widener, many_rows
+    return dict(zip(TILE_FIELDS, (*values, form.tile_rows, form.group_bytes), strict=True))
 
 
 @cache
-def _tile(name: str, what: str) -> Any:
+def _tile(name: str) -> Any:
     def tile(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int) -> None:
-        _generated(name, what, (a, b, c, d, e, f, g, h, i, j, k))
+        _generated(name, "multiply", (a, b, c, d, e, f, g, h, i, j, k))
 
-    return callback(tile, types.void(*[types.int64] * len(Operands._fields)))
+    return callback(tile, types.void(*[types.int64] * 11))
+
+
+@cache
+def _pair_tile(name: str) -> Any:
+    def pair(
+        a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int, m: int, n: int
+    ) -> None:
+        _generated(name, "multiply", (a, b, c, d, e, f, g, h, i, j, k, m, n))
+
+    return callback(pair, types.void(*[types.int64] * 13))
 
 
 @cache
@@ -77,12 +101,7 @@ def _widener(name: str) -> Any:
 
 @intrinsic(prefer_literal=True)
 def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
-    emitters: Any = {
-        "multiply": emit_multiply,
-        "multiply_calmly": partial(emit_multiply, is_calm=True),
-        "widen": emit_widen,
-    }
-    form, emitter = FORMATS[name.literal_value], emitters[what.literal_value]
+    form, emitter = FORMATS[name.literal_value], {"multiply": emit_multiply, "widen": emit_widen}[what.literal_value]
 
     def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
         emitter(b, form, *cgutils.unpack_tuple(b, arguments[2]))
@@ -92,7 +111,7 @@ def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
 
 
 def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: Value) -> None:
-    squares, header_bytes = Squares(b, form, panel, (0, 1)), SCALES_BYTES if form.is_integer else 0
+    squares, header_bytes = Squares(b, form, panel, range(2)), SCALES_BYTES if form.is_integer else 0
     with cgutils.for_range(b, num_groups) as group:
         square = emit.offset(b, out, group.index, form.wide.square_bytes)
         if header_bytes:
@@ -102,43 +121,59 @@ def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: V
                 emit.store(b, values, step.address(b, square, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES)
 
 
-def emit_multiply(b: Builder, form: Format, *operands: Value, is_calm: bool = False) -> None:
-    """A calm one prefetches little, since it is one of many that share the work."""
-    given, end = Operands(*operands), b.append_basic_block()
+def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
+    """Of Operands, and for a pair also of Second."""
+    given, more = Operands(*operands[: len(Operands._fields)]), operands[len(Operands._fields) :]
+    emit.align_stack(b)
+    end = b.append_basic_block()
     switch = b.switch(given.num_rows, end)
-    for rows in range(1, form.tile_rows + 1):
+    for num_rows in range(1, form.tile_rows + 1):
         case = b.append_basic_block()
-        switch.add_case(I64(rows), case)
+        switch.add_case(I64(num_rows), case)
         b.position_at_end(case)
-        for halves in [(0, 1)] if 2 * rows <= ISA.accumulators else [(0,), (1,)]:
-            _multiply(b, form, given, rows, halves, is_calm)
+        for rows, halves in _passes(form, num_rows, is_pair=bool(more)):
+            _multiply(b, form, given, Second(*more) if more else None, rows, halves)
         b.branch(end)
     b.position_at_end(end)
 
 
-def _multiply(b: Builder, form: Format, given: Operands, rows: int, halves: tuple[int, ...], is_calm: bool) -> None:
-    sums: Sums = {}
-    for row in range(rows):
-        for half in halves:
-            first = emit.load(b, FLOATS, emit.offset(b, given.start, row, given.start_stride), half * VECTOR_BYTES)
-            sums[row, half] = cgutils.alloca_once_value(b, first)
-    squares, prefetcher = Squares(b, form, given.panel, halves), _Prefetcher(b, form, given, is_calm)
+def _passes(form: Format, num_rows: int, is_pair: bool) -> Iterator[tuple[range, range]]:
+    """Cuts a tile into rows and halves whose sums fit the registers. Broadcasting an input costs more than a load."""
+    height, width = num_rows, 2 if 2 * num_rows <= ISA.accumulators else 1
+    if is_pair and ISA.accumulators >= 4 * 4:
+        height, width = ISA.accumulators // 4, 4
+    for half in range(0, 4 if is_pair else 2, width):
+        for row in range(0, num_rows, height):
+            yield range(row, min(num_rows, row + height)), range(half, half + width)
+
+
+def _multiply(b: Builder, form: Format, given: Operands, second: Second | None, rows: range, halves: range) -> None:
+    def place(first: Value, stride: Value, row: int, half: int) -> Value:
+        own = emit.offset(b, first, half // 2, second.out if second else 0)
+        return emit.offset(b, emit.offset(b, own, row, stride), half % 2 * VECTOR_BYTES)
+
+    sums: Sums = {
+        each: cgutils.alloca_once_value(b, emit.load(b, FLOATS, place(given.start, given.start_stride, *each)))
+        for each in itertools.product(rows, halves)
+    }
+    squares = Squares(b, form, given.panel, halves, second.panel if second else 0)
+    prefetcher = _Prefetcher(b, form, given, is_calm=bool(second))
 
     def steps(inputs: Value) -> Iterator[tuple[Value, dict[int, Value]]]:
         """With the address of each one's inputs."""
         for step in squares.steps():
-            if 0 in halves:
+            if (0, 0) in sums:
                 prefetcher.step(step.number)
             yield step.address(b, inputs, 4), step.columns
 
     with cgutils.for_range(b, given.num_groups) as group:
         inputs = emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes)
         if form.is_integer:
-            _add_integer_square(b, form, inputs, squares.address, steps(inputs), sums)
+            _add_integer_square(b, form, inputs, partial(squares.scales, squares.address), steps(inputs), sums)
         else:
             _add_products(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
-    for (row, half), variable in sums.items():
-        emit.store(b, b.load(variable), emit.offset(b, given.out, row, given.out_stride), half * VECTOR_BYTES)
+    for each, variable in sums.items():
+        emit.store(b, b.load(variable), place(given.out, given.out_stride, *each))
 
 
 class _Prefetcher:
@@ -168,7 +203,7 @@ def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums
             b.store(combine(b, columns[half], x, b.load(variable)), variable)
 
 
-def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Value, steps: Any, sums: Sums) -> None:
+def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Any, steps: Any, sums: Sums) -> None:
     def field(kind: Any, row: int, place: int) -> Value:
         return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
 
@@ -182,6 +217,6 @@ def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Value, 
     for (row, half), variable in sums.items():
         shifted = b.load(whole[row, half])
         shifted = ISA.add_pairs(b, shifted, field(I32, row, start)) if stays_in_pairs else shifted
-        scale = ISA.widen_half(b, emit.load(b, SHORTS, scales, half * LANES * 2))
+        scale = scales(half)
         product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, b.fmul(scale, constant(FLOATS, -SHIFTER)))
         b.store(ISA.multiply_add(b, product, field(F32, row, formats.INPUT_SCALE), b.load(variable)), variable)
