@@ -7,6 +7,7 @@ import ctypes
 import struct
 
 import llvmlite.binding as llvm
+import numpy as np
 import unicorn
 from llvmlite import ir
 from unicorn import arm64_const as arm
@@ -18,8 +19,17 @@ from headrace.kernels.cpu.formats import FORMATS
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.isa.arm import Arm
 
-CODE, STACK, PAGE = 0x100000, 0x80000, 4096
+CODE, CONSTANTS, STACK, PAGE = 0x100000, 0x180000, 0x80000, 4096
+PAGE_OF, PLACE_IN_PAGE = 275, 299  # Kinds of relocation.
 faults, listings = [], []
+
+
+def linked(sections):
+    code = np.frombuffer(sections[b".text"], np.uint32).copy()
+    for place, kind, _, addend in struct.iter_unpack("<QIIq", sections.get(b".rela.text", b"")):
+        pages = (CONSTANTS - CODE) // PAGE - place // PAGE
+        code[place // 4] |= {PAGE_OF: (pages & 3) << 29 | pages >> 2 << 5, PLACE_IN_PAGE: addend >> 4 << 10}[kind]
+    return code.tobytes()
 
 
 class Emulated:
@@ -38,11 +48,11 @@ class Emulated:
         listings.append(machine.emit_assembly(parsed))
         built = llvm.ObjectFileRef.from_data(machine.emit_object(parsed))
         sections = {each.name(): each.data() for each in built.sections()}
-        assert b".rela.text" not in sections
         self._cpu = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM)
         self._cpu.ctl_set_cpu_model(arm.UC_CPU_ARM64_MAX)
         self._cpu.mem_map(PAGE, 2 * CODE)
-        self._cpu.mem_write(CODE, sections[b".text"])
+        self._cpu.mem_write(CODE, linked(sections))
+        self._cpu.mem_write(CONSTANTS, sections.get(b".rodata.cst16", b"\0"))
         self._cpu.hook_add(unicorn.UC_HOOK_MEM_UNMAPPED, self._share_page)
         self._callback = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * num_operands)(self._run)
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
