@@ -188,12 +188,15 @@ class _Prefetcher:
         self._ahead = cgutils.alloca_once_value(b, given.ahead)
 
     def step(self, number: int) -> None:
-        b, ahead = self._b, self._b.load(self._ahead)
+        b = self._b
+        if number == 0:
+            self._places = [b.load(self._ahead)]
+            for _ in range(self._num_lines):  # Pinned, or the compiler would keep a counter for each stream and line.
+                self._places.append(emit.pinned(b, b.add(self._places[-1], self._stride), "r"))
+            b.store(self._places[-1], self._ahead)
         b.fence("seq_cst", "singlethread")  # No instruction, but the compiler would gather the prefetches.
-        for line in range(self._num_lines):
-            emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
-        if number == TURN_STEPS - 1:
-            b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
+        for place in self._places[:-1]:
+            emit.prefetch(b, b.add(self._streams[number], place))
 
 
 def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums) -> None:
@@ -214,9 +217,10 @@ def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Any, st
         for row, half in sums
     }
     _add_products(b, form, steps, ISA.dot_pairs if stays_in_pairs else ISA.dot_int8, whole)
+    by_half = {half: scales(half) for half in dict.fromkeys(half for _, half in sums)}
     for (row, half), variable in sums.items():
         shifted = b.load(whole[row, half])
         shifted = ISA.add_pairs(b, shifted, field(I32, row, start)) if stays_in_pairs else shifted
-        scale = scales(half)
+        scale = by_half[half]
         product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, b.fmul(scale, constant(FLOATS, -SHIFTER)))
         b.store(ISA.multiply_add(b, product, field(F32, row, formats.INPUT_SCALE), b.load(variable)), variable)

@@ -1,12 +1,14 @@
 """x86 with sixteen 256-bit registers."""
 
+from functools import partial
+
 from llvmlite import ir
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import I8, I16, I32, INTS, Builder, Value, vector
+from headrace.kernels.cpu.emit import I8, I16, I32, Builder, Value, vector
 from headrace.kernels.cpu.isa.portable import NativeHalves
 
-_BYTES, _PAIRS = vector(I8, 32), vector(I16, 16)
+_BYTES, _PAIRS, _WORDS = vector(I8, 32), vector(I16, 16), vector(I32, 8)
 
 
 class Avx2(NativeHalves):
@@ -19,21 +21,30 @@ class Avx2(NativeHalves):
     sums_in_pairs = True
 
     def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
-        return self.add_pairs(b, self.dot_pairs(b, weights, inputs, emit.constant(INTS, 0)), total)
+        return self.add_pairs(b, emit.by_registers(b, 8, partial(_multiply, b), weights, inputs), total)
 
     def dot_pairs(self, b: Builder, weights: Value, inputs: Value, pairs: Value) -> Value:
         def dot(w: Value, x: Value, sums: Value) -> Value:
-            products = emit.call(b, "llvm.x86.avx2.pmadd.ub.sw", _PAIRS, b.bitcast(w, _BYTES), b.bitcast(x, _BYTES))
-            return b.bitcast(b.add(b.bitcast(sums, _PAIRS), products), sums.type)
+            return _add(b, b.bitcast(sums, _PAIRS), b.bitcast(_multiply(b, w, x), _PAIRS))
 
         return emit.by_registers(b, 8, dot, weights, inputs, pairs)
 
     def add_pairs(self, b: Builder, pairs: Value, total: Value) -> Value:
-        def add(each: Value) -> Value:
+        def add(each: Value, sums: Value) -> Value:
             ones = emit.constant(_PAIRS, 1)
-            return emit.call(b, "llvm.x86.avx2.pmadd.wd", vector(I32, 8), b.bitcast(each, _PAIRS), ones)
+            return _add(b, sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", _WORDS, b.bitcast(each, _PAIRS), ones))
 
-        return b.add(total, emit.by_registers(b, 8, add, pairs))
+        return emit.by_registers(b, 8, add, pairs, total)
 
     def pause(self, b: Builder) -> None:
         emit.call(b, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _multiply(b: Builder, weights: Value, inputs: Value) -> Value:
+    operands = b.bitcast(weights, _BYTES), b.bitcast(inputs, _BYTES)
+    return b.bitcast(emit.call(b, "llvm.x86.avx2.pmadd.ub.sw", _PAIRS, *operands), _WORDS)
+
+
+def _add(b: Builder, sums: Value, more: Value) -> Value:
+    """Left to itself the compiler adds a whole square as a tree, which does not fit the registers."""
+    return b.bitcast(emit.pinned(b, b.add(sums, more), "x"), _WORDS)
