@@ -9,7 +9,7 @@ JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup run test test-all soak lint format bench bench-backends clean
+.PHONY: setup run test test-all soak lint format bench bench-large bench-backends clean
 
 setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 
@@ -41,7 +41,12 @@ format: $(INSTALLED)
 bench: setup
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.features $(ARGS)
+	$(BIN)/python -m benchmarks.steps $(ARGS)
+	$(BIN)/python -m benchmarks.savings $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
+
+bench-large: setup
+	$(BIN)/python -m benchmarks.large $(PEER) $(ARGS)
 
 bench-backends: setup $(SLOW_BACKENDS)
 	$(BIN)/python -m benchmarks.backends $(ARGS)

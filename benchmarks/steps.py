@@ -48,7 +48,7 @@ def _run(runner: Any, batch: list[Chunk]) -> None:
 
 def _only(runner: Any, batch: list[Chunk], tasks: tuple[str, ...]) -> Callable[[], None]:
     """The step's operations of one kind, with none between them."""
-    whole = runner.whole if batch[0].num_logits else runner.all_rows
+    whole = runner.everything if batch[0].num_logits else runner.up_to_last_keys
     chosen = [each for each in whole.operations if each.task[0].__name__.partition("-")[0] in tasks]
     return partial(runner.run_program, Program(chosen, whole.threads), batch)
 

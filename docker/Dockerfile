@@ -32,7 +32,7 @@ RUN case "${VARIANT}" in \
 COPY docker/conf /opt/djl/conf
 COPY docker/entrypoint.sh /usr/local/bin/entrypoint.sh
 
-# Only /tmp need be writable. The kernel cache, downloads and models' environments go there.
+# Only /tmp need be writable. Kernels, packed weights, downloads and models' environments go there.
 ENV MODEL_SERVER_HOME=/opt/djl HOME=/tmp XDG_CACHE_HOME=/tmp/.cache LANG=C.UTF-8 HF_HUB_DISABLE_TELEMETRY=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \

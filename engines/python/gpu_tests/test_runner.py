@@ -68,6 +68,14 @@ def test_int4_gives_the_logits_of_weights_that_are_as_near_as_four_bits_allow(de
     assert_like(logits_of(load(tiny_llama, device, quantize="int4"), IDS[:9], [8, 1]), expected)
 
 
+def test_gemmas_results_may_pass_the_range_of_float16(device, tmp_path):
+    model = reference_model(save_model(tmp_path, "gemma2", num_hidden_layers=1, **ARCHITECTURES["gemma2"]))
+    model.model.layers[0].post_feedforward_layernorm.weight.data[0] = 1e6
+    model.save_pretrained(tmp_path)
+    logits = logits_of(load(tmp_path, device, dtype="fp16"), IDS[:9], [9])
+    np.testing.assert_allclose(logits, reference_logits(tmp_path, IDS[:9]), atol=0.05)
+
+
 def test_requests_in_one_batch_get_the_tokens_of_transformers(device, tiny_llama):
     prompts = [IDS[:35], IDS[:33], IDS[5:8]]
     requests = [Request(n, (tuple(each),), (4 + n,), Sampling(temperature=0)) for n, each in enumerate(prompts)]

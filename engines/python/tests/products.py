@@ -10,6 +10,7 @@ from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.linear import linear
 from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.program import Program, Threads
+from headrace.kernels.int4 import as_floats
 
 FORMS = [FP32, FP16, BF16, INT8, INT4, *[BF16_DOT] * ISA.has_bfloat16_dot]
 
@@ -31,7 +32,7 @@ def as_stored(form, weights):
     """What to pack, and the floats that it stands for."""
     if form == INT4:
         small = quantizing.to_int4(weights)
-        return small, (small.values - small.zeros[:, small.groups].astype(float)) * small.scales[:, small.groups]
+        return small, as_floats(small)
     if form == INT8:
         return weights, pack(INT8, weights).rows(np.arange(len(weights)))
     stored = weights if form == FP32 else weights.astype(np.float16) if form == FP16 else to_bfloat16(weights)

@@ -6,9 +6,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from driving import load, logits_of, random_ids
+from driving import load, logits_of, random_ids, settings_of
+from headrace.backends.choice import name_backend
 from headrace.backends.lora import load_adapter
 from headrace.backends.native.cpu_runner import CpuRunner
 from headrace.contracts.errors import ConfigError
@@ -70,6 +71,51 @@ def test_an_architecture_matches_transformers(name, tmp_path):
 
 def test_the_text_of_a_model_that_also_sees_matches_transformers(tmp_path):
     assert_matches_transformers(save_vision_model(tmp_path))
+
+
+def test_an_adapter_may_also_have_factors_for_the_part_that_sees(tmp_path):
+    import peft
+
+    base = save_vision_model(tmp_path / "base")
+    folder, runner = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"]), load(base, dtype="fp32")
+    (logits,) = runner.run([Chunk(IDS[:9], 0, [0], 9, adapter=load_adapter(folder, runner))])
+    expected = peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:9]])).logits[0]
+    np.testing.assert_allclose(logits, expected.detach(), atol=3e-4)
+
+
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
+def test_a_stored_head_outranks_a_configuration_that_ties_it(dropped, tmp_path):
+    tensors = load_file(file := save_model(tmp_path) / "model.safetensors")
+    save_file({name: each.clone() for name, each in tensors.items() if name != dropped}, file.with_name("new"))
+    file.with_name("new").replace(file)
+    change_config(tmp_path, tie_word_embeddings=True)
+    assert_matches_transformers(tmp_path)
+
+
+def test_bf16_halves_weights_that_are_stored_in_float32(tiny_llama, tmp_path):
+    rounded, saved = load(tiny_llama, dtype="bf16"), load(save_model(tmp_path, dtype=torch.bfloat16))
+    assert rounded.model.num_bytes == saved.model.num_bytes == load(tiny_llama).model.num_bytes / 2
+    assert mean_kl(reference_logits(tiny_llama, IDS), logits_of(rounded, IDS)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({}, "transformers"),
+        ({"max_model_len": 64}, "native"),
+        ({"max_model_len": 64, "trust_remote_code": True}, "transformers"),
+        ({"engine": "native"}, "native"),
+    ],
+)
+def test_phi3_is_left_to_transformers_where_native_would_answer_otherwise(options, backend, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6, "rope_theta": 1000.0}
+    save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    change_config(tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    assert name_backend(tmp_path, settings_of(**options)) == backend
+    if backend == "native":
+        token_ids = IDS[: options.get("max_model_len")]
+        logits = logits_of(load(tmp_path, dtype="fp32", **options), token_ids)
+        np.testing.assert_allclose(logits, reference_logits(tmp_path, token_ids), atol=3e-4)
 
 
 def test_experts_that_are_saved_as_one_tensor_match_transformers(tmp_path):

@@ -27,7 +27,7 @@ def get(made, name="a", version=1):
         made.append(name)
         return [{"odd": np.ones(3, np.uint8), "numbers": NUMBERS * version}, None]
 
-    first, second = store.mapped(name, version, make)
+    first, second = store.mapped(name, version, NUMBERS.nbytes, make)
     assert (second, first["numbers"].tolist()) == (None, (NUMBERS * version).tolist())
     return first["numbers"]
 
@@ -58,6 +58,13 @@ def test_with_nowhere_to_write_the_weights_stay_in_memory(folder, caplog):
     assert (get([]).flags.writeable, "cannot be cached" in caplog.text) == (True, True)
 
 
+def test_without_room_or_if_it_is_turned_off_nothing_is_written(folder, tiny_llama, monkeypatch, caplog):
+    load(tiny_llama, cache_weights=False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+    get(made := [])
+    assert (made, [*folder.glob("*.pa*")], "MB free" in caplog.text) == (["a"], [], True)
+
+
 def test_the_least_recently_used_go_when_they_are_old_or_the_disk_is_full(folder, monkeypatch):
     made = []
     for days, name in ((40, "a"), (3, "b"), (2, "c")):
@@ -67,7 +74,7 @@ def test_the_least_recently_used_go_when_they_are_old_or_the_disk_is_full(folder
             os.utime(file, (time.time() - days * 86400,) * 2)
     get(made, "b")
     assert len([*folder.glob("*.packed")]) == 2
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=70_000))
     for name in "db":
         get(made, name)
     assert (made, len([*folder.glob("*.packed")])) == ([*"abcd"], 2)

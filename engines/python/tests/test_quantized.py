@@ -11,6 +11,7 @@ from headrace.backends.lora import load_adapter
 from headrace.backends.native.quantized import read_int4
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
+from headrace.kernels.int4 import as_floats
 from tiny_models import (
     QUANTIZED,
     change_config,
@@ -38,9 +39,10 @@ def test_a_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(name, t
 @pytest.mark.parametrize(("method", "desc_act"), [("awq", False), ("gptq", True), ("gptq_v2", False)])
 def test_the_weights_are_taken_exactly(method, desc_act, tmp_path):
     packed, plain = save_quantized(tmp_path, method, group_size=48, desc_act=desc_act)
-    config = {"quant_method": method.removesuffix("_v2"), "group_size": 48, "checkpoint_format": method}
+    config = {"quant_method": method.removesuffix("_v2"), "bits": 4, "group_size": 48}
+    config |= {} if method == "awq" else {"format": method.upper()}
     runs, order = read_int4(Checkpoint(packed), NAME, 96, 192, config).in_runs()
-    floats = (runs.values - runs.zeros[:, runs.groups].astype(float)) * runs.scales[:, runs.groups]
+    floats = as_floats(runs)
     np.testing.assert_array_equal(
         floats, load_file(plain / "model.safetensors")[f"{NAME}.weight"][:, order] * (order >= 0)
     )
@@ -63,6 +65,7 @@ def test_an_adapter_fits_reordered_weights(tmp_path):
     [
         ({"bits": 8}, "other than AWQ and GPTQ of 4 bits"),
         ({"checkpoint_format": "marlin"}, "the quantised layout marlin"),
+        ({"dynamic": {"+:.*down_proj": {"bits": 8}}}, "each in its own way"),
         ({"group_size": 64}, r"scales is F16 \[3, 96\], but config.json implies"),
     ],
 )

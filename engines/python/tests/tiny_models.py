@@ -53,7 +53,7 @@ QUANTIZED = {
     "awq": {"method": "awq", "model_type": "qwen2", "head_dim": 32, "group_size": 96},
     "reordered gptq, with padded heads": {"method": "gptq", "desc_act": True},
     "gptq_v2, fused, in one group": {"method": "gptq_v2", "model_type": "phi3", "group_size": -1},
-    "awq, with experts": {"method": "awq", "model_type": "mixtral", "num_local_experts": 2},
+    "awq, with experts": {"method": "awq", "model_type": "mixtral", "num_local_experts": 2, "group_size": 48},
 }
 
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from headrace.backends.catalog import BACKENDS, other_python, stretches_positions
-from headrace.backends.native.architecture import why_unsupported
+from headrace.backends.native.support import why_unlike, why_unsupported
 from headrace.backends.weights import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
@@ -28,6 +28,8 @@ def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
         raise settings.error("option.rope_factor", f"the {name} backend cannot stretch positions")
     log.info("Backend %s", name)
+    if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
+        log.warning("%s", settings.error("option.speculate", "ignored; only the native backend on a CPU guesses ahead"))
     return LoadPlan(str(weights), name, _quantize(name, settings), share)
 
 
@@ -53,7 +55,11 @@ def _infer(weights: Path, settings: Settings) -> str:
         log.warning(
             "The settings suggest %s, but another backend will do. For that one, %s", name, BACKENDS[name].install
         )
-    return "transformers" if _obstacle("native", weights) else "native"
+    if obstacle := _obstacle("native", weights):
+        log.info("The transformers backend takes this model, since %s", obstacle)
+    elif obstacle := why_unlike(read_config(weights), settings):
+        log.info("option.engine=native would be faster, but %s", obstacle)
+    return "transformers" if obstacle else "native"
 
 
 def _obstacle(name: str, weights: Path) -> str | None:

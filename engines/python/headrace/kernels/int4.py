@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.kernels.bfloat16 import to_float32
+
 RUN = 32
 """The kernels keep a scale and a zero for this many consecutive inputs."""
 
@@ -47,6 +49,14 @@ class Int4:
 
 Weight = NDArray[Any] | Int4
 """[outputs, inputs]"""
+
+
+def as_floats(weight: Weight) -> NDArray[np.float32]:
+    """A copy."""
+    if not isinstance(weight, Int4):
+        return to_float32(weight).copy()
+    steps = np.subtract(weight.values, weight.zeros[:, weight.groups], dtype=np.float32)
+    return to_float32(steps * weight.scales[:, weight.groups])
 
 
 def join_outputs(arrange: Callable[..., NDArray[Any]], *weights: Weight) -> Weight:

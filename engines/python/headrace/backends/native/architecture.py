@@ -3,10 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
@@ -53,42 +50,20 @@ class Architecture:
     fuses_projections: bool = False  # They are stored as qkv_proj and gate_up_proj.
     experts: Experts | None = None
 
+    @property
+    def num_weights(self) -> int:
+        attention = 2 * (self.num_query_heads + self.num_kv_heads) * self.head_size
+        mixtures = map(self.experts_in, range(len(self.windows)))
+        layers = sum(attention + 3 * (each.count * each.size if each else self.intermediate_size) for each in mixtures)
+        return self.hidden_size * (layers + self.vocab_size * (1 if self.ties_embeddings else 2))
+
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 
 
 def describe(config: Any) -> Architecture:
     """`config` is a `transformers` configuration of a supported type."""
-    return _DESCRIPTIONS[config.model_type](config)
-
-
-def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
-    """Judges from the plain config.json, so that choosing a backend imports nothing heavy."""
-    config = {**stored, **(stored.get("text_config") or {})}
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = rope.get("full_attention") or rope
-    rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    head = (stored.get("architectures") or ["CausalLM"])[0]
-    activation = config.get("hidden_activation") or config.get("hidden_act") or "silu"
-    quantization = stored.get("quantization_config") or {}
-    method = " ".join(str(quantization.get(key, "")).lower() for key in ("quant_method", "bits"))
-    layout = str(quantization.get("version" if "awq" in method else "checkpoint_format") or "gemm").lower()
-    obstacles = {
-        f"the model type {stored.get('model_type')}": stored.get("model_type") not in _DESCRIPTIONS,
-        "heads other than a language model's": not head.endswith(("CausalLM", "Gemma3ForConditionalGeneration")),
-        f"the activation {activation}": activation not in ACTIVATIONS,
-        f"the rotary scaling {rope_type}": rope_type not in ROPE_TYPES,
-        "partly rotated heads": {**config, **rope}.get("partial_rotary_factor") not in (None, 1),
-        "attention in both directions": config.get("use_bidirectional_attention"),
-        "quantised checkpoints other than AWQ and GPTQ of 4 bits": quantization and method not in ("awq 4", "gptq 4"),
-        f"the quantised layout {layout}": layout not in ("gemm", "gptq", "gptq_v2"),
-        "experts that GPTQ has reordered": quantization.get("desc_act") and "num_experts_per_tok" in config,
-        # Phi-3's repositories keep the code from before `transformers` had it.
-        "a model with code of its own": "AutoModelForCausalLM" in config.get("auto_map", {})
-        and head != "Phi3ForCausalLM",
-        "weights other than safetensors": not any(weights_dir.glob("model*.safetensors")),
-    }
-    return next((f"the native backend does not run {what}" for what, present in obstacles.items() if present), None)
+    return DESCRIPTIONS[config.model_type](config)
 
 
 def _llama(config: Any) -> Architecture:
@@ -173,7 +148,7 @@ def _qwen3_moe(config: Any) -> Architecture:
     return replace(_mistral(config), norms_heads=True, experts=experts if experts.count else None)
 
 
-_DESCRIPTIONS: dict[str, Callable[[Any], Architecture]] = {
+DESCRIPTIONS: dict[str, Callable[[Any], Architecture]] = {
     "llama": _llama,
     "mistral": _mistral,
     "mixtral": _mixtral,

@@ -44,7 +44,11 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
 
     made_by = kernels_key(), source_digest(Path(__file__).parent)
     version = checkpoint.stamps(), replace(shape, ropes=()), weights.quantization, made_by
-    model = CpuModel.of(shape, mapped((Path(plan.weights).resolve(), form.name, TARGET), version, pack))
+    name = Path(plan.weights).resolve(), form.name, TARGET
+    num_bytes = shape.num_weights * (formats.INT4 if weights.quantization else form).square_bytes // formats.SQUARE
+    model = CpuModel.of(
+        shape, mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
+    )
     names = Counter(each.form.name for layer in model.layers for each in layer.products)
     log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
@@ -61,6 +65,7 @@ def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:
     """Widening the weights would take memory and change no result."""
     dtype = settings["option.dtype"]
     form = formats.BF16 if stored == BFLOAT16 else formats.FP16 if stored == np.float16 else formats.FP32
+    form = formats.BF16 if form is formats.FP32 and dtype == "bf16" else form
     if dtype not in ("auto", "fp32", form.name):
         log.info(
             "option.dtype=%s: the weights stay in %s, as stored, and the KV cache is half precision", dtype, form.name

@@ -29,7 +29,7 @@ class PackedLayer(NamedTuple):
 
     @property
     def products(self) -> tuple[Matrix, ...]:
-        """In the order of `join_factors`."""
+        """By Place."""
         return self.qkv, self.output, self.gate_up, self.down
 
 
@@ -64,10 +64,8 @@ class CpuModel:
 
 def pack_parts(architecture: Architecture, weights: Weights, form: Format, num_threads: int) -> Iterator[Any]:
     """One at a time, so that each can be stored and dropped. `form` is for the weights that are floats."""
-    outer = INT8 if form == INT4 else form  # Four bits here would cost as much fidelity as in all the layers.
-    inner = (
-        INT8 if weights.quantization and not form.is_integer else form
-    )  # A model's layers share their inputs' format.
+    outer = INT8 if form == INT4 else form  # The head's errors go straight into the logits.
+    inner = INT8 if weights.quantization and not form.is_integer else form  # All layers take one kind of input.
     yield pack(outer, weights.embedding())
     yield None if (head := weights.head()) is None else compressed(pack(outer, head))
     del head

@@ -1,6 +1,6 @@
 """Writes a model's forward pass as operations of the CPU kernels."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.native.cpu_model import CpuModel
 from headrace.backends.native.rope import Rotations
+from headrace.backends.native.sites import Place
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities
 from headrace.kernels.cpu.attention import attend
 from headrace.kernels.cpu.experts import Routes
@@ -57,33 +58,25 @@ class Operations:
             yield rotary_angles(self.layout, *table, out)
 
     def layer(self, number: int) -> Iterator[Operation]:
-        yield from self.keys_and_values(number, with_queries=True)
+        yield from self._project(number, first_panel=0)
         shape, layer, heads = self._shape, self._model.layers[number], self._model.heads
 
         def attention(out: Inputs) -> Iterator[Operation]:
             options = shape.score_scale, shape.windows[number], shape.score_cap
             yield attend(self._qkv, self.layout, self._kv_cache, number, *options, out)
 
-        yield from self._product(number, 1, attention, heads.num_query * heads.padded_size // GROUP, linear, self.delta)
+        yield from self._product(number, Place.OUTPUT, attention, heads.num_query_groups, linear, self.delta)
         norm = partial(self._norm, layer.gains.attention_result, layer.gains.feed_forward)
         if layer.router:
             yield from self._experts(norm, layer.router, layer.gate_up, layer.down)
         else:
             gated = partial(gated_linear, activation=shape.activation)
-            first = partial(self._product, number, 2, norm, self._model.embedding.num_groups, gated)
-            yield from self._product(number, 3, first, layer.gate_up.num_panels // 2, linear, self.delta)
+            first = partial(self._product, number, Place.GATE_UP, norm, self._model.embedding.num_groups, gated)
+            yield from self._product(number, Place.DOWN, first, layer.gate_up.num_panels // 2, linear, self.delta)
 
-    def keys_and_values(self, number: int, with_queries: bool = False) -> Iterator[Operation]:
+    def keys_and_values(self, number: int) -> Iterator[Operation]:
         """All that the last layer need do for a row whose logits nobody reads."""
-        model, gains = self._model, self._model.layers[number].gains
-        earlier_gain = model.layers[number - 1].gains.feed_forward_result if number else None
-        norm = partial(self._norm, earlier_gain, gains.attention)
-        product = partial(
-            linear, first_panel=0 if with_queries else model.heads.num_query * model.heads.padded_size // GROUP
-        )
-        yield from self._product(number, 0, norm, model.embedding.num_groups, product, self._qkv)
-        angles, epsilon = self._angles[self._rotations.by_layer[number]], self._shape.norm_epsilon
-        yield rotate_and_store(self._qkv, angles, self.layout, self._kv_cache, number, gains.heads, epsilon)
+        return self._project(number, first_panel=self._model.heads.num_query_groups)
 
     def head(self) -> Iterator[Operation]:
         model = self._model
@@ -93,6 +86,14 @@ class Operations:
         if self._shape.logit_cap:
             yield cap_logits(self.logits, self._shape.logit_cap)
 
+    def _project(self, number: int, first_panel: int) -> Iterator[Operation]:
+        model, gains = self._model, self._model.layers[number].gains
+        earlier_gain = model.layers[number - 1].gains.feed_forward_result if number else None
+        norm, product = partial(self._norm, earlier_gain, gains.attention), partial(linear, first_panel=first_panel)
+        yield from self._product(number, Place.QKV, norm, model.embedding.num_groups, product, self._qkv)
+        angles, epsilon = self._angles[self._rotations.by_layer[number]], self._shape.norm_epsilon
+        yield rotate_and_store(self._qkv, angles, self.layout, self._kv_cache, number, gains.heads, epsilon)
+
     def _norm(
         self, result_gain: NDArray[np.float32] | None, gain: NDArray[np.float32], out: Inputs
     ) -> Iterator[Operation]:
@@ -101,37 +102,39 @@ class Operations:
         )
 
     def _product(
-        self, layer: int, place: int, producer: _Producer, num_groups: int, product: Any, out: Any
+        self, layer: int, place: Place, producer: _Producer, num_groups: int, product: Any, out: Any
     ) -> Iterator[Operation]:
-        matrix, site = self._model.layers[layer].products[place], self.segments.site(4 * layer + place)
+        matrix, site = self._model.layers[layer].products[place], self.segments.site(place.site(layer))
         inputs = yield from self._fill(place, matrix, producer, num_groups)
         yield self.segments.shrink(site, inputs)
         yield product(matrix, inputs, out, self._num_threads, site)
 
     def _fill(
-        self, use: object, matrix: Matrix, producer: _Producer, num_groups: int
+        self, use: object, matrix: Matrix, producer: _Producer, num_groups: int, spans: Any = None
     ) -> Generator[Operation, None, Inputs]:
-        inputs = self._room(use, matrix.form, self._max_rows, matrix.num_groups)
+        """`num_groups` is how many the producer writes."""
+        max_rows = self._max_rows if spans is None else self._routes.max_slots
+        inputs = self._room(use, matrix.form, max_rows, matrix.num_groups)
         if matrix.order is None:
             yield from producer(inputs)
         else:
-            yield from producer(plain := self._room((use, "plain"), FP32, self._max_rows, num_groups))
-            yield gather(plain, inputs, matrix.order)
+            yield from producer(plain := self._room((use, "plain"), FP32, max_rows, num_groups))
+            yield gather(plain, inputs, matrix.order, spans)
         return inputs
 
     def _experts(self, norm: _Producer, router: Matrix, gate_up: Matrix, down: Matrix) -> Iterator[Operation]:
-        routes = self._routes
-        if down.order is not None:
-            raise ValueError("the native backend does not run experts whose quantised groups are not runs of 32")
+        routes, spans, num_threads = self._routes, self._routes.spans, self._num_threads
         normed = yield from self._fill("router", router, norm, router.num_groups)
-        yield linear(router, normed, self._scores, self._num_threads)
+        yield linear(router, normed, self._scores, num_threads)
         yield from routes.choose(self._scores)
         sent = self._room("sent", gate_up.form, routes.max_slots, gate_up.num_groups)
-        gated = self._room("gated", down.form, routes.max_slots, down.num_groups)
-        spans: Mapping[str, Any] = {"spans": routes.spans}
-        yield gather(normed, sent, gate_up.order, routes)
-        yield gated_linear(gate_up, sent, gated, self._num_threads, spans, self._shape.activation)
-        yield linear(down, gated, self._results, self._num_threads, spans)
+        yield gather(normed, sent, gate_up.order, spans, routes.sources)
+
+        def gating(out: Inputs) -> Iterator[Operation]:
+            yield gated_linear(gate_up, sent, out, num_threads, spans=spans, activation=self._shape.activation)
+
+        gated = yield from self._fill("gated", down, gating, gate_up.num_panels // 2, spans)
+        yield linear(down, gated, self._results, num_threads, spans=spans)
         yield routes.mix(self._results, self.delta)
 
     def _room(self, use: object, form: Format, max_rows: int, num_groups: int) -> Inputs:

@@ -29,41 +29,43 @@ class CpuRunner:
         self.capabilities = capabilities
         self.vocab_size = model.architecture.vocab_size
         self.model = model
-        self._arrays = operations
+        self._operations = operations
         *earlier, last = ([*operations.layer(number)] for number in range(len(model.layers)))
         angles, head = [*operations.angles()], [*operations.head()]
-        self.whole = Program([*angles, *chain(*earlier), *last, *head], threads)
-        self.all_rows = Program([*angles, *chain(*earlier), *operations.keys_and_values(len(earlier))], threads)
-        self._wanted_rows = Program([*angles, *last], threads)
+        self.everything = Program([*angles, *chain(*earlier), *last, *head], threads)
+        self.up_to_last_keys = Program([*angles, *chain(*earlier), *operations.keys_and_values(len(earlier))], threads)
+        self._last_layer = Program([*angles, *last], threads)
         self._head = Program(head, threads)
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
         return pack_adapter(self.model, factors)
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
-        arrays, model = self._arrays, self.model
+        operations, model = self._operations, self.model
         token_ids = np.array([token_id for chunk in batch for token_id in chunk.token_ids], np.int32)
         num_rows, wanted = len(token_ids), [*chain(*logit_rows(batch))]
-        np.multiply(model.embedding.rows(token_ids), model.architecture.embedding_scale, out=arrays.hidden[:num_rows])
-        arrays.delta[:num_rows] = 0
+        np.multiply(
+            model.embedding.rows(token_ids), model.architecture.embedding_scale, out=operations.hidden[:num_rows]
+        )
+        operations.delta[:num_rows] = 0
         if len(wanted) == num_rows <= MAX_LOGIT_ROWS:
-            self.run_program(self.whole, batch)
-            yield arrays.logits[:num_rows, : self.vocab_size]
+            self.run_program(self.everything, batch)
+            yield operations.logits[:num_rows, : self.vocab_size]
             return
-        self.run_program(self.all_rows, batch)
+        self.run_program(self.up_to_last_keys, batch)
         if not wanted:
             return
-        arrays.hidden[: len(wanted)], arrays.delta[: len(wanted)] = arrays.hidden[wanted], 0
-        self.run_program(self._wanted_rows, [_tail(chunk) for chunk in batch if chunk.num_logits])
+        operations.hidden[: len(wanted)], operations.delta[: len(wanted)] = operations.hidden[wanted], 0
+        self.run_program(self._last_layer, [_tail(chunk) for chunk in batch if chunk.num_logits])
         for first in range(0, len(wanted), MAX_LOGIT_ROWS):
             count = min(MAX_LOGIT_ROWS, len(wanted) - first)
-            for stream in (arrays.hidden, arrays.delta):
+            for stream in (operations.hidden, operations.delta):
                 stream[:count] = stream[first : first + count]
             self._head.run(count)
-            yield arrays.logits[:count, : self.vocab_size]
+            yield operations.logits[:count, : self.vocab_size]
 
     def run_program(self, program: Program, batch: Sequence[Chunk]) -> None:
-        layout, segments, experts = self._arrays.layout, self._arrays.segments, self.model.architecture.experts
+        layout, segments, experts = self._operations.layout, self._operations.segments, self.model.architecture.experts
         layout.fill(batch)
         segments.fill(batch)
         num_experts = min(experts.count, layout.num_rows * experts.num_active) if experts else 0

@@ -11,7 +11,7 @@ from torch.nn import functional
 from headrace.backends.native.architecture import Architecture
 from headrace.backends.native.gpu_weights import Placer, Product
 from headrace.backends.native.rope import Rotations
-from headrace.backends.native.sites import join_factors
+from headrace.backends.native.sites import Place, join_factors
 from headrace.backends.native.weights import Weights
 from headrace.contracts.adapter import Factors
 from headrace.kernels.gpu.checks import is_triton, verified
@@ -43,7 +43,7 @@ class GpuModel:
         self._attend = verified("attend", trials.attend(heads, dtype, architecture.score_cap))
         self._add_and_norm = verified("add_and_norm", trials.add_and_norm(architecture.hidden_size))
         self._rotate = verified("rotate_and_store", trials.rotate_and_store(heads, architecture.norms_heads))
-        self._gate = verified("gate", trials.gate(self._layers[0].products[2].weight.shape[1] // 2))
+        self._gate = verified("gate", trials.gate(self._layers[0].products[Place.GATE_UP].weight.shape[1] // 2))
         self._multiply = verified("multiply", trials.multiply(kinds))
         waiting = (self._attend, self._rotate, *[self._multiply] * bool(architecture.experts))  # In their plain forms.
         self.can_be_captured = all(map(is_triton, waiting))
@@ -75,16 +75,17 @@ class GpuModel:
         delta = _scaled(self._embed(step.token_ids), shape.embedding_scale)
         hidden = torch.zeros_like(delta, dtype=torch.float32)
         for number, (layer, window, (keys, values)) in enumerate(zip(self._layers, shape.windows, cache, strict=True)):
-            normed = self._add_and_norm(hidden, delta, layer.gains.attention, epsilon)
-            qkv = self._adapted(normed, number, 0, spans).view(len(hidden), -1, heads.key_size)
+            normed = self._normed(hidden, delta, layer.gains.attention)
+            qkv = self._adapted(normed, number, Place.QKV, spans).view(len(hidden), -1, heads.key_size)
             self._rotate(qkv, turns[rotations.by_layer[number]], keys, values, step, layer.gains.heads, epsilon)
             query = qkv[:, : heads.num_query]
             attended = self._attend(query, keys, values, step, shape.score_scale, window, shape.score_cap)
-            delta = self._result(self._adapted(attended.flatten(1), number, 1, spans), layer.gains.attention_result)
-            normed = self._add_and_norm(hidden, delta, layer.gains.feed_forward, epsilon)
+            delta = self._result(
+                self._adapted(attended.flatten(1), number, Place.OUTPUT, spans), layer.gains.attention_result
+            )
+            normed = self._normed(hidden, delta, layer.gains.feed_forward)
             delta = self._result(self._feed_forward(normed, number, spans), layer.gains.feed_forward_result)
-        final: Tensor = self._add_and_norm(hidden, delta, self._final_gain, epsilon)
-        return final
+        return self._normed(hidden, delta, self._final_gain)
 
     def logits(self, states: Tensor) -> Tensor:
         own, part = self._product(states, self._head), self.shard.vocabulary
@@ -101,26 +102,32 @@ class GpuModel:
         own = places.clamp(0, len(self._embedding) - 1)
         return self._summed(self._embedding[own] * (own == places)[:, None])
 
+    def _normed(self, hidden: Tensor, delta: Tensor, gain: Tensor) -> Tensor:
+        normed: Tensor = self._add_and_norm(hidden, delta, gain, self.architecture.norm_epsilon)
+        return normed.to(self.dtype)
+
     def _feed_forward(self, inputs: Tensor, number: int, spans: Spans) -> Tensor:
         (_, router, products), shape = self._layers[number], self.architecture
         if router is None or shape.experts is None:
-            gated = self._gate(self._adapted(inputs, number, 2, spans), *shape.activation)
-            return self._adapted(gated, number, 3, spans)
+            gated = self._gate(self._adapted(inputs, number, Place.GATE_UP, spans), *shape.activation)
+            return self._adapted(gated, number, Place.DOWN, spans)
         routes = route(functional.linear(inputs.float(), router), shape.experts.num_active, shape.experts.renormalises)
-        gated = self._gate(self._product(routes.send(inputs), products[2], routes.experts), *shape.activation)
-        return routes.mix(self._product(gated, products[3], routes.experts))
+        gated = self._gate(
+            self._product(routes.send(inputs), products[Place.GATE_UP], routes.experts), *shape.activation
+        )
+        return routes.mix(self._product(gated, products[Place.DOWN], routes.experts))
 
     def _result(self, part: Tensor, gain: Tensor | None) -> Tensor:
         result = self._summed(part)
-        if gain is not None:
+        if gain is not None:  # In float32, since Gemma 3's results then pass the range of float16.
             nothing = torch.zeros_like(result, dtype=torch.float32)
-            result = self._add_and_norm(nothing, result, gain, self.architecture.norm_epsilon)
+            result = self._add_and_norm(nothing, result.float(), gain, self.architecture.norm_epsilon)
         return _scaled(result, self.architecture.result_scale)
 
-    def _adapted(self, inputs: Tensor, layer: int, place: int, spans: Spans) -> Tensor:
+    def _adapted(self, inputs: Tensor, layer: int, place: Place, spans: Spans) -> Tensor:
         out = self._product(inputs, self._layers[layer].products[place])
         for packed, rows in spans:
-            if pair := packed[4 * layer + place]:
+            if pair := packed[place.site(layer)]:
                 out[rows].addmm_(inputs[rows] @ pair[0], pair[1])
         return out
 

@@ -28,7 +28,7 @@ class Product(NamedTuple):
 class PlacedLayer(NamedTuple):
     gains: Gains
     router: Tensor | None
-    products: tuple[Product, ...]  # In the order of `join_factors`. With a router, the last two are the experts'.
+    products: tuple[Product, ...]  # By Place. With a router, the last two are the experts'.
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +73,6 @@ def _stack(products: Iterable[Product]) -> Product:
     first, *others = products
     if not others:
         return first
-    if not all(each.order is first.order or torch.equal(each.order, first.order) for each in others):  # type: ignore[arg-type]
-        raise ValueError("the native backend does not run experts that are quantised in different orders")
     fields = zip(first[:3], *(each[:3] for each in others), strict=True)
     weight, scales, zeros = (None if each[0] is None else torch.cat(each) for each in fields)
     return first._replace(weight=weight, scales=scales, zeros=zeros)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.checkpoint import Checkpoint
+from headrace.backends.native.support import int4_layout
 from headrace.kernels.bfloat16 import to_float32
 from headrace.kernels.int4 import Int4
 
@@ -19,16 +20,18 @@ def read_int4(checkpoint: Checkpoint, name: str, outputs: int, inputs: int, conf
     num_groups, groups = -(-inputs // group_size), np.arange(inputs) // group_size
     scales = to_float32(checkpoint.read(f"{name}.scales", num_groups, outputs)).astype(np.float16)
     zeros = _nibbles(checkpoint.read_integers(f"{name}.qzeros", num_groups, -(-outputs // 8)))
-    if str(config.get("quant_method")).lower() == "awq":
+    if int4_layout(config) == "gemm":
         values = _nibbles(checkpoint.read_integers(f"{name}.qweight", inputs, -(-outputs // 8)))
         rows = np.arange(zeros.shape[1]).reshape(-1, 8)[:, _AWQ_PLACES].reshape(-1)[:outputs]
         return Int4(values.T[rows], scales.T, zeros.T[rows], groups)
     values = _nibbles(checkpoint.read_integers(f"{name}.qweight", -(-inputs // 8), outputs).T)
     if f"{name}.g_idx" in checkpoint:
-        groups = checkpoint.read_integers(f"{name}.g_idx", inputs).copy()
+        usual, groups = groups, checkpoint.read_integers(f"{name}.g_idx", inputs).copy()
         if not 0 <= groups.min() <= groups.max() < num_groups:
             raise ValueError(f"{name}.g_idx names a group that has no scale")
-    if config.get("checkpoint_format") != "gptq_v2":
+        if ".experts." in name and not np.array_equal(groups, usual):  # They are packed as one, with one order.
+            raise ValueError(f"GPTQ has reordered {name}, which only option.engine=transformers takes")
+    if int4_layout(config) == "gptq":
         zeros = (zeros + np.uint8(1)) & np.uint8(15)
     return Int4(values[:, :inputs], scales.T, zeros.T[:outputs], groups)
 

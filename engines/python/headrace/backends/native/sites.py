@@ -1,5 +1,7 @@
 """Joins an adapter's factors as the native backend joins the projections: into four products for each layer."""
 
+import re
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,20 @@ from headrace.backends.checkpoint import text_name
 from headrace.backends.lora import check_shapes
 from headrace.backends.native.architecture import Architecture
 from headrace.contracts.adapter import Factors
+
+_SEEING = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
+
+
+class Place(IntEnum):
+    """A layer's products."""
+
+    QKV = 0
+    OUTPUT = 1
+    GATE_UP = 2
+    DOWN = 3
+
+    def site(self, layer: int) -> int:
+        return len(Place) * layer + self
 
 
 class Site(NamedTuple):
@@ -22,7 +38,7 @@ class _Product(NamedTuple):
 
 
 def join_factors(shape: Architecture, factors: Factors) -> list[Site | None]:
-    """For each layer: queries with keys and values; the attention's output; gate with up; down."""
+    """For each Place of each layer. Factors of a part that sees are left out, since no text passes through it."""
     hidden, inner = shape.hidden_size, shape.intermediate_size
     queries, keys = shape.num_query_heads * shape.head_size, shape.num_kv_heads * shape.head_size
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
@@ -33,7 +49,7 @@ def join_factors(shape: Architecture, factors: Factors) -> list[Site | None]:
         _Product(inner, {"mlp.down_proj": hidden}),
     ]
     sites = [(_stored(shape, number, each), each) for number in range(len(shape.windows)) for each in products]
-    factors = {text_name(name): pair for name, pair in factors.items()}
+    factors = {text_name(name): pair for name, pair in factors.items() if not _SEEING.search(name)} or factors
     check_shapes(factors, {name: (size, each.num_inputs) for sizes, each in sites for name, size in sizes.items()})
     return [_join(factors, sizes, each) for sizes, each in sites]
 

@@ -14,6 +14,7 @@ import struct
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,11 +24,15 @@ log = logging.getLogger(__name__)
 
 _TRAILER = struct.Struct("<Q32s")
 _ALIGNMENT = 64
+_ROOM = 1.5  # Others need the disk too.
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 
 
-def mapped(name: object, version: object, make: Callable[[], Iterable[Any]]) -> list[Any]:
-    """The objects that `make` yields, with read-only arrays. `version` must change whenever they would."""
+def mapped(name: object, version: object, num_bytes: int, make: Callable[[], Iterable[Any]]) -> list[Any]:
+    """The objects that `make` yields, with read-only arrays, which take about `num_bytes`.
+
+    `version` must change whenever they would.
+    """
     file = cache_dir("weights") / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:20]}.packed"
     mark = hashlib.sha256(repr(version).encode()).digest()
     try:
@@ -40,6 +45,8 @@ def mapped(name: object, version: object, make: Callable[[], Iterable[Any]]) -> 
                 return _read(file, mark)
             file.unlink(missing_ok=True)
             _evict(file.parent)
+            if (free := shutil.disk_usage(file.parent).free) < num_bytes * _ROOM:
+                raise OSError(f"they take {num_bytes >> 20} MB, and {file.parent} has {free >> 20} MB free")
             _write(file, mark, make())
             return _read(file, mark)
     except OSError as error:
@@ -48,16 +55,16 @@ def mapped(name: object, version: object, make: Callable[[], Iterable[Any]]) -> 
 
 
 def _write(file: Path, mark: bytes, objects: Iterable[Any]) -> None:
-    partial = file.with_suffix(".partial")
+    unfinished = file.with_suffix(".partial")
     try:
-        with partial.open("wb") as stream:
-            index = pickle.dumps(list(map(lambda each: _put(stream, each), objects)))  # noqa: C417  A loop would hold each.
+        with unfinished.open("wb") as stream:
+            index = pickle.dumps([*map(partial(_put, stream), objects)])
             stream.write(index + _TRAILER.pack(len(index), hashlib.sha256(mark + index).digest()))
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(file)
+        unfinished.replace(file)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _put(stream: IO[bytes], value: Any) -> tuple[bytes, list[slice]]:
@@ -71,7 +78,7 @@ def _put(stream: IO[bytes], value: Any) -> tuple[bytes, list[slice]]:
 
 
 def _read(file: Path, mark: bytes) -> list[Any]:
-    """Raises ValueError if it is damaged, or of another version."""
+    """Raises ValueError if it is cut short, or of another version."""
     with file.open("rb") as stream:
         pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     length, checksum = _TRAILER.unpack(pages[-_TRAILER.size :].rjust(_TRAILER.size))

@@ -13,9 +13,10 @@ from headrace.backends.native.architecture import Architecture, Experts
 from headrace.backends.native.quantized import read_int4
 from headrace.backends.native.shard import Shard, shard_of
 from headrace.kernels.bfloat16 import to_float32
-from headrace.kernels.int4 import Weight
+from headrace.kernels.int4 import Weight, as_floats
 
 _ALL = slice(None)
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
@@ -73,13 +74,19 @@ class Weights:
         return (self.embedding() if self.quantization else np.asarray(self.layer(0).output.weight)).dtype
 
     def embedding(self) -> NDArray[Any]:
-        sizes = self._shape.vocab_size, self._shape.hidden_size
-        return self._checkpoint.read("model.embed_tokens.weight", *sizes)[self.shard.vocabulary]
+        is_missing = self._shape.ties_embeddings and _EMBEDDING not in self._checkpoint and _HEAD in self._checkpoint
+        name = _HEAD if is_missing else _EMBEDDING
+        return self._checkpoint.read(name, self._shape.vocab_size, self._shape.hidden_size)[self.shard.vocabulary]
 
     def head(self) -> Weight | None:
-        """None if the embedding serves as the head."""
-        sizes = self._shape.vocab_size, self._shape.hidden_size
-        return None if self._shape.ties_embeddings else self._weight("lm_head", *sizes)[self.shard.vocabulary, _ALL]
+        """None if the embedding serves as the head. As in `transformers`, a stored one that differs is used."""
+        sizes, part = (self._shape.vocab_size, self._shape.hidden_size), self.shard.vocabulary
+        if self._shape.ties_embeddings and (
+            _HEAD not in self._checkpoint
+            or all(map(np.array_equal, self._checkpoint.read(_HEAD, *sizes)[part], self.embedding()))
+        ):
+            return None
+        return self._weight("lm_head", *sizes)[part, _ALL]
 
     def final_gain(self) -> NDArray[np.float32]:
         return self._gain("model.norm", self._shape.hidden_size) * np.float32(self._shape.logit_scale)
@@ -94,7 +101,7 @@ class Weights:
         )
         if experts := shape.experts_in(number):
             block = prefix + ("mlp" if f"{prefix}mlp.gate.weight" in self._checkpoint else experts.block)
-            router = self._floats(f"{block}.gate.weight", experts.count, shape.hidden_size)
+            router = as_floats(self._weight(f"{block}.gate", experts.count, shape.hidden_size))
             feed_forwards = (self._expert(f"{block}.experts.", experts, each) for each in range(experts.count))
         return Layer(
             self._gains(prefix),

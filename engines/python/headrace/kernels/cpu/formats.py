@@ -37,9 +37,14 @@ SHIFTER = 12582912.0
 @dataclass(frozen=True, slots=True)
 class Format:
     name: str
-    square_bytes: int  # For pruned weights, with half of them zero.
+    header_bytes: int  # Of a square.
+    values_bytes: int  # For pruned weights, with half of them zero.
     step_inputs: int  # Inputs whose weights lie side by side in a column.
     input_bytes: int
+
+    @property
+    def square_bytes(self) -> int:
+        return self.header_bytes + self.values_bytes
 
     @property
     def is_integer(self) -> bool:
@@ -59,13 +64,13 @@ class Format:
         return {4: FP32, 2: BF16_DOT, 1: INT8}[self.input_bytes]
 
 
-FP32 = Format("fp32", 4 * SQUARE, step_inputs=1, input_bytes=4)
-FP16 = Format("fp16", 2 * SQUARE, step_inputs=1, input_bytes=4)
-BF16 = Format("bf16", 2 * SQUARE, step_inputs=2, input_bytes=4)
-BF16_DOT = Format("bf16_dot", 2 * SQUARE, step_inputs=2, input_bytes=2)
-INT8 = Format("int8", SCALES_BYTES + SQUARE, step_inputs=4, input_bytes=1)
-INT4 = Format("int4", SCALES_BYTES + GROUP + SQUARE // 2, step_inputs=8, input_bytes=1)
-PRUNED = Format("pruned", SCALES_BYTES + SQUARE // 8 + SQUARE // 2, step_inputs=4, input_bytes=1)
+FP32 = Format("fp32", 0, 4 * SQUARE, step_inputs=1, input_bytes=4)
+FP16 = Format("fp16", 0, 2 * SQUARE, step_inputs=1, input_bytes=4)
+BF16 = Format("bf16", 0, 2 * SQUARE, step_inputs=2, input_bytes=4)
+BF16_DOT = Format("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
+INT8 = Format("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
+INT4 = Format("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
+PRUNED = Format("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
 FORMATS = {each.name: each for each in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
 
 

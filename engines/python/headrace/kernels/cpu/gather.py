@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.experts import Routes
 from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs
 from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
@@ -17,12 +16,17 @@ _ARGUMENTS = record("given", "given_groups", "out", "num_groups", "order", "span
 _ROWS = FP32.tile_rows
 
 
-def gather(given: Inputs, out: Inputs, order: NDArray[np.int32] | None, routes: Routes | None = None) -> Operation:
-    """With `routes`, the rows of `out` are the experts' slots."""
+def gather(
+    given: Inputs,
+    out: Inputs,
+    order: NDArray[np.int32] | None,
+    spans: NDArray[np.int64] | None = None,
+    sources: NDArray[np.int32] | None = None,
+) -> Operation:
+    """With `spans`, the rows of `out` are the experts' slots. `sources` says which row each takes, if not its own."""
     arguments = {"given": given.data, "given_groups": given.num_groups, "out": out.data, "num_groups": out.num_groups}
-    arguments |= {"order": 0 if order is None else order}
-    arguments |= {"spans": routes.spans, "sources": routes.sources} if routes else {"spans": 0, "sources": 0}
-    return Operation(_gather(out.form.name), arguments, 1, Per.EXPERT if routes else Per.BAND, 4 * GROUP)
+    arguments |= {"order": order, "spans": spans, "sources": sources}
+    return Operation(_gather(out.form.name), arguments, 1, Per.BAND if spans is None else Per.EXPERT, 4 * GROUP)
 
 
 @cache
@@ -33,7 +37,7 @@ def _gather(name: str) -> Any:
         if op.spans:
             first, count = as_longs(op.spans)[3 * task + 1], as_longs(op.spans)[3 * task + 2]
         for row in range(first, first + count):
-            tile, within = divmod(as_ints(op.sources)[row] if op.spans else row, _ROWS)
+            tile, within = divmod(as_ints(op.sources)[row] if op.sources else row, _ROWS)
             source = op.given + (tile * op.given_groups * _ROWS + within) * GROUP * 4
             for group in range(op.num_groups):
                 values = source + group * _ROWS * GROUP * 4

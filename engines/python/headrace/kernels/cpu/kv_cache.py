@@ -34,6 +34,10 @@ class Heads:
     def padded_size(self) -> int:
         return round_up(self.size, GROUP)
 
+    @property
+    def num_query_groups(self) -> int:
+        return self.num_query * self.padded_size // GROUP
+
     def join(self, *arrays: NDArray[Any]) -> NDArray[Any]:
         return self.pad(np.concatenate(arrays))
 

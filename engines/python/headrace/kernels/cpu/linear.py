@@ -1,6 +1,5 @@
 """Linear layers."""
 
-from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
-from headrace.kernels.cpu.lora import NO_SITE, SITE_FIELDS, expand
+from headrace.kernels.cpu.lora import NO_SITE, SITE_FIELDS, Site, expand
 from headrace.kernels.cpu.matrix import SLAB_BYTES, Matrix
 from headrace.kernels.cpu.memory import as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
@@ -32,15 +31,16 @@ def linear(
     inputs: Inputs,
     out: NDArray[np.float32],
     num_threads: int,
-    extras: Mapping[str, Any] = NO_SITE,
+    site: Site = NO_SITE,
+    spans: NDArray[np.int64] | None = None,
     first_panel: int = 0,
 ) -> Operation:
     """out = inputs @ matrix.T + bias. The rows of `out` are as long as the padded matrix's outputs.
 
-    `extras` are an adapter's site, or the `spans` of rows that a stack of experts takes.
+    With `spans` the matrix is a stack of experts, and those say which rows each takes.
     """
     bounds = first_panel + _share(matrix.num_panels - first_panel, num_threads)
-    return _operation(_linear(), matrix, inputs, bounds, {**extras, "out": out, "slope": 0, "cube": 0}, 0)
+    return _operation(_linear(), matrix, inputs, bounds, spans, {**site, "out": out, "slope": 0, "cube": 0}, 0)
 
 
 def gated_linear(
@@ -48,13 +48,15 @@ def gated_linear(
     inputs: Inputs,
     out: Inputs,
     num_threads: int,
-    extras: Mapping[str, Any],
+    site: Site = NO_SITE,
+    spans: NDArray[np.int64] | None = None,
+    *,
     activation: tuple[float, float],
 ) -> Operation:
     """activation(gate) * up, as the next product's inputs. The matrix's panels take turns, as in `interleave`."""
-    arguments = {**extras, "out": out.data, "slope": activation[0], "cube": activation[1]}
+    arguments = {**site, "out": out.data, "slope": activation[0], "cube": activation[1]}
     bounds, scratch_bytes = _share(matrix.num_panels, num_threads), out.max_rows * _BUNCH * _PANEL_BYTES
-    return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, arguments, scratch_bytes)
+    return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
 
 
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
@@ -66,10 +68,12 @@ def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
     return joined
 
 
-def _operation(task: Any, matrix: Matrix, inputs: Inputs, bounds: Any, given: Any, scratch_bytes: int) -> Operation:
+def _operation(
+    task: Any, matrix: Matrix, inputs: Inputs, bounds: Any, spans: Any, given: Any, scratch_bytes: int
+) -> Operation:
     arguments = {name: getattr(matrix, name) for name in _MATRIX_FIELDS} | tile_arguments(matrix.form)
-    arguments |= {**NO_SITE, "spans": 0, "inputs": inputs.data, "bounds": bounds, "num_parts": len(bounds) - 1, **given}
-    per = Per.EXPERT if "spans" in given else Per.STEP
+    arguments |= {"spans": spans, "inputs": inputs.data, "bounds": bounds, "num_parts": len(bounds) - 1, **given}
+    per = Per.STEP if spans is None else Per.EXPERT
     return Operation(task, arguments, len(bounds) - 1, per, _OWN_BYTES + scratch_bytes)
 
 

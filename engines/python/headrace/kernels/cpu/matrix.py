@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.kernels.bfloat16 import BFLOAT16, to_float32
+from headrace.kernels.bfloat16 import BFLOAT16, to_bfloat16, to_float32
 from headrace.kernels.cpu import quantizing
 from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, PRUNED, SCALES_BYTES, Format
 from headrace.kernels.cpu.isa import ISA
@@ -70,12 +70,12 @@ def pack(form: Format, weights: Weight, bias: NDArray[Any] | None = None) -> Mat
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """Of one shape and format, and not yet compressed."""
+    """Of one shape and order, and not yet compressed."""
     first, *others = matrices
     if not others:
         return first
-    if not all(each.form == first.form and np.array_equal(each.order, first.order) for each in others):  # type: ignore[arg-type]
-        raise ValueError("the native backend does not run experts that are quantised in different orders")
+    if any(each.form != first.form for each in others):
+        raise ValueError("only some of a layer's experts are quantised, which only option.engine=transformers takes")
     starts = _starts(first.form, np.full((len(matrices) * first.num_panels, first.num_groups), first.form.square_bytes))
     squares, bias = (np.concatenate([getattr(each, name) for each in matrices]) for name in ("squares", "bias"))
     return replace(first, squares=squares, starts=starts, bias=bias)
@@ -107,7 +107,7 @@ def _starts(form: Format, square_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _parts(form: Format, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """Views of the scales, the offsets and the values. A column's values in one step are one word."""
-    header = SCALES_BYTES * form.is_integer + GROUP * (form == INT4)
+    header = form.header_bytes
     words = squares[:, :, header:].view(np.uint16 if form == FP16 else np.uint32)
     values = words.reshape(*squares.shape[:2], -1, GROUP)
     return squares[:, :, :SCALES_BYTES].view(np.float16), squares[:, :, SCALES_BYTES:header], values
@@ -135,9 +135,10 @@ def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
     elif form == INT8:
         stored, own_scales = quantizing.to_int8(padded(to_float32(weights)))
         scales[:] = by_column(own_scales)
-    elif weights.dtype != _FLOATS[form] == BFLOAT16:
-        raise ValueError("the weights mix bfloat16 with another precision; set option.engine=transformers")
+    elif weights.dtype == _FLOATS[form]:
+        stored = padded(weights)
     else:
-        stored = padded(weights if weights.dtype == _FLOATS[form] else to_float32(weights).astype(_FLOATS[form]))
+        stored = padded(to_float32(weights))
+        stored = to_bfloat16(stored) if _FLOATS[form] == BFLOAT16 else stored.astype(_FLOATS[form])
     words = stored.view(values.dtype)
     values[:] = words.reshape(num_panels, GROUP, num_groups, -1).transpose(0, 2, 3, 1)

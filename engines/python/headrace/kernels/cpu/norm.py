@@ -31,7 +31,7 @@ def add_and_norm(
     """
 
     def padded(gains: NDArray[np.float32] | None) -> Any:
-        return 0 if gains is None else np.pad(gains, (0, hidden.shape[1] - len(gains)))
+        return None if gains is None else np.pad(gains, (0, hidden.shape[1] - len(gains)))
 
     values = (hidden, delta, padded(delta_gain), padded(gain), len(gain), hidden.shape[1], out.data)
     arguments = {**dict(zip(_FIELDS, values, strict=True)), "delta_scale": delta_scale, "epsilon": epsilon}

@@ -41,7 +41,7 @@ class Per(IntEnum):
 @dataclass(frozen=True, slots=True)
 class Operation:
     task: Any  # From `compile_task`.
-    arguments: dict[str, Any]  # The fields of the task's record. An array stands for its address.
+    arguments: dict[str, Any]  # The fields of the task's record. An array stands for its address, and None is 0.
     num_tasks: int
     per: Per
     scratch_bytes: int = 0
@@ -106,7 +106,7 @@ class Program:
 def _fill_record(operation: Operation) -> Any:
     kind = operation.task[1]
     values = (operation.arguments[name] for name in kind.names)
-    return np.array(tuple(each.ctypes.data if isinstance(each, np.ndarray) else each for each in values), kind)
+    return np.array(tuple(each.ctypes.data if isinstance(each, np.ndarray) else each or 0 for each in values), kind)
 
 
 @kernel

@@ -40,7 +40,7 @@ def rotate_and_store(
 ) -> Operation:
     """Rotates queries in place and caches keys and values. `gains` normalise each query and key head first."""
     arguments = {**kv_cache.arguments(layer), **layout.arguments(), "qkv": qkv, "angles": angles, "epsilon": epsilon}
-    arguments |= {"gains": 0 if gains is None else gains, "true_head_size": kv_cache.heads.size}
+    arguments |= {"gains": gains, "true_head_size": kv_cache.heads.size}
     return Operation(_rotate_and_store(kv_cache.form.name), arguments, kv_cache.heads.num_kv, Per.BAND)
 
 

@@ -7,7 +7,7 @@ from numba.core import cgutils
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import BYTES, FLOATS, I8, I64, INTS, LANES, SHORTS, Builder, Value, constant, vector
-from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, SQUARE, Format
+from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, Format
 from headrace.kernels.cpu.isa import ISA
 
 VECTOR_BYTES = 4 * LANES
@@ -48,9 +48,8 @@ class Squares:
         """Emits the loop over one square, and yields inside it."""
         b, form, square = self._b, self._form, self.address
         step_bytes = VECTOR_BYTES if form is FP16 else 2 * VECTOR_BYTES
-        header_bytes = {INT4: GROUP, PRUNED: SQUARE // 8}.get(form, 0) + (SCALES_BYTES if form.is_integer else 0)
         offsets = {half: self._offsets(square, half) for half in self._halves if form is INT4}
-        self._skip(header_bytes)
+        self._skip(form.header_bytes)
         num_parts = form.step_inputs // form.wide.step_inputs  # Wide steps in one stored step.
         with cgutils.for_range(b, I64(turns_in(form))) as turn:
             for number in range(TURN_STEPS):

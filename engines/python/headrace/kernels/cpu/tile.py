@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit, formats
 from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SCALES_BYTES, SHIFTER, Format
+from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SHIFTER, Format
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
 from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turns_in
@@ -111,7 +111,7 @@ def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
 
 
 def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: Value) -> None:
-    squares, header_bytes = Squares(b, form, panel, range(2)), SCALES_BYTES if form.is_integer else 0
+    squares, header_bytes = Squares(b, form, panel, range(2)), form.wide.header_bytes
     with cgutils.for_range(b, num_groups) as group:
         square = emit.offset(b, out, group.index, form.wide.square_bytes)
         if header_bytes:
