@@ -54,6 +54,7 @@ class Capabilities:
     scores_prompts: bool = True
     decoder_prompt: tuple[int, ...] = ()  # If the model has an encoder, that reads the prompt, and answers start so.
     max_draft_tokens: int = 0  # For a Runner that may be given tokens which are later taken back.
+    num_idle_threads: int = 1  # How many the sampler may use between steps, when they would compete with nothing.
     logits_device: str | None = None  # If set, the logits are PyTorch's tensors there, and stay there.
 
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
@@ -13,6 +15,26 @@ from headrace.engine.sequence import Sequence
 from headrace.kernels.cpu import sampling
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.memory import round_up
+
+_MAX_THREADS = 8  # More would wait for each other's Python.
+
+
+class SharedSampler:
+    """Deals a step's rows out to threads. The kernels release the GIL, and the model's threads sleep meanwhile."""
+
+    def __init__(self, vocab_size: int, num_threads: int) -> None:
+        self._samplers = [CpuSampler(vocab_size) for _ in range(min(num_threads, _MAX_THREADS))]
+        self._helpers = ThreadPoolExecutor(len(self._samplers), "headrace-sampler")
+
+    def warm_up(self) -> None:
+        self._samplers[0].warm_up()
+
+    def pick(self, logits: Logits, asks: list[Ask]) -> list[ScoredToken | HeadraceError]:
+        count = max(1, min(len(self._samplers), len(asks) // 2))
+        parts = [slice(len(asks) * each // count, len(asks) * (each + 1) // count) for each in range(count)]
+        own, *others = (each.pick(logits[part], asks[part]) for each, part in zip(self._samplers, parts, strict=False))
+        later = self._helpers.map(list, others)
+        return [*own, *chain.from_iterable(later)]
 
 
 class CpuSampler:

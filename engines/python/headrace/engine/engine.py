@@ -140,6 +140,6 @@ def _sampler_for(runner: Runner) -> Sampler:
         from headrace.engine.gpu_sampler import GpuSampler
 
         return GpuSampler(runner.vocab_size, device)
-    from headrace.engine.cpu_sampler import CpuSampler
+    from headrace.engine.cpu_sampler import SharedSampler
 
-    return CpuSampler(runner.vocab_size)
+    return SharedSampler(runner.vocab_size, runner.capabilities.num_idle_threads)

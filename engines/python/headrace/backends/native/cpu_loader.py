@@ -1,7 +1,6 @@
 """Builds the native backend's runner for the CPU."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from headrace.backends import sizing
 from headrace.backends.checkpoint import Checkpoint
-from headrace.backends.native.architecture import describe
+from headrace.backends.native.architecture import Architecture, describe
 from headrace.backends.native.cpu_model import CpuModel, pack_parts
 from headrace.backends.native.cpu_operations import Operations
 from headrace.backends.native.cpu_runner import CpuRunner
@@ -35,30 +34,38 @@ log = logging.getLogger(__name__)
 def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings) -> CpuRunner:
     text, share = config.get_text_config(), plan.share
     shape, max_model_len = describe(text), sizing.context_length(text, settings)
-    weights = Weights(checkpoint, shape, getattr(config, "quantization_config", None))
-    form = formats.FORMATS[plan.quantize] if plan.quantize else _weight_format(weights.dtype, settings)
-
-    def pack() -> Iterator[Any]:
-        log.info("Packing the weights for the %s kernels, which compile at first use", ISA.name)
-        return pack_parts(shape, weights, form, share.num_threads)
-
-    made_by = kernels_key(), source_digest(Path(__file__).parent)
-    version = checkpoint.stamps(), replace(shape, ropes=()), weights.quantization, made_by
-    name = Path(plan.weights).resolve(), form.name, TARGET
-    num_bytes = shape.num_weights * (formats.INT4 if weights.quantization else form).square_bytes // formats.SQUARE
-    model = CpuModel.of(
-        shape, mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
-    )
-    names = Counter(each.form.name for layer in model.layers for each in layer.products)
-    log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
+    model = _model(shape, checkpoint, getattr(config, "quantization_config", None), plan, settings)
     cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
     head_bytes = model.heads.padded_size * cache_format.square_bytes // formats.SQUARE
     token_bytes = 2 * len(model.layers) * shape.num_kv_heads * head_bytes
     capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, token_bytes, model.num_bytes)
-    capabilities = replace(capabilities, max_draft_tokens=settings["option.speculate"])
+    capabilities = replace(
+        capabilities, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads
+    )
     rotations = rotations_of(shape, text, capabilities.max_model_len)
     operations = Operations(model, capabilities, cache_format, rotations, share.num_threads)
     return CpuRunner(model, tokenizer, capabilities, operations, Threads(share.num_threads, share.cores))
+
+
+def _model(
+    shape: Architecture, checkpoint: Checkpoint, quantization: Any, plan: LoadPlan, settings: Settings
+) -> CpuModel:
+    weights = Weights(checkpoint, shape, quantization)
+    form = formats.FORMATS[plan.quantize] if plan.quantize else _weight_format(weights.dtype, settings)
+
+    def pack() -> Iterator[Any]:
+        log.info("Packing the weights for the %s kernels, which compile at first use", ISA.name)
+        return pack_parts(shape, weights, form, plan.share.num_threads)
+
+    name = Path(plan.weights).resolve(), form.name, TARGET
+    made_by = kernels_key(), source_digest(Path(__file__).parent)
+    version = checkpoint.stamps(), replace(shape, ropes=()), quantization, made_by
+    num_bytes = shape.num_weights * (formats.INT4 if quantization else form).square_bytes // formats.SQUARE
+    parts = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
+    model = CpuModel.of(shape, parts)
+    names = sorted({each.form.name for layer in model.layers for each in layer.products}, reverse=True)
+    log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
+    return model
 
 
 def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:

@@ -95,14 +95,13 @@ class Weights:
         shape, shard, prefix = self._shape, self.shard, f"model.layers.{number}."
         queries, keys = shape.num_query_heads * shape.head_size, shape.num_kv_heads * shape.head_size
         qkv = self._from_hidden(f"{prefix}self_attn.", dict(zip(_QKV, (queries, keys, keys), strict=True)), "qkv_proj")
-        router, feed_forwards = (
-            None,
-            iter([self._feed_forward(f"{prefix}mlp.")] if not shape.experts_in(number) else []),
-        )
+        feed_forwards: Iterator[FeedForward]
         if experts := shape.experts_in(number):
             block = prefix + ("mlp" if f"{prefix}mlp.gate.weight" in self._checkpoint else experts.block)
             router = as_floats(self._weight(f"{block}.gate", experts.count, shape.hidden_size))
             feed_forwards = (self._expert(f"{block}.experts.", experts, each) for each in range(experts.count))
+        else:
+            router, feed_forwards = None, iter([self._feed_forward(f"{prefix}mlp.")])
         return Layer(
             self._gains(prefix),
             [each.outputs(rows) for each, rows in zip(qkv, (shard.queries, shard.keys, shard.keys), strict=True)],
@@ -131,13 +130,10 @@ class Weights:
         if f"{prefix}down_proj" not in self._checkpoint:
             return self._feed_forward(f"{prefix}{number}.", experts)
         hidden, part = self._shape.hidden_size, self.shard.expert  # `transformers` 5 may save them stacked.
-        gate, up = np.split(
-            self._checkpoint.read(f"{prefix}gate_up_proj", experts.count, 2 * experts.size, hidden)[number], 2
-        )
+        both = self._checkpoint.read(f"{prefix}gate_up_proj", experts.count, 2 * experts.size, hidden)[number]
         down = self._checkpoint.read(f"{prefix}down_proj", experts.count, hidden, experts.size)[number]
-        return FeedForward(
-            *(Projection(e, np.zeros(len(e), np.float32)) for e in (gate[part], up[part], down[:, part]))
-        )
+        weights = both[: experts.size][part], both[experts.size :][part], down[:, part]
+        return FeedForward(*(Projection(each, np.zeros(len(each), np.float32)) for each in weights))
 
     def _from_hidden(self, prefix: str, sizes: dict[str, int], fused_name: str) -> list[Projection]:
         if not self._shape.fuses_projections:
