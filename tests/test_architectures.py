@@ -47,6 +47,7 @@ def test_pruned_weights_are_found_and_two_workers_map_one_copy(server):
     assert server.wait_for_log(r"pruned\b.*The weights take \d+ MB, as (\w+)")[1] == (
         "pruned" if ISA.expands_bytes else "int8"
     )
-    pids = [each["pid"] for each in server.http.get("/models/pruned").json()["workers"]]
+    (described,) = server.http.get("/models/pruned").json()
+    pids = [each["pid"] for each in described["models"][0]["workerGroups"][0]["workers"]]
     first, second = ({e.path for e in psutil.Process(pid).memory_maps() if e.path.endswith(".packed")} for pid in pids)
     assert (len(first), first) == (1, second)

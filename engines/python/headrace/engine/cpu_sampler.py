@@ -33,7 +33,7 @@ class SharedSampler:
         count = max(1, min(len(self._samplers), len(asks) // 2))
         parts = [slice(len(asks) * each // count, len(asks) * (each + 1) // count) for each in range(count)]
         own, *others = (each.pick(logits[part], asks[part]) for each, part in zip(self._samplers, parts, strict=False))
-        later = self._helpers.map(list, others)
+        later = self._helpers.map(lambda outcomes: [*outcomes], others)
         return [*own, *chain.from_iterable(later)]
 
 
