@@ -43,9 +43,9 @@ def align_stack(b: Builder) -> None:
     b.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
 
 
-def pinned(b: Builder, value: Value, register: str) -> Value:
-    """The same value, which the compiler must have in a register here, and cannot rearrange into later sums."""
-    return b.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+def pinned(b: Builder, value: Value) -> Value:
+    """The same value, which must be in an x86 vector register here, and cannot be rearranged into later sums."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
 
 
 def offset(b: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:

@@ -188,15 +188,12 @@ class _Prefetcher:
         self._ahead = cgutils.alloca_once_value(b, given.ahead)
 
     def step(self, number: int) -> None:
-        b = self._b
-        if number == 0:
-            self._places = [b.load(self._ahead)]
-            for _ in range(self._num_lines):  # Pinned, or the compiler would keep a counter for each stream and line.
-                self._places.append(emit.pinned(b, b.add(self._places[-1], self._stride), "r"))
-            b.store(self._places[-1], self._ahead)
+        b, ahead = self._b, self._b.load(self._ahead)
         b.fence("seq_cst", "singlethread")  # No instruction, but the compiler would gather the prefetches.
-        for place in self._places[:-1]:
-            emit.prefetch(b, b.add(self._streams[number], place))
+        for line in range(self._num_lines):
+            emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
+        if number == TURN_STEPS - 1:
+            b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
 
 
 def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums) -> None:

@@ -47,4 +47,4 @@ def _multiply(b: Builder, weights: Value, inputs: Value) -> Value:
 
 def _add(b: Builder, sums: Value, more: Value) -> Value:
     """Left to itself the compiler adds a whole square as a tree, which does not fit the registers."""
-    return b.bitcast(emit.pinned(b, b.add(sums, more), "x"), _WORDS)
+    return b.bitcast(emit.pinned(b, b.add(sums, more)), _WORDS)
