@@ -1,6 +1,7 @@
 """Architectures and checkpoints that have no small real model to serve, as random ones through the real server."""
 
-import psutil
+from collections import Counter
+
 import pytest
 import torch
 
@@ -47,7 +48,7 @@ def test_pruned_weights_are_found_and_two_workers_map_one_copy(server):
     assert server.wait_for_log(r"pruned\b.*The weights take \d+ MB, as (\w+)")[1] == (
         "pruned" if ISA.expands_bytes else "int8"
     )
-    (described,) = server.http.get("/models/pruned").json()
-    pids = [each["pid"] for each in described["models"][0]["workerGroups"][0]["workers"]]
-    first, second = ({e.path for e in psutil.Process(pid).memory_maps() if e.path.endswith(".packed")} for pid in pids)
-    assert (len(first), first) == (1, second)
+    mapped = Counter(
+        each.path for worker in server.workers() for each in worker.memory_maps() if ".packed" in each.path
+    )
+    assert sorted(mapped.values())[-2:] == [1, 2]

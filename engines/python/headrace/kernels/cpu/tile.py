@@ -189,7 +189,8 @@ class _Prefetcher:
 
     def step(self, number: int) -> None:
         b, ahead = self._b, self._b.load(self._ahead)
-        b.fence("seq_cst", "singlethread")  # No instruction, but the compiler would gather the prefetches.
+        if self._num_lines > 1:  # The compiler would gather the prefetches. That many would stall.
+            b.fence("seq_cst", "singlethread")
         for line in range(self._num_lines):
             emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
         if number == TURN_STEPS - 1:
