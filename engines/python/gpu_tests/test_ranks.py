@@ -36,7 +36,7 @@ def run_rank(rank, count, folder, has_gpus):
     torch.save(logits_of(load(folder, device, num_ranks=count), IDS, CHUNKS), f"{folder}/{rank}.pt")
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow_install)])
 def test_ranks_give_the_logits_of_one(device, count, tmp_path, monkeypatch):
     """Three ranks outnumber the key heads. Two cut through experts, and through groups of AWQ."""
     if count == 2:
