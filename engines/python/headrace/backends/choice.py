@@ -82,7 +82,7 @@ def _quantize(name: str, settings: Settings) -> str | None:
             raise settings.error("option.quantize", f"only {able} can do that, and this model runs on {name}")
         return str(asked)
     if asked == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
-        nearest = "are quantised to int8" if can else "stay as stored"
+        nearest = "are quantised to int8; see option.quantize for the others" if can else "stay as stored"
         log.info("The settings ask for another server's quantisation. Here the weights %s", nearest)
         return "int8" if can else None
     return None

@@ -42,6 +42,7 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
     capabilities = replace(
         capabilities, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads
     )
+    log.info("Up to %d tokens are guessed ahead", capabilities.max_draft_tokens)
     rotations = rotations_of(shape, text, capabilities.max_model_len)
     operations = Operations(model, capabilities, cache_format, rotations, share.num_threads)
     return CpuRunner(model, tokenizer, capabilities, operations, Threads(share.num_threads, share.cores))
@@ -54,7 +55,7 @@ def _model(
     form = formats.FORMATS[plan.quantize] if plan.quantize else _weight_format(weights.dtype, settings)
 
     def pack() -> Iterator[Any]:
-        log.info("Packing the weights for the %s kernels, which compile at first use", ISA.name)
+        log.info("Packing the weights for the %s kernels, and compiling those that are not yet cached", ISA.name)
         return pack_parts(shape, weights, form, plan.share.num_threads)
 
     name = Path(plan.weights).resolve(), form.name, TARGET
@@ -63,8 +64,10 @@ def _model(
     num_bytes = shape.num_weights * (formats.INT4 if quantization else form).square_bytes // formats.SQUARE
     parts = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     model = CpuModel.of(shape, parts)
-    names = sorted({each.form.name for layer in model.layers for each in layer.products}, reverse=True)
-    log.info("The weights take %d MB, as %s", model.num_bytes >> 20, " and ".join(names))
+    names = [each.form.name for layer in model.layers for each in layer.products]
+    pruned = f", with {names.count('pruned')} of {len(names)} matrices pruned" if "pruned" in names else ""
+    precisions = " and ".join(sorted({each.replace("pruned", "int8") for each in names}))
+    log.info("The weights take %d MB, as %s%s", model.num_bytes >> 20, precisions, pruned)
     return model
 
 

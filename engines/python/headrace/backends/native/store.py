@@ -89,6 +89,7 @@ def _read(file: Path, mark: bytes) -> list[Any]:
         os.utime(file)
     with suppress(OSError):  # Huge pages are quicker to stream through, where the file system has them.
         pages.madvise(getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
+    log.info("The packed weights are mapped from %s", file)
     view = memoryview(pages)
     return [pickle.loads(data, buffers=[view[each] for each in places]) for data, places in pickle.loads(index)]
 
