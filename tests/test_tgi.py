@@ -163,7 +163,8 @@ def test_flags_outrank_variables_and_the_log_is_json(launched):
     lines = [json.loads(each) for each in launched.log.splitlines()]
     assert all(each.keys() == {"timestamp", "level", "message"} for each in lines)
     assert [each["message"] for each in lines if each["level"] == "WARN"] == [
-        "Warning: --kv-cache-dtype has no effect in Headrace."
+        "Warning: --kv-cache-dtype has no effect in Headrace.",
+        "tiny: --speculate: option.speculate=2: ignored; only the native backend on a CPU guesses ahead",
     ]
 
 
