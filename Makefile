@@ -17,6 +17,7 @@ run: setup
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: lint
+	tests/install-programs
 	gradle/run test
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
 	$(BIN)/pytest -n 2 -m 'not slow_install' engines/python/gpu_tests $(ARGS)

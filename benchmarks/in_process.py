@@ -12,6 +12,7 @@ from benchmarks import load
 from headrace.backends import load_runner
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
+from headrace.cli.workload import TEMPERATURE, TOP_P
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
@@ -21,7 +22,7 @@ from headrace.engine.sequence import Sequence
 
 
 def _request(number: int, prompt: list[int]) -> Request:
-    sampling = Sampling(temperature=load.TEMPERATURE, top_p=load.TOP_P)
+    sampling = Sampling(temperature=TEMPERATURE, top_p=TOP_P)
     return Request(number, (tuple(prompt),), (load.NUM_NEW_TOKENS,), sampling, seed=number)
 
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import load, report, servers
 from benchmarks.gpu.shapes import Shape
 from benchmarks.peer import Peer
+from headrace.cli.bench_report import streams_name
 
 _SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
 _PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
@@ -46,7 +47,7 @@ def _race(name: str, model_dir: Path, peer: Peer, rounds: int) -> list[list[str]
                     pairs = [
                         [load.measure_throughput(e.port, each, streams) for e in (ours, theirs)] for each in batches
                     ]
-                rows.append(_row(f"{name}: output tokens a second, {report.streams_name(streams)}", pairs))
+                rows.append(_row(f"{name}: output tokens a second, {streams_name(streams)}", pairs))
             if name == "int8":
                 with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
                     prompts = load.make_prompts(rounds, next(_SEEDS), _LONG_PROMPT)

@@ -9,6 +9,8 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
+from headrace.cli.bench_report import streams_name
+
 STREAMS = (1, 16)
 PAGE = Path("docs/performance.md")
 
@@ -111,7 +113,3 @@ def draw(contests: list[Contest]) -> None:
 
 def _row(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
-
-
-def streams_name(count: int) -> str:
-    return "1 stream" if count == 1 else f"{count} streams"

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import load, report, servers
 from benchmarks.servers import Server
+from headrace.cli.workload import TEMPERATURE
 
 _SEEDS = itertools.count()
 _HISTORY_TOKENS, _TURN_TOKENS = 2000, 32
@@ -69,7 +70,7 @@ def _two_turns(server: Server) -> tuple[float, float]:
 
 def _speculation(model_dir: Path, plain: Server, guessing: Server, rounds: int) -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
-    for (name, task), temperature in zip(_TASKS.items(), (0, load.TEMPERATURE), strict=True):
+    for (name, task), temperature in zip(_TASKS.items(), (0, TEMPERATURE), strict=True):
         messages = [{"role": "user", "content": task}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         measure = partial(_decoding_rate, prompt=prompt, num_tokens=200, temperature=temperature)

@@ -3,6 +3,10 @@ dependencies {
     implementation(libs.vertx.web)
     implementation(libs.micrometer)
     implementation(libs.logback)
+    implementation(libs.jul.bridge)
+    implementation(libs.opentelemetry.sdk)
+    implementation(libs.opentelemetry.otlp)
+    implementation(libs.py4j)
 }
 
 tasks.register<Jar>("frontendJar") {

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -103,6 +104,9 @@ class Server:
             f"/predictions/{model}", **options | {"headers": {"x-do": action, **options.get("headers", {})}}
         )
 
+    def wait_until_running(self, count):
+        wait_until(lambda: self.metric("running_requests") == count)
+
     def wait_until_idle(self):
         wait_until(lambda: not any(map(self.metric, ("queued_requests", "running_requests", "kv_used_blocks"))))
 
@@ -117,6 +121,14 @@ def model_dir(folder, *lines, code=None):
     if code:
         (folder / "model.py").write_text(code if "\n" in code else (ROOT / "tests/handlers" / code).read_text())
     return folder
+
+
+def program(*names):
+    """The first of them that is on the path, or that install-programs has provided."""
+    path = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin", str(ROOT / ".tools/prometheus/usr/bin")])
+    found = [each for name in names if (each := shutil.which(name, path=path))]
+    assert found, f"There is no {names[0]}. Run tests/install-programs."
+    return found[0]
 
 
 def saying(text):

@@ -45,7 +45,7 @@ def test_served_logprobs_are_those_of_transformers(server, folders, name):
 
 
 def test_pruned_weights_are_found_and_two_workers_map_one_copy(server):
-    found = server.wait_for_log(r"pruned\b.*The weights take \d+ MB, as int8(.*)")[1]
+    found = server.wait_for_log(r"pruned\b.*The weights take \d+ MiB, as int8(.*)")[1]
     assert found == ", with 8 of 8 matrices pruned" * ISA.expands_bytes
     mapped = Counter(
         each.path for worker in server.workers() for each in worker.memory_maps() if ".packed" in each.path

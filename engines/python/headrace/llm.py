@@ -14,7 +14,7 @@ from headrace.backends.machine import share_out
 from headrace.backends.weights import find_weights
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
-from headrace.contracts.settings import Setting, Settings
+from headrace.contracts.settings import read_keywords
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import finish_reason
 from headrace.dialects.parameters import Count, Parameters
@@ -51,11 +51,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        keywords = [
-            Setting(f"option.{key}", str(value), "LLM()") for key, value in options.items() if value is not None
-        ]
-        for warning in Settings(keywords).warnings():
-            raise ConfigError(warning)
+        keywords = read_keywords({f"option.{key}": value for key, value in options.items()}, "LLM()")
         model_dir, settings = open_model(os.fspath(model), [], keywords)
         settings.check()
         if entry := find_entry(model_dir, settings):

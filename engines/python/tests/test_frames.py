@@ -8,6 +8,7 @@ import pytest
 
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
+from headrace.contracts.stopwatch import Phases
 from headrace.worker import frames
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
@@ -18,8 +19,8 @@ SUBMIT = frames.Submit(
     5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000, b"p"
 )
 FRAMES = [
-    frames.Prepare(4, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(4, "tiny", None, PLAN, DEVICE, 2, 1),
+    frames.Prepare(5, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(5, "tiny", None, PLAN, DEVICE, 2, 1),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
@@ -45,12 +46,12 @@ FRAMES = [
             {"max_best_of": 2},
         ),
     ),
-    frames.Ready(32, None, True, True, False),
+    frames.Ready(32, None, True, True, False, 4321, "10.0.0.2"),
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, b"lost\n"),
-    frames.Chunk(7, b"\x00\xff", b"p"),
-    frames.End(7, 300, 256, 12),
-    frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5),
+    frames.Chunk(7, b"\x00\xff", b"p", 1),
+    frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125)),
+    frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
 ]
 ANY_FRAME = frames.ToWorker | frames.FromWorker
 

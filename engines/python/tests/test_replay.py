@@ -13,6 +13,7 @@ from headrace.worker.formatting import unformatted
 from headrace.worker.frames import Chunk, End
 from headrace.worker.job import Job
 from headrace.worker.jobs import Jobs
+from headrace.worker.reply import Reply
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "logprobs": True, "top_logprobs": 2}
 TEXT = {"prompt": ["🦒 a", "b"], "max_tokens": 12, "echo": True, "logprobs": 2}
@@ -44,7 +45,7 @@ def answer(runner, route, body, steps=None):
     """The bytes after each step, and the steps' events. Given `steps`, those stand in for the engine's."""
     call, generator = Call(route, "", {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
     parsed = dialect_of(call).parse(call, settings_of())
-    job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5), 0, 0)
+    job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5), Reply(1), 0)
     generator.start(job.transcript)
     next_step, seen, sent = generator.engine.step if steps is None else iter(steps).__next__, [], [b""]
     generator.engine.step = lambda: seen.append(next_step()) or seen[-1]

@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 from headrace.contracts.plan import Device
+from headrace.contracts.stopwatch import Phases
 from headrace.worker import frames
 from headrace.worker.frames import (
     PROTOCOL_VERSION,
@@ -84,7 +87,9 @@ def submit(request_id, **body):
 def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
     frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
     first, head, *chunks, end = frontend.answer()
-    assert (head.status, [type(each) for each in chunks], end) == (200, [Chunk] * 3, End(1, 4, 0, 3))
+    assert (head.status, [(type(each), each.num_tokens) for each in chunks]) == (200, [(Chunk, 1)] * 3)
+    assert end == End(1, 4, 0, end.phases)
+    assert min(astuple(end.phases)) > 0
     assert [(bool(each.data), bool(each.progress)) for each in [first, *chunks]] == [(False, True)] + [(True, True)] * 3
     assert json.loads(head.abort.removeprefix(b"data: "))["error"]["type"] == "server_error"
 
@@ -92,7 +97,7 @@ def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
 def test_a_refused_stream_gets_its_true_status(frontend):
     frontend.send(submit(2, prompt="", stream=True))
     head, _, end = frontend.answer()
-    assert (type(head), head.status, end) == (Head, 400, End(2, 0, 0, 0))
+    assert (type(head), head.status, end) == (Head, 400, End(2, 0, 0, Phases(ANY, 0, 0, 0)))
 
 
 def test_a_cancel_ends_its_request_once_even_when_it_comes_with_the_submit(frontend):

@@ -14,6 +14,7 @@ from djl_python.inputs import Input
 from djl_python.outputs import Output, as_bytes, read_envelope
 from djl_python.pair_list import PairList
 from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.stopwatch import Phase
 from headrace.dialects import kserve
 from headrace.dialects.call import Framing
 from headrace.dialects.ndlist import read_ndlist, write_ndlist
@@ -56,6 +57,7 @@ class Exchange:
         ours = {**handler.shared, "handler": inputs.function_name}
         inputs.properties = {name: each for name, each in inputs.properties.items() if name.lower() not in ours} | ours
         inputs._submits = [self._submit]
+        self._reply.stopwatch.enter(Phase.DECODE)
         return inputs
 
     def refuse(self, status: int, kind: str, message: str) -> Frames:

@@ -76,7 +76,7 @@ def paged_capabilities(
     if wanted := settings["option.max_batch_total_tokens"]:
         if wanted * token_bytes > spare_bytes:
             problem = (
-                f"that takes {wanted * token_bytes >> 20} MB, and the weights leave {max(0, spare_bytes) >> 20} MB"
+                f"that takes {wanted * token_bytes >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
             )
             raise settings.error("option.max_batch_total_tokens", problem)
         num_blocks = max_idle_blocks = -(-wanted // block_size)
@@ -94,7 +94,7 @@ def paged_capabilities(
                 _LENGTH, f"the KV cache holds only {num_tokens} tokens; see option.max_batch_total_tokens"
             )
         log.warning("The context is %d tokens, not %d: the KV cache holds no more", num_tokens, max_model_len)
-    log.info("The KV cache holds %d tokens, and takes up to %d MB", num_tokens, num_tokens * token_bytes >> 20)
+    log.info("The KV cache holds %d tokens, and takes up to %d MiB", num_tokens, num_tokens * token_bytes >> 20)
     return Capabilities(
         max_model_len=min(max_model_len, num_tokens),
         max_sequences=max_sequences,

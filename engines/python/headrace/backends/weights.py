@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +79,10 @@ def is_onnx_only(weights: Path) -> bool:
     return bool(_onnx_files(weights)) and not _has_pytorch_weights(weights)
 
 
+def wants_onnx(weights: Path, settings: Settings) -> bool:
+    return is_onnx_only(weights) or "onnxruntime" in (settings["option.engine"], settings["engine"])
+
+
 def read_config(weights: Path) -> dict[str, Any]:
     """The plain config.json, for decisions that should import nothing heavy. Empty if there is none."""
     file = weights / "config.json"
@@ -111,10 +118,43 @@ def _only(files: list[Path], settings: Settings) -> Path | None:
 
 def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -> Path:
     """Takes one form of the weights: a repository may have many."""
+    with _hub_errors(model_id, settings):
+        return _fetch(model_id, settings, _PYTORCH_FORMS[:: -1 if prefers_pickles else 1])
+
+
+def outline(model_id: str, settings: Settings, folder: Path) -> Path:
+    """Fills a folder with a repository's configuration, and with empty files of the others' names and sizes."""
+    from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
+
+    if constants.HF_HUB_OFFLINE:
+        return download(model_id, settings)
+    (repository, named), revision = _split(model_id, settings), settings["option.revision"]
+    with _hub_errors(model_id, settings):
+        for entry in HfApi().list_repo_tree(repository, revision=revision, recursive=True):
+            if isinstance(entry, RepoFile) and ".." not in (file := folder / entry.path.lstrip("/")).parts:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                if file.name == "config.json":
+                    shutil.copyfile(hf_hub_download(repository, entry.path, revision=revision), file)
+                else:
+                    file.touch()
+                    os.truncate(file, entry.size)
+    if named.lower().endswith(".gguf") and not (folder / named).is_file():
+        raise settings.error(_MODEL_ID, f"{repository} has no {named}")
+    return folder / named if named.lower().endswith(".gguf") else folder
+
+
+def _split(model_id: str, settings: Settings) -> tuple[str, str]:
+    """The repository, and the file in it that is named, if any."""
+    in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
+    return (in_id[1], in_id[2]) if in_id else (model_id, settings[_FILE] or "")
+
+
+@contextmanager
+def _hub_errors(model_id: str, settings: Settings) -> Iterator[None]:
     from huggingface_hub import errors  # Slow to import, and local models do without.
 
     try:
-        return _fetch(model_id, settings, _PYTORCH_FORMS[:: -1 if prefers_pickles else 1])
+        yield
     except errors.HFValidationError as error:
         raise NoModelError(str(settings.error(_MODEL_ID, "there is no such folder, and it is not a Hub id"))) from error
     except errors.RevisionNotFoundError as error:
@@ -134,8 +174,7 @@ def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -
 def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
-    repository, named = in_id.groups() if in_id else (model_id, settings[_FILE] or "")
+    repository, named = _split(model_id, settings)
 
     def fetch(*patterns: str, ignored: tuple[str, ...] = ("[!0-9]*/*", "consolidated*")) -> Path:
         """Of the folders, only the numbered ones of sentence-transformers are usually needed."""
@@ -158,7 +197,7 @@ def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
     folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *code)
     has_other_head = bool(re.search("For(?!CausalLM)", str(read_config(folder).get("architectures"))))
     has_other_head = has_other_head and not (folder / "modules.json").exists()  # An embedding drops its head.
-    if named or ("onnxruntime" in (settings["option.engine"], settings["engine"]) and not has_other_head):
+    if named or (wants_onnx(folder, settings) and not has_other_head):
         fetch_onnx()
         if _onnx_files(folder):
             return folder

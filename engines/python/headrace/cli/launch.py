@@ -11,11 +11,14 @@ from headrace.cli.addresses import Address, Tls, read_address, read_tls
 from headrace.cli.model_list import ModelSource, read_model
 from headrace.cli.options import warn
 from headrace.cli.ranking import rank_settings, server_settings
+from headrace.cli.reports import Reports, plan_reports
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading.memory import is_multi_model_endpoint
 from headrace.loading.sources import is_url
+
+GATEWAY_VARIABLE = "HEADRACE_GATEWAY_SECRET"
 
 _STATUS_KEYS = {
     "BAD_REQUEST": "bad_request_http_code",
@@ -53,6 +56,8 @@ class Launch:
     statuses: dict[str, int]
     fails_fast: bool
     ignores_failed_models: bool
+    reports: Reports
+    gateway_secret: str | None  # Only for `headrace.Server`.
 
 
 def plan_launch(
@@ -63,8 +68,8 @@ def plan_launch(
     host: str | None,
     port: int | None,
 ) -> Launch:
-    home = Path(os.environ.get("MODEL_SERVER_HOME", "")).absolute()
-    config, tgi_variables = _read_config(config_file, home), tgi.read_variables()
+    home = _home()
+    config, tgi_variables = read_config(config_file), tgi.read_variables()
     is_djls = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
         _choose_models(arguments, server_settings(config, flags, []), home)[1]
     )
@@ -111,10 +116,17 @@ def plan_launch(
         statuses={name: _status(server, key) for name, key in _STATUS_KEYS.items()},
         fails_fast=server["fail_fast"],
         ignores_failed_models=server["health_check_override"],
+        reports=plan_reports(server, is_tgis=tgi_model is not None),
+        gateway_secret=os.environ.pop(GATEWAY_VARIABLE, None),
     )
 
 
-def _read_config(named: Path | None, home: Path) -> list[Setting]:
+def _home() -> Path:
+    return Path(os.environ.get("MODEL_SERVER_HOME", "")).absolute()
+
+
+def read_config(named: Path | None) -> list[Setting]:
+    home = _home()
     usual = [home / "conf/config.properties", home / "config.properties"] if "MODEL_SERVER_HOME" in os.environ else []
     file = named or next((each for each in usual if each.is_file()), None)
     return read_properties(file) if file else []

@@ -1,14 +1,16 @@
 """What the commands share: some options, and the way they report."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from headrace.contracts.errors import ConfigError
+from headrace.contracts.errors import HeadraceError
 from headrace.contracts.settings import Setting, Settings
 from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE, json_line
 
@@ -16,6 +18,13 @@ LoggerLevel = Annotated[
     str | None, typer.Option(metavar="LEVEL", help="Log from debug, info, warn or error up.", show_default="info")
 ]
 JsonOutput = Annotated[bool, typer.Option("--json-output", help="Log a JSON object on each line.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config-file", "-f", metavar="FILE", help="The server's config.properties.")
+]
+ApiKey = Annotated[str | None, typer.Option(metavar="KEY", envvar="HEADRACE_API_KEY", help="The server's key.")]
+ServedModel = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="Which of the server's models.", show_default="its first")
+]
 Options = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a key of the server, or of every model."),
@@ -48,8 +57,13 @@ def warn(message: str) -> None:
 def exiting_on_error() -> Iterator[None]:
     try:
         yield
-    except ConfigError as error:
-        sys.exit(_line("ERROR", f"Error: {error}"))
+    except HeadraceError as error:
+        sys.exit(_line("ERROR", f"Error: {as_text(str(error))}"))
+
+
+def as_text(text: str) -> str:
+    """Without the characters that a terminal would take as commands."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text.replace("\r", ""))
 
 
 def _line(level: str, text: str) -> str:

@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from headrace.cli.launch import plan_launch
-from headrace.cli.options import JsonOutput, LoggerLevel, Options, exiting_on_error, read_flags
+from headrace.cli.options import ConfigFile, JsonOutput, LoggerLevel, Options, exiting_on_error, read_flags
 from headrace.contracts.settings import Setting
 
 _JAR = Path(__file__).parent.parent / "headrace.jar"
@@ -40,9 +40,7 @@ def serve(
         str | None,
         typer.Option("--model-store", "-s", metavar="DIR", help="Serve the models in a folder, and watch it."),
     ] = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config-file", "-f", metavar="FILE", help="The server's config.properties.")
-    ] = None,
+    config_file: ConfigFile = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[
         int | None,
@@ -51,12 +49,23 @@ def serve(
     options: Options = None,
     logger_level: LoggerLevel = None,
     json_output: JsonOutput = False,
+    otlp_endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send traces there: by HTTP if it has a path, or else by gRPC.")
+    ] = None,
+    otlp_service_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The traces' service.name.", show_default="headrace")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the workers on a Ray cluster: HOST:PORT, or auto.")
+    ] = None,
     install: Annotated[list[str] | None, typer.Option("--install", "-i", hidden=True)] = None,
 ) -> None:
     """Serve models over HTTP. The flags of TGI's launcher, such as --model-id, work too."""
     if install:
         raise typer.BadParameter("engines that run inside DJL's JVM are not supported", param_hint="-i")
     flags = [Setting("model_store", os.path.abspath(model_store), "command line")] if model_store else []  # noqa: PTH100
+    named = {"otlp_endpoint": otlp_endpoint, "otlp_service_name": otlp_service_name, "option.ray_address": ray_address}
+    flags += [Setting(key, value, "command line") for key, value in named.items() if value]
     flags += read_flags(options, logger_level, json_output)
     if not _JAR.exists():
         sys.exit("Headrace was installed without its frontend. Install it again without HEADRACE_SKIP_FRONTEND.")

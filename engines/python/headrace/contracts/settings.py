@@ -4,7 +4,7 @@ import ast
 import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -68,8 +68,15 @@ class Settings:
 
     def check(self) -> None:
         """Raises for any value that cannot be read."""
+        for error in self.errors():
+            raise error
+
+    def errors(self) -> Iterator[ConfigError]:
         for key in self._declarations:
-            self[key]
+            try:
+                self[key]
+            except ConfigError as error:
+                yield error
 
     def with_value(self, key: str, value: str) -> "Settings":
         """For what has been worked out from the user's own value, whose spelling and source it keeps."""
@@ -140,6 +147,14 @@ class Settings:
             if isinstance(value, list) and all(isinstance(each, str) for each in value):
                 return value
         raise self.error(key, 'expected a list of strings, such as ["a", "b"]')
+
+
+def read_keywords(values: Mapping[str, Any], source: str, declarations: Declarations = DECLARATIONS) -> list[Setting]:
+    """For a call in Python, where an unknown key is an error. None leaves a setting unset."""
+    settings = [Setting(key, str(value), source) for key, value in values.items() if value is not None]
+    for warning in Settings(settings, declarations).warnings():
+        raise ConfigError(warning)
+    return settings
 
 
 def _undecorated(value: str) -> str:

@@ -58,6 +58,7 @@ _OTHERS = [
     ("get /info", "TGI: a model and its limits", "model_name"),
     ("get /metrics", "Prometheus metrics", ""),
     ("get /server/metrics", "Prometheus metrics", ""),
+    ("get /console/", "The console, for a browser", ""),
     ("get /openapi.json", "This description", ""),
     ("get /api-doc/openapi.json", "This description", ""),
     ("get /docs", "A redirect to this description", ""),

@@ -22,6 +22,8 @@ class EngineLoad:
     num_used_blocks: int
     num_blocks: int
     num_preemptions: int
+    num_guessed_tokens: int
+    num_accepted_tokens: int
 
 
 class Engine:
@@ -32,7 +34,8 @@ class Engine:
         self.sampler = _sampler_for(runner)
         self._scheduler = Scheduler(runner.capabilities)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.
-        self._num_steps = 0
+        self._num_steps = self._num_guessed_tokens = self._num_accepted_tokens = 0
+        self.last_batch: set[int] = set()  # The ids of the requests in the last step.
 
     @property
     def is_idle(self) -> bool:
@@ -41,7 +44,9 @@ class Engine:
     def load(self) -> EngineLoad:
         scheduler, pool = self._scheduler, self._scheduler.ledger.pool
         queues = len(scheduler.running), len(scheduler.waiting)
-        return EngineLoad(self._num_steps, *queues, pool.num_used_blocks, pool.num_blocks, scheduler.num_preemptions)
+        blocks = pool.num_used_blocks, pool.num_blocks
+        guesses = self._num_guessed_tokens, self._num_accepted_tokens
+        return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *guesses)
 
     def add(self, request: Request, outputs: Mapping[int, list[int]] | None = None, ended: Container[int] = ()) -> None:
         """The caller guarantees known token ids, and that each prompt with its answer fits the context.
@@ -66,6 +71,7 @@ class Engine:
 
     def step(self) -> list[Event]:
         plan = self._scheduler.plan()
+        self.last_batch = {sequence.request.id for sequence, _ in plan}
         if not plan:
             return []
         # One adapter's rows share its weights if they are together. Chunks that share blocks keep their order.
@@ -88,12 +94,14 @@ class Engine:
 
     def _verify(self, logits: Any, drafts: list["_Draft"]) -> Iterator[Event]:
         """A draft's row counts only if the draft is what was picked anyway, so guessing changes no answer."""
+        self._num_guessed_tokens += len(drafts)
         for row, (sequence, position, token_id, is_first) in enumerate(drafts):
             is_live = sequence.choice in self._live.get(sequence.request.id, ())
             is_hit = is_live and sequence.num_computed_tokens == position and sequence.token_ids[position] == token_id
             if is_first:
                 sequence.drafter.learn(is_hit)
             if is_hit:
+                self._num_accepted_tokens += 1
                 self._scheduler.confirm(sequence)
                 yield from self._pick(logits[row : row + 1], [Ask(sequence, None)])
 

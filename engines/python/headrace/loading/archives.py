@@ -76,7 +76,7 @@ def _write(members: Iterable[_Member], folder: Path, max_bytes: int) -> None:
     for number, member in enumerate(members):
         num_bytes += member.size
         if number >= MAX_MEMBERS or num_bytes > max_bytes:
-            raise ValueError(f"it holds more than the limit of {MAX_MEMBERS} files or {max_bytes >> 20} MB")
+            raise ValueError(f"it holds more than the limit of {MAX_MEMBERS} files or {max_bytes >> 20} MiB")
         path = _inside(folder, member.name)
         (path.parent if member.open or member.link else path).mkdir(parents=True, exist_ok=True)
         if member.link:

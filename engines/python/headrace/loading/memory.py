@@ -21,7 +21,7 @@ def check_memory(model_dir: Path | None, settings: Settings, gpus: Sequence[int]
     free_mb = (_free_gpu_bytes(gpus) if gpus else available_memory_bytes()) >> 20
     if free_mb - required_mb < (reserved_mb := settings["reserved_memory_mb"]):
         raise NoMemoryError(
-            f"There is too little memory on the {kind.upper()}: {free_mb} MB is free, "
+            f"There is too little memory on the {kind.upper()}: {free_mb} MiB is free, "
             f"required_memory_mb is {required_mb} and reserved_memory_mb is {reserved_mb}."
         )
 

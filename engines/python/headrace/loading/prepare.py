@@ -31,8 +31,16 @@ def prepare(
     source: str, defaults: Sequence[Setting], overrides: Sequence[Setting], num_models: int
 ) -> tuple[ModelPlan, PoolPlan]:
     model_dir, settings = open_model(source, defaults, overrides)
+    return plan_model(model_dir, settings, num_models)
+
+
+def plan_model(
+    model_dir: Path | None, settings: Settings, num_models: int, installs: bool = True
+) -> tuple[ModelPlan, PoolPlan]:
     if address := settings["option.worker_address"]:
         return _plan_attached(address, model_dir, settings, num_models)
+    if settings["option.ray_address"]:
+        return _plan_for_cluster(model_dir, settings, num_models)
     named_id = settings["option.model_id"]
     if is_url(entry_point := settings["option.entryPoint"] or ""):
         settings = settings.with_value("option.entryPoint", str(fetch(entry_point)))
@@ -53,7 +61,7 @@ def prepare(
     adapters = find_adapters(model_dir, settings, entry)
     if adapters and not has_handler and not BACKENDS.get(settings["option.engine"], BACKENDS["native"]).adapts:
         raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
-    python = python_for(model_dir, interpreter)
+    python = python_for(model_dir, interpreter) if installs else interpreter.python
     pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, named_id)
     folder = str(model_dir) if model_dir else None
     return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
@@ -67,6 +75,13 @@ def _plan_attached(
     settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
     pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
     return ModelPlan(None, [], 0, num_models, None, str(path)), pool
+
+
+def _plan_for_cluster(model_dir: Path | None, settings: Settings, num_models: int) -> tuple[ModelPlan, PoolPlan]:
+    """What depends on the machine is left to each worker's node, which prepares the model again."""
+    adapters = find_adapters(model_dir, settings, find_entry(model_dir, settings))
+    pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
+    return ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None), pool
 
 
 def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:

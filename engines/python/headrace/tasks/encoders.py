@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from headrace.backends.onnx.session import dtype_of, open_session
 from headrace.backends.transformers.pretrained import load_pretrained
-from headrace.backends.weights import find_onnx, is_onnx_only
+from headrace.backends.weights import find_onnx, wants_onnx
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 
@@ -21,8 +21,7 @@ _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
 
 def load_encoder(folder: Path, settings: Settings, share: Share) -> tuple[Any, Encode]:
-    wants_onnx = is_onnx_only(folder) or "onnxruntime" in (settings["option.engine"], settings["engine"])
-    if wants_onnx and (file := find_onnx(folder, settings)):
+    if wants_onnx(folder, settings) and (file := find_onnx(folder, settings)):
         return _onnx_encoder(open_session(file, share))
     model = load_pretrained(AutoModel, str(folder), settings, share)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.contracts.settings import Settings
 from headrace.loading.memory import is_out_of_memory
 from headrace.worker.attaching import attach
 from headrace.worker.channel import Channel, connect, start_vital_thread
@@ -41,6 +42,11 @@ class Worker:
             configure_log(f"{first.model_name} rank {rank}" if rank else first.model_name)
             if isinstance(first, Load) and first.plan.worker_address:
                 attach(self._channel, first, first.plan.worker_address)
+                return
+            if isinstance(first, Load) and Settings(first.plan.settings)["option.ray_address"]:
+                from headrace.worker.placing import place
+
+                place(self._channel, first)
                 return
             start_vital_thread("reader", self._read)
             if isinstance(first, Prepare):

@@ -1,15 +1,18 @@
 """The messages between frontend and worker: a 4-byte big-endian length, then a MessagePack map with a `type`."""
 
+import os
 from typing import Any, BinaryIO, Literal
 
 import msgspec
 
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
+from headrace.contracts.stopwatch import Phases
 from headrace.dialects.call import Call
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 HEARTBEAT_SECONDS = 0.25
+NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
 ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
 """Routes of a Submit that the frontend makes itself. It may come to a full worker. The answer's body is a message."""
 
@@ -78,6 +81,8 @@ class Ready(Frame, frozen=True):
     takes_batches: bool  # If so it gets a Batch, and no other until each of its requests has ended.
     repeats: bool = False  # No code of the user's runs, so a request that it dies with may go to another worker.
     beats: bool = False  # Its Heartbeats come whatever it is doing.
+    pid: int = msgspec.field(default_factory=os.getpid)
+    node: str | None = os.environ.get(NODE_VARIABLE)
 
 
 class LoadFailed(Frame, frozen=True):
@@ -97,6 +102,7 @@ class Chunk(Frame, frozen=True):
     request_id: int
     data: bytes  # If empty, it may come before the Head.
     progress: bytes = b""  # See progress.py.
+    num_tokens: int = 0  # Generated since the last Chunk, whether or not `data` shows them yet.
 
 
 class End(Frame, frozen=True):
@@ -105,7 +111,7 @@ class End(Frame, frozen=True):
     request_id: int
     num_prompt_tokens: int
     num_cached_tokens: int
-    num_generated_tokens: int
+    phases: Phases
 
 
 class Heartbeat(Frame, frozen=True):
@@ -115,6 +121,8 @@ class Heartbeat(Frame, frozen=True):
     num_used_blocks: int = 0
     num_blocks: int = 0
     num_preemptions: int = 0
+    num_guessed_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 class Follow(Frame, frozen=True):

@@ -4,7 +4,7 @@ import logging
 import time
 
 from headrace.contracts.errors import GenerationError, HeadraceError
-from headrace.contracts.events import Event, RequestFailed
+from headrace.contracts.events import Event, RequestFailed, TokenSampled
 from headrace.dialects.call import Answer, Framing, Times
 from headrace.dialects.routing import Dialect
 from headrace.text.transcript import Choice, Transcript
@@ -18,15 +18,15 @@ log = logging.getLogger(__name__)
 class Job:
     """The status waits for the first bytes, so that a failure before them gets its true one."""
 
-    def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript, received: float, begun: float) -> None:
-        """The frontend `received` it, and parsing had `begun`, at these Unix times."""
-        self._parsed = time.time()
-        self._queue_seconds, self._validation_seconds = max(0, begun - received), max(0, self._parsed - begun)
+    def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript, reply: Reply, received: float) -> None:
+        """The frontend `received` it at that Unix time."""
+        self.stopwatch = reply.stopwatch
         self.transcript = transcript
         self.is_whole = answer.framing is Framing.JSON
         self._dialect = dialect
         self._answer = answer
-        self._reply = Reply(transcript.request.id)
+        self._reply = reply
+        self._received = received
         self._opening: bytes | None = None  # None if no record is kept.
 
     def resume(self, opening: bytes, progress: bytes) -> list[FromWorker]:
@@ -45,7 +45,8 @@ class Job:
         if self.is_whole:  # Its last event is not kept: until the End, the frontend has passed nothing on.
             if not is_finished:
                 return self._write(b"", choice.last_event)
-            return reply.whole(200, self._headers(), answer.ending(self.transcript)) + self.end()
+            body = answer.ending(self.transcript)
+            return reply.whole(200, self._headers(), body, num_tokens=_num_tokens(choice.last_event)) + self.end()
         data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
         head = []
         if not reply.is_open and (data or is_finished):
@@ -58,23 +59,26 @@ class Job:
         return self._write(self._error_event(error), RequestFailed(self.transcript.request.id, "")) + self.end()
 
     def end(self) -> list[FromWorker]:
-        transcript = self.transcript
-        return self._reply.end(
-            transcript.num_prompt_tokens, transcript.num_cached_tokens, transcript.num_generated_tokens
-        )
+        return self._reply.end(self.transcript.num_prompt_tokens, self.transcript.num_cached_tokens)
 
     def _write(self, data: bytes, cause: Event) -> list[FromWorker]:
-        if self._opening is None:
-            return self._reply.write(data)
-        progress, self._opening = self._opening + record_of(cause), b""
-        return self._reply.write(data, progress)
+        progress = b""
+        if self._opening is not None:
+            progress, self._opening = self._opening + record_of(cause), b""
+        return self._reply.write(data, progress, _num_tokens(cause))
 
     def _headers(self) -> dict[str, str]:
-        times = Times(self._validation_seconds, self._queue_seconds, max(0, time.time() - self._parsed))
-        return self._answer.headers(self.transcript, times)
+        phases = self.stopwatch.read()
+        inference = phases.prompt_seconds + phases.decode_seconds + phases.postprocess_seconds
+        queue = max(0, time.time() - self._received - phases.preprocess_seconds - inference)
+        return self._answer.headers(self.transcript, Times(phases.preprocess_seconds, queue, inference))
 
     def _error_event(self, error: HeadraceError) -> bytes:
         return self._answer.error_event(self._dialect.describe_error(error)[1])
+
+
+def _num_tokens(event: Event) -> int:
+    return int(isinstance(event, TokenSampled))
 
 
 def refusal(reply: Reply, dialect: Dialect, error: HeadraceError) -> list[FromWorker]:

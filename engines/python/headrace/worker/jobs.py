@@ -1,11 +1,11 @@
 """Turns generation requests into frames, a step at a time."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import Settings
+from headrace.contracts.stopwatch import Phase
 from headrace.dialects.call import Framing
 from headrace.dialects.routing import adapters_of, dialect_of
 from headrace.text.generator import Generator
@@ -42,7 +42,7 @@ class Jobs:
     def parse(self, submit: Submit) -> Parsed:
         if submit.route in ADAPTER_CALLS:
             return change_adapters(submit, self.generator)
-        call, reply, begun = submit.call(self._model_name), Reply(submit.request_id), time.time()
+        call, reply = submit.call(self._model_name), Reply(submit.request_id)
         try:
             formatting = self._formatter(call, self.tokenizer)
             call = formatting.call
@@ -56,10 +56,10 @@ class Jobs:
             transcript = self.generator.prepare(
                 replace(answer.request, adapters=adapters), submit.request_id, submit.seed
             )
-            job = Job(dialect, answer, transcript, submit.received_millis / 1000, begun)
-            if not self.weights_mark:
-                return job
-            return job.resume(opening(self.weights_mark, transcript.request), submit.progress) or job
+            job = Job(dialect, answer, transcript, reply, submit.received_millis / 1000)
+            over = self.weights_mark and job.resume(opening(self.weights_mark, transcript.request), submit.progress)
+            reply.stopwatch.enter(Phase.QUEUE)
+            return over or job
         except Exception as error:
             return refusal(reply, dialect_of(call, self._settings), reportable(error)) + reply.end()
 
@@ -68,7 +68,7 @@ class Jobs:
         for each in requests:
             if isinstance(each, Job):
                 self._jobs[each.transcript.request.id] = each
-                self.generator.start(each.transcript)
+                self.generator.start(each.transcript, each.stopwatch)
             else:
                 frames += each
         return frames

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError, NoMemoryError
+from headrace.contracts.stopwatch import Phase
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.routing import dialect_of
 from headrace.loading.memory import is_out_of_memory
@@ -32,22 +33,25 @@ class Predictions:
         if submits[0].route in ADAPTER_CALLS:
             return change_adapters(submits[0], None)
         calls = {each.request_id: each.call(self._model_name) for each in submits}
+        replies = {request_id: Reply(request_id) for request_id in calls}
         formattings, works, frames = {}, {}, []
         for request_id, call in calls.items():
             try:
                 formattings[request_id] = self._formatter(call, self.tokenizer)
                 works[request_id] = self.task.read(formattings[request_id].call)
             except Exception as error:
-                frames += _refuse(request_id, call, error)
+                frames += _refuse(replies[request_id], call, error)
+        for request_id in works:
+            replies[request_id].stopwatch.enter(Phase.PROMPT)
         for request_id, outcome in run_batch(self.task, works).items():
+            (reply := replies[request_id]).stopwatch.enter(Phase.POSTPROCESS)
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
                 answer = outcome if isinstance(outcome, Encoded) else _as_json(outcome, formattings[request_id])
-                reply = Reply(request_id)
                 frames += reply.whole(200, answer.headers, answer.body) + reply.end()
             except Exception as error:
-                frames += _refuse(request_id, calls[request_id], error)
+                frames += _refuse(reply, calls[request_id], error)
         return frames
 
 
@@ -56,13 +60,12 @@ def _as_json(outcome: Any, formatting: Formatting) -> Encoded:
     return Encoded(Framing.JSON.headers, value if isinstance(value, bytes) else Framing.JSON.frame(value))
 
 
-def _refuse(request_id: int, call: Call, error: Exception) -> list[FromWorker]:
+def _refuse(reply: Reply, call: Call, error: Exception) -> list[FromWorker]:
     """The libraries check their input as they go, and report it with any kind of exception."""
     if not isinstance(error, HeadraceError):
         log.debug("A request failed", exc_info=error)
         kind = InvalidRequestError if isinstance(error, ValueError | TypeError) else GenerationError
         error = (NoMemoryError if is_out_of_memory(error) else kind)(str(error) or type(error).__name__)
-    reply = Reply(request_id)
     return refusal(reply, dialect_of(call), error) + reply.end()
 
 

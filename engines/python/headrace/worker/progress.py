@@ -22,7 +22,12 @@ def mark_of_weights(weights: Path) -> bytes:
         if weights.is_file()
         else sorted(each for each in weights.iterdir() if each.is_file() and _OF_THE_MODEL.search(each.name))
     )
-    return hashlib.sha256(repr([(e.name, e.stat().st_size, e.stat().st_mtime_ns) for e in files]).encode()).digest()
+    return hashlib.sha256(repr([(e.name, e.stat().st_size, _version_of(e)) for e in files]).encode()).digest()
+
+
+def _version_of(file: Path) -> str | int:
+    """The Hub's cache names a file for its contents, which holds on every machine that has downloaded it."""
+    return blob.name if (blob := file.resolve()).parent.name == "blobs" else file.stat().st_mtime_ns
 
 
 def opening(weights_mark: bytes, request: Request) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from headrace.contracts.stopwatch import Stopwatch
 from headrace.worker.frames import Chunk, End, FromWorker, Head
 
 WORKER_LOST = "The worker stopped before the answer was complete."
@@ -13,19 +14,20 @@ class Reply:
     def __init__(self, request_id: int) -> None:
         self._request_id = request_id
         self.is_open = False
+        self.stopwatch = Stopwatch()
 
-    def whole(self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "") -> list[FromWorker]:
-        return [Head(self._request_id, status, reason, dict(headers), None), *self.write(body)]
+    def whole(
+        self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "", num_tokens: int = 0
+    ) -> list[FromWorker]:
+        return [Head(self._request_id, status, reason, dict(headers), None), *self.write(body, b"", num_tokens)]
 
     def open_stream(self, status: int, headers: Mapping[str, str], abort: bytes, reason: str = "") -> list[FromWorker]:
         self.is_open = True
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
         return [Head(self._request_id, status, reason, headers, abort)]
 
-    def write(self, data: bytes, progress: bytes = b"") -> list[FromWorker]:
-        return [Chunk(self._request_id, data, progress)] if data or progress else []
+    def write(self, data: bytes, progress: bytes = b"", num_tokens: int = 0) -> list[FromWorker]:
+        return [Chunk(self._request_id, data, progress, num_tokens)] if data or progress or num_tokens else []
 
-    def end(
-        self, num_prompt_tokens: int = 0, num_cached_tokens: int = 0, num_generated_tokens: int = 0
-    ) -> list[FromWorker]:
-        return [End(self._request_id, num_prompt_tokens, num_cached_tokens, num_generated_tokens)]
+    def end(self, num_prompt_tokens: int = 0, num_cached_tokens: int = 0) -> list[FromWorker]:
+        return [End(self._request_id, num_prompt_tokens, num_cached_tokens, self.stopwatch.read())]

@@ -67,7 +67,7 @@ def _model(
     names = [each.form.name for layer in model.layers for each in layer.products]
     pruned = f", with {names.count('pruned')} of {len(names)} matrices pruned" if "pruned" in names else ""
     precisions = " and ".join(sorted({each.replace("pruned", "int8") for each in names}))
-    log.info("The weights take %d MB, as %s%s", model.num_bytes >> 20, precisions, pruned)
+    log.info("The weights take %d MiB, as %s%s", model.num_bytes >> 20, precisions, pruned)
     return model
 
 

@@ -46,7 +46,7 @@ def mapped(name: object, version: object, num_bytes: int, make: Callable[[], Ite
             file.unlink(missing_ok=True)
             _evict(file.parent)
             if (free := shutil.disk_usage(file.parent).free) < num_bytes * _ROOM:
-                raise OSError(f"they take {num_bytes >> 20} MB, and {file.parent} has {free >> 20} MB free")
+                raise OSError(f"they take {num_bytes >> 20} MiB, and {file.parent} has {free >> 20} MiB free")
             _write(file, mark, make())
             return _read(file, mark)
     except OSError as error:

@@ -17,13 +17,6 @@ import java.util.stream.Stream;
 
 /** Decides who may call what. Loading a model runs its code, so management has the stricter rules. */
 final class Access {
-    /** The call is refused with this message. */
-    static final class Forbidden extends RuntimeException {
-        Forbidden(String message) {
-            super(message);
-        }
-    }
-
     private static final Pattern WITHOUT_KEY = Pattern.compile("/(health|info|(server/)?metrics|v2/health/\\w+)?");
     /** Names that no outsider's DNS can point here. */
     private static final Pattern OWN_HOST = Pattern.compile("(?i)(([\\w.-]+\\.)?localhost|[\\d.]+|\\[.*])?(:\\d+)?");
@@ -54,15 +47,18 @@ final class Access {
         HttpServerRequest request = context.request();
         String origin = request.getHeader("origin");
         boolean isTrusting = launch.managementKey() != null || launch.allowsRemoteManagement();
-        boolean isRebound = !"unix".equals(launch.management().scheme())
-                && !OWN_HOST.matcher(Objects.toString(request.getHeader("host"), "")).matches();
+        String host = Objects.toString(request.getHeader("host"), "");
+        boolean isRebound = !"unix".equals(launch.management().scheme()) && !OWN_HOST.matcher(host).matches();
+        // A page under a rebound name has the same origin too, but not the key.
+        boolean isConsole = origin != null && origin.replaceFirst("^https?://", "").equals(host)
+                && (!isRebound || launch.managementKey() != null);
         boolean mayRead = request.method() == HttpMethod.GET && launch.corsOrigins().contains("*");
-        if (origin != null && !launch.corsOrigins().contains(origin) && !mayRead) {
-            throw new Forbidden("A web page may use this route only if cors_allowed_origin names it.");
+        if (origin != null && !isConsole && !launch.corsOrigins().contains(origin) && !mayRead) {
+            throw Refusal.FORBIDDEN.because("A web page may use this route only if cors_allowed_origin names it.");
         } else if (launch.managementKey() != null && !has(request, launch.managementKey())) {
             refuseKey(context, "management");
         } else if (!isTrusting && (isLocal ? isRebound : request.method() != HttpMethod.GET)) {
-            throw new Forbidden((isLocal ? "Under a name other than localhost" : "Off loopback")
+            throw Refusal.FORBIDDEN.because((isLocal ? "Under a name other than localhost" : "Off loopback")
                     + " this route needs a management_key, or allow_remote_management=true.");
         } else {
             context.next();
@@ -72,7 +68,8 @@ final class Access {
     /** For a model's URL, or an adapter's folder. */
     void checkSource(String source) {
         if (launch.allowedSources() != null && launch.allowedSources().stream().noneMatch(e -> isIn(source, e))) {
-            throw new Forbidden("That place is not among allowed_model_sources. A path must be absolute.");
+            throw Refusal.FORBIDDEN.because(
+                    "That place is not among allowed_model_sources. A path must be absolute.");
         }
     }
 

@@ -6,9 +6,9 @@ import headrace.wlm.Registry;
 import io.vertx.core.Future;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
+import java.util.Collection;
 import java.util.List;
 import java.util.Map;
-import java.util.function.Consumer;
 import java.util.function.Function;
 
 /** Answers DJL's routes for adapters. A change is made to every version that the path names. */
@@ -24,65 +24,53 @@ final class AdapterRoutes {
     }
 
     void list(RoutingContext context) {
-        withAdapters(context, all -> Listing.sendPage(
-                context, "adapters", all.get(0).registered().values().stream().map(AdapterRoutes::entry).toList()));
+        Collection<Map<String, String>> registered = named(context).get(0).registered().values();
+        Listing.sendPage(context, "adapters", registered.stream().map(AdapterRoutes::entry).toList());
     }
 
     void describe(RoutingContext context) {
-        withAdapters(context, all -> {
-            Map<String, String> found = all.get(0).registered().get(context.pathParam("adapter"));
-            if (found == null) {
-                Refusal.NO_MODEL.send(context, "There is no adapter " + context.pathParam("adapter") + ".");
-            } else {
-                context.json(entry(found));
-            }
-        });
+        Map<String, String> found = named(context).get(0).registered().get(context.pathParam("adapter"));
+        if (found == null) {
+            throw Refusal.NO_MODEL.because("There is no adapter " + context.pathParam("adapter") + ".");
+        }
+        context.json(entry(found));
     }
 
     void register(RoutingContext context, Parameters given) {
-        withAdapters(context, all -> {
-            Map<String, String> parameters = parameters(context, given, given.required("name"));
-            given.required("src");
-            if (!isSet(parameters, "preload", true) && isSet(parameters, "pin", false)) {
-                throw new Parameters.Invalid("An adapter cannot be pinned without preload.");
-            }
-            answer(context, all, parameters, "registered", each -> each.register(parameters.get("name"), parameters));
-        });
+        List<Adapters> all = named(context);
+        Map<String, String> parameters = parameters(context, given, given.required("name"));
+        given.required("src");
+        if (!isSet(parameters, "preload", true) && isSet(parameters, "pin", false)) {
+            throw Refusal.BAD_REQUEST.because("An adapter cannot be pinned without preload.");
+        }
+        answer(context, all, parameters, "registered", each -> each.register(parameters.get("name"), parameters));
     }
 
     void update(RoutingContext context, Parameters given) {
         Map<String, String> parameters = parameters(context, given, context.pathParam("adapter"));
-        withAdapters(context, all ->
-                answer(context, all, parameters, "updated", each -> each.update(parameters.get("name"), parameters)));
+        answer(context, named(context), parameters, "updated", each -> each.update(parameters.get("name"), parameters));
     }
 
     void unregister(RoutingContext context, Parameters given) {
         Map<String, String> parameters = parameters(context, given, context.pathParam("adapter"));
-        withAdapters(context, all -> answer(
-                context, all, parameters, "unregistered", each -> each.unregister(parameters.get("name"), parameters)));
+        String name = parameters.get("name");
+        answer(context, named(context), parameters, "unregistered", each -> each.unregister(name, parameters));
     }
 
-    private void withAdapters(RoutingContext context, Consumer<List<Adapters>> then) {
-        Consumer<List<Model>> check = models -> {
-            if (!models.stream().allMatch(Model::canAnswer)) {
-                Refusal.UNAVAILABLE.send(context, "The model is not ready.");
-            } else if (models.stream().anyMatch(each -> each.adapters().isEmpty())) {
-                Refusal.BAD_REQUEST.send(context, "LoRA is not enabled. Set option.enable_lora=true.");
-            } else {
-                then.accept(models.stream().map(each -> each.adapters().orElseThrow()).toList());
-            }
-        };
-        if (context.pathParam("model") != null) {
-            Listing.withModels(context, registry, check);
-        } else {
-            check.accept(registry.find(registry.defaultName().orElseThrow(() -> new Parameters.Invalid(
-                    "Use /models/MODEL/adapters. " + Refusal.knownModels(registry.names())))));
-        }
+    /** Those of each version. */
+    private List<Adapters> named(RoutingContext context) {
+        List<Model> models = context.pathParam("model") != null
+                ? Listing.named(context, registry)
+                : registry.find(registry.defaultName().orElseThrow(() -> Refusal.BAD_REQUEST.because(
+                        "Use /models/MODEL/adapters. " + Refusal.knownModels(registry.names()))));
+        Management.checkReady(models);
+        return models.stream().map(each -> each.adapters().orElseThrow(() ->
+                Refusal.BAD_REQUEST.because("LoRA is not enabled. Set option.enable_lora=true."))).toList();
     }
 
     private Map<String, String> parameters(RoutingContext context, Parameters given, String name) {
         if (!name.matches("[^\\p{Cntrl}]{1,256}")) {
-            throw new Parameters.Invalid("An adapter's name is one line of at most 256 characters.");
+            throw Refusal.BAD_REQUEST.because("An adapter's name is one line of at most 256 characters.");
         }
         given.text("src").ifPresent(access::checkSource);
         Map<String, String> parameters = given.all();

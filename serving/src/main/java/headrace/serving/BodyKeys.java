@@ -9,8 +9,8 @@ import java.util.Optional;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** The little that the frontend needs from a body: its model, its place in the queue, and its refusal's shape. */
-record BodyKeys(Optional<String> model, long priority, boolean isOpenAi) {
+/** The little that the frontend needs from a body: its model, its turn, its worker, and its refusal's shape. */
+record BodyKeys(Optional<String> model, long priority, Optional<Integer> cacheKey, boolean isOpenAi) {
     private static final JsonFactory JSON = new JsonFactory();
     private static final Pattern FORM_FIELD = Pattern.compile(
             "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
@@ -25,6 +25,7 @@ record BodyKeys(Optional<String> model, long priority, boolean isOpenAi) {
     static BodyKeys of(byte[] body) {
         Optional<String> model = Optional.empty();
         long priority = 0;
+        Optional<Integer> cacheKey = Optional.empty();
         boolean isOpenAi = false;
         try (JsonParser parser = JSON.createParser(body)) {
             parser.nextToken();
@@ -34,13 +35,15 @@ record BodyKeys(Optional<String> model, long priority, boolean isOpenAi) {
                     model = Optional.of(parser.getText());
                 } else if ("priority".equals(key) && value == JsonToken.VALUE_NUMBER_INT) {
                     priority = parser.getLongValue();
+                } else if ("prompt_cache_key".equals(key) && value == JsonToken.VALUE_STRING) {
+                    cacheKey = Optional.of(parser.getText()).filter(text -> !text.isEmpty()).map(String::hashCode);
                 }
                 isOpenAi |= ("messages".equals(key) || "prompt".equals(key)) && value != JsonToken.VALUE_NULL;
                 parser.skipChildren();
             }
         } catch (IOException e) {
-            return new BodyKeys(model, priority, isOpenAi); // Malformed JSON is the worker's to describe.
+            return new BodyKeys(model, priority, cacheKey, isOpenAi); // Malformed JSON is for the worker to describe.
         }
-        return new BodyKeys(model, priority, isOpenAi);
+        return new BodyKeys(model, priority, cacheKey, isOpenAi);
     }
 }

@@ -1,5 +1,6 @@
 package headrace.serving;
 
+import headrace.serving.reports.Reports;
 import headrace.wlm.Clock;
 import headrace.wlm.Host;
 import headrace.wlm.Model;
@@ -29,6 +30,7 @@ final class Frontend extends VerticleBase {
     private final Launch launch;
     private Registry registry;
     private Clients clients;
+    private Reports reports;
     private Routes routes;
     private Future<?> ready;
 
@@ -49,7 +51,8 @@ final class Frontend extends VerticleBase {
         }
         Heap.watch(vertx);
         clients = new Clients(vertx, launch);
-        routes = new Routes(vertx, launch, registry, clients);
+        reports = new Reports(launch.reports(), registry);
+        routes = new Routes(vertx, launch, registry, clients, reports);
         Future<?> management = launch.sharesAddress()
                 ? Future.succeededFuture()
                 : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true), clients)
@@ -59,10 +62,10 @@ final class Frontend extends VerticleBase {
                         vertx, launch.inference(), launch.tls(), routes.create(true, launch.sharesAddress()), clients))
                 .map(url -> {
                     LOG.info("Listening on {}", url);
-                    ready = registry.loadAtStartup(sources).onSuccess(ignored -> {
+                    ready = registry.loadAtStartup(sources).map(ignored -> {
                         store.ifPresent(each -> each.watch(vertx));
-                        String banner = "\nHeadrace is serving at " + url + "\n\n" + example(url);
-                        System.out.print(Log.notice("INFO", banner));
+                        announce(url);
+                        return url;
                     });
                     return url;
                 });
@@ -75,7 +78,7 @@ final class Frontend extends VerticleBase {
 
     @Override
     public Future<?> stop() {
-        return registry.stop();
+        return registry.stop().eventually(reports::stop);
     }
 
     /** Refuses new work, and completes when the rest is answered or the grace period is over. From any thread. */
@@ -94,6 +97,15 @@ final class Frontend extends VerticleBase {
             });
         });
         return drained.future();
+    }
+
+    private void announce(String url) {
+        if (launch.gatewaySecret() != null) {
+            new Gateway(context, launch, registry, routes.management()).open(url);
+        } else {
+            String console = url.startsWith("unix:") ? "" : "  The console is at " + url + "/console/\n\n";
+            System.out.print(Log.notice("INFO", "\nHeadrace is serving at " + url + "\n\n" + example(url) + console));
+        }
     }
 
     private void onFailedModel() {

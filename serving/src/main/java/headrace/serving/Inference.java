@@ -29,13 +29,11 @@ final class Inference {
 
     private final Launch launch;
     private final Registry registry;
-    private final Metrics metrics;
     private long lastRequestId;
 
-    Inference(Launch launch, Registry registry, Metrics metrics) {
+    Inference(Launch launch, Registry registry) {
         this.launch = launch;
         this.registry = registry;
-        this.metrics = metrics;
     }
 
     Handler<RoutingContext> at(String route) {
@@ -48,11 +46,17 @@ final class Inference {
     private void route(RoutingContext context, String route, byte[] body) {
         // Where there are adapters, a `model` that names no model must name one of them.
         boolean hasAdapters = registry.listed().anyMatch(each -> each.adapters().isPresent());
-        Optional<String> adapter = (hasAdapters ? BodyKeys.of(body).model() : Optional.<String>empty())
+        boolean isOpenAi = route.startsWith("/v1/");
+        // A handler's body can be large, so it is read only if there is something to choose.
+        boolean hasChoice = hasAdapters || registry.names().size() != 1
+                || registry.listed().anyMatch(each -> each.workers().count() > 1);
+        BodyKeys keys = BodyKeys.of(isOpenAi || hasChoice ? body : new byte[0]);
+        Optional<String> adapter = keys.model()
+                .filter(each -> hasAdapters)
                 .filter(each -> !PLACEHOLDERS.contains(each) && registry.find(each).isEmpty());
         Optional<String> name = parameter(context, "model", "model_name")
                 .or(() -> adapter.flatMap(this::ownerOf))
-                .or(() -> nameInBody(route, body));
+                .or(() -> nameInBody(isOpenAi, keys.model(), body));
         String version = parameter(context, "version", "model_version").map("/"::concat).orElse("");
         Optional<String> path = name.map(each -> each + version);
         Optional<Model> model = path.flatMap(registry::pick);
@@ -65,12 +69,13 @@ final class Inference {
             Refusal.BAD_REQUEST.send(context, body, advice + Refusal.knownModels(registry.names()));
         } else if (model.isEmpty()) {
             Refusal.NO_MODEL.send(context, body, Refusal.noSuchModel(path.get(), registry.names()));
-        } else if (route.startsWith("/v1/") && adapter.filter(each -> isStranger(each, model.get())).isPresent()) {
+        } else if (isOpenAi && adapter.filter(each -> isStranger(each, model.get())).isPresent()) {
             List<String> known = Stream.concat(registry.names().stream(), model.get().adapterNames().stream()).toList();
             Refusal.NO_MODEL.send(context, body, Refusal.noSuchModel(adapter.get(), known));
         } else {
             Optional<String> own = adapter.filter(model.get().adapterNames()::contains);
-            new Relay(context, model.get(), submit(context, route, body, own), metrics).start();
+            long priority = isOpenAi ? keys.priority() : 0; // Elsewhere a key of that name may be a handler's own.
+            new Relay(context, model.get(), submit(context, route, body, own), priority, keys.cacheKey()).start();
         }
     }
 
@@ -84,14 +89,13 @@ final class Inference {
                 && !name.equals(model.plan().orElseThrow().info().get("model_id"));
     }
 
-    private Optional<String> nameInBody(String route, byte[] body) {
+    private Optional<String> nameInBody(boolean isOpenAi, Optional<String> inBody, byte[] body) {
         // With one model, a body's `model` is whatever the client was written for, and is not looked at.
         if (registry.names().size() == 1) {
             return registry.defaultName();
         }
-        Optional<String> inBody = BodyKeys.of(body).model();
         // DJL never routes by it, so its clients may send anything there.
-        return inBody.filter(each -> route.startsWith("/v1/") || !registry.find(each).isEmpty())
+        return inBody.filter(each -> isOpenAi || !registry.find(each).isEmpty())
                 .or(() -> BodyKeys.formsModelName(body))
                 .or(registry::defaultName)
                 .or(() -> inBody);

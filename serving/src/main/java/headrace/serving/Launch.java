@@ -1,5 +1,6 @@
 package headrace.serving;
 
+import headrace.serving.reports.Reports;
 import headrace.wlm.ModelSource;
 import headrace.wlm.frames.Setting;
 import java.util.List;
@@ -31,7 +32,9 @@ record Launch(
         Map<String, String> corsHeaders,
         Map<Refusal, Integer> statuses,
         boolean failsFast,
-        boolean ignoresFailedModels) {
+        boolean ignoresFailedModels,
+        Reports.Plan reports,
+        String gatewaySecret) {
     /** For the scheme "unix", the host is the socket's path. */
     record Address(String scheme, String host, int port) {}
 

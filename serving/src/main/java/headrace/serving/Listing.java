@@ -6,11 +6,12 @@ import headrace.wlm.Model;
 import headrace.wlm.Registry;
 import headrace.wlm.Worker;
 import headrace.wlm.WorkerGroup;
+import headrace.wlm.frames.FromWorker.Ready;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.util.List;
 import java.util.Objects;
-import java.util.function.Consumer;
+import java.util.Optional;
 
 /** Answers the management routes that only read. */
 final class Listing {
@@ -22,16 +23,19 @@ final class Listing {
         this.registry = registry;
     }
 
-    /** Calls {@code then} with the versions that the path names, or refuses the request if there are none. */
-    static void withModels(RoutingContext context, Registry registry, Consumer<List<Model>> then) {
+    /** The versions that the route's path names. */
+    static List<Model> named(RoutingContext context, Registry registry) {
         String version = Objects.toString(context.pathParam("version"), "");
-        String path = context.pathParam("model") + (version.isEmpty() ? "" : "/" + version);
+        return find(registry, context.pathParam("model") + (version.isEmpty() ? "" : "/" + version));
+    }
+
+    /** At least one. */
+    static List<Model> find(Registry registry, String path) {
         List<Model> models = registry.find(path);
         if (models.isEmpty()) {
-            Refusal.NO_MODEL.send(context, Refusal.noSuchModel(path, registry.names()));
-        } else {
-            then.accept(models);
+            throw Refusal.NO_MODEL.because(Refusal.noSuchModel(path, registry.names()));
         }
+        return models;
     }
 
     static void sendPage(RoutingContext context, String key, List<JsonObject> all) {
@@ -48,12 +52,12 @@ final class Listing {
     }
 
     void describe(RoutingContext context) {
-        withModels(context, registry, models -> context.json(models.stream()
+        context.json(named(context, registry).stream()
                 .map(model -> withoutNulls(JsonObject.of(
                         "workflowName", model.name(),
                         "version", model.source().version(),
                         "models", List.of(details(model)))))
-                .toList()));
+                .toList());
     }
 
     private static JsonObject summary(Model model) {
@@ -64,8 +68,9 @@ final class Listing {
                 "status", model.canAnswer() ? "READY" : Status.djlName(model.state())));
     }
 
-    private JsonObject details(Model model) {
+    JsonObject details(Model model) {
         JsonObject details = JsonObject.of("modelName", model.name(), "modelUrl", model.source().shownUrl());
+        Optional.ofNullable(model.source().version()).ifPresent(version -> details.put("version", version));
         model.plan().ifPresent(plan -> details.put("batchSize", plan.batchSize())
                 .put("maxBatchDelayMillis", plan.batchDelayMillis())
                 .put("maxIdleSeconds", plan.idleSeconds())
@@ -85,7 +90,11 @@ final class Listing {
     }
 
     private static JsonObject details(Worker worker) {
-        return JsonObject.of("id", "" + worker.id(), "startTime", worker.startTime(), "status", worker.state());
+        return JsonObject.of("id", "" + worker.id(), "startTime", worker.startTime(), "status", worker.state())
+                .put("answers", worker.answers())
+                .put("requests", worker.numJobs())
+                .put("pid", worker.ready().map(Ready::pid).orElse(null))
+                .put("node", worker.ready().map(Ready::node).orElse(null));
     }
 
     private static JsonObject withoutNulls(JsonObject object) {

@@ -12,6 +12,7 @@ import java.io.IOException;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
+import org.slf4j.bridge.SLF4JBridgeHandler;
 
 /** Runs the frontend until it is signalled, and then exits with 0; or with 1 if it cannot start. */
 public final class Main {
@@ -26,6 +27,8 @@ public final class Main {
         // Both keep libraries off sun.misc.Unsafe, which newer JVMs warn about.
         System.setProperty("io.netty.noUnsafe", "true");
         System.setProperty("msgpack.universal-buffer", "true");
+        SLF4JBridgeHandler.removeHandlersForRootLogger(); // OpenTelemetry and py4j use the JDK's log.
+        SLF4JBridgeHandler.install();
         FileSystemOptions noFileCache =
                 new FileSystemOptions().setClassPathResolvingEnabled(false).setFileCachingEnabled(false);
         Vertx vertx = Vertx.vertx(new VertxOptions().setEventLoopPoolSize(1).setFileSystemOptions(noFileCache));
@@ -43,6 +46,9 @@ public final class Main {
                 Listener.removeSocketFiles();
                 Runtime.getRuntime().halt(STATUS.get()); // The JVM would add the signal's number to 128.
             }));
+            if (launch.gatewaySecret() != null) {
+                Gateway.endWithParent();
+            }
             deployed.compose(id -> frontend.ready()).toCompletionStage().toCompletableFuture().join();
         } catch (CompletionException | IOException e) {
             if (!(e.getCause() instanceof LoadException cause)) {

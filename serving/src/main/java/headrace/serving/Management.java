@@ -20,7 +20,7 @@ import java.util.Optional;
 import java.util.concurrent.TimeUnit;
 import org.slf4j.LoggerFactory;
 
-/** Answers the management routes that load, scale and unload models. */
+/** Loads, scales and unloads models, for the management routes and the gateway. */
 final class Management {
     private static final Logger LOG = (Logger) LoggerFactory.getLogger("headrace");
     private static final List<String> NUMBERS =
@@ -39,57 +39,6 @@ final class Management {
     }
 
     void register(RoutingContext context, Parameters given) {
-        ModelSource source = source(given);
-        String status = "Model \"" + source.name() + "\" ";
-        if (registry.exactly(source).isPresent()) {
-            Refusal.CONFLICT.send(context, status + "is already registered.");
-            return;
-        }
-        Future<Void> loaded = registry.load(source);
-        loaded.onFailure(error -> LOG.error("{} is not served: {}", source.label(), error.getMessage()));
-        if (given.text("synchronous").filter("false"::equalsIgnoreCase).isPresent()) {
-            context.response().setStatusCode(202);
-            answer(context, Future.succeededFuture(), status + "registration scheduled.");
-        } else {
-            answer(context, loaded, status + "registered.");
-        }
-    }
-
-    void scale(RoutingContext context, Parameters given) {
-        Listing.withModels(context, registry, models -> {
-            if (!models.stream().allMatch(Model::canAnswer)) {
-                Refusal.UNAVAILABLE.send(context, "The model is not ready.");
-                return;
-            }
-            Map<Model, Map<WorkerGroup, Limits>> changes = new LinkedHashMap<>();
-            models.forEach(model -> changes.put(model, limits(model, given)));
-            Limits shown = changes.get(models.get(0)).values().iterator().next();
-            String status = "Workflow \"%s\" worker scaled. New Worker configuration min workers:%d max workers:%d"
-                    .formatted(models.get(0).name(), shown.min(), shown.max());
-            answer(context, Future.all(models.stream().map(each -> each.scale(changes.get(each))).toList()), status);
-        });
-    }
-
-    /** The answer waits a while for the memory to be free, since the caller may be making room. */
-    void unregister(RoutingContext context, Parameters given) {
-        Listing.withModels(context, registry, models -> answer(
-                context,
-                Future.all(models.stream().map(registry::unload).toList())
-                        .timeout(DRAIN_SECONDS, TimeUnit.SECONDS)
-                        .otherwiseEmpty(),
-                "Model or workflow \"" + models.get(0).name() + "\" unregistered"));
-    }
-
-    void setLogLevel(RoutingContext context, Parameters given) {
-        LOG.setLevel(given.text("level")
-                .map(name -> Level.toLevel(name, null))
-                .orElseThrow(() -> new Parameters.Invalid("Parameter level must be debug, info, warn or error.")));
-        answer(context, Future.succeededFuture(), "OK");
-    }
-
-    private ModelSource source(Parameters given) {
-        String url = given.required("url");
-        access.checkSource(url);
         List<Setting> own = new ArrayList<>();
         for (String key : NUMBERS) {
             given.number(key).ifPresent(value -> own.add(new Setting(key, value.toString(), "POST /models")));
@@ -97,11 +46,73 @@ final class Management {
         for (String key : List.of("engine", "device")) {
             given.text(key).ifPresent(value -> own.add(new Setting(key, value, "POST /models")));
         }
+        String url = given.required("url");
+        access.checkSource(url);
+        ModelSource source =
+                source(url, given.text("model_name").orElse(null), given.text("model_version").orElse(null), own);
+        Future<Void> loaded = load(source);
+        String status = "Model \"" + source.name() + "\" ";
+        if (given.text("synchronous").filter("false"::equalsIgnoreCase).isPresent()) {
+            context.response().setStatusCode(202);
+            answer(context, Future.succeededFuture(status + "registration scheduled."));
+        } else {
+            answer(context, loaded.map(status + "registered."));
+        }
+    }
+
+    void resize(RoutingContext context, Parameters given) {
+        answer(context, scale(Listing.named(context, registry), given));
+    }
+
+    void unregister(RoutingContext context, Parameters given) {
+        answer(context, unload(Listing.named(context, registry)));
+    }
+
+    void setLogLevel(RoutingContext context, Parameters given) {
+        LOG.setLevel(given.text("level").map(name -> Level.toLevel(name, null)).orElseThrow(() ->
+                Refusal.BAD_REQUEST.because("Parameter level must be debug, info, warn or error.")));
+        answer(context, Future.succeededFuture("OK"));
+    }
+
+    ModelSource source(String url, String name, String version, List<Setting> own) {
         try {
-            String name = given.text("model_name").orElse(null);
-            return launch.source(url, name, given.text("model_version").orElse(null), own);
+            return launch.source(url, name, version, own);
         } catch (LoadException e) {
-            throw new Parameters.Invalid(e.getMessage());
+            throw Refusal.BAD_REQUEST.because(e.getMessage());
+        }
+    }
+
+    Future<Void> load(ModelSource source) {
+        if (registry.exactly(source).isPresent()) {
+            throw Refusal.CONFLICT.because("Model \"" + source.name() + "\" is already registered.");
+        }
+        return registry.load(source)
+                .onFailure(error -> LOG.error("{} is not served: {}", source.label(), error.getMessage()))
+                .recover(Management::refusal);
+    }
+
+    Future<String> scale(List<Model> models, Parameters given) {
+        checkReady(models);
+        Map<Model, Map<WorkerGroup, Limits>> changes = new LinkedHashMap<>();
+        models.forEach(model -> changes.put(model, limits(model, given)));
+        Limits shown = changes.get(models.get(0)).values().iterator().next();
+        return Future.all(models.stream().map(each -> each.scale(changes.get(each))).toList())
+                .map("Workflow \"%s\" worker scaled. New Worker configuration min workers:%d max workers:%d"
+                        .formatted(models.get(0).name(), shown.min(), shown.max()))
+                .recover(Management::refusal);
+    }
+
+    /** It waits a while for the memory to be free, since the caller may be making room. */
+    Future<String> unload(List<Model> models) {
+        return Future.all(models.stream().map(registry::unload).toList())
+                .timeout(DRAIN_SECONDS, TimeUnit.SECONDS)
+                .otherwiseEmpty()
+                .map("Model or workflow \"" + models.get(0).name() + "\" unregistered");
+    }
+
+    static void checkReady(List<Model> models) {
+        if (!models.stream().allMatch(Model::canAnswer)) {
+            throw Refusal.UNAVAILABLE.because("The model is not ready.");
         }
     }
 
@@ -110,33 +121,36 @@ final class Management {
         Optional<Integer> min = given.number("min_worker");
         Optional<Integer> max = given.number("max_worker");
         if (min.isEmpty() && max.isEmpty()) {
-            throw new Parameters.Invalid("Parameter min_worker or max_worker is required.");
+            throw Refusal.BAD_REQUEST.because("Parameter min_worker or max_worker is required.");
         }
         Map<WorkerGroup, Limits> limits = new LinkedHashMap<>();
         for (WorkerGroup group : model.groups()) {
             int most = max.orElse(Math.max(group.limits().max(), min.orElse(0)));
             int least = min.orElse(Math.min(group.limits().min(), most));
             if (most < Math.max(1, least) || most > MAX_WORKERS) {
-                throw new Parameters.Invalid("max_worker must be 1 to " + MAX_WORKERS + ", and min_worker or more.");
+                throw Refusal.BAD_REQUEST.because(
+                        "max_worker must be 1 to " + MAX_WORKERS + ", and min_worker or more.");
             }
             if (given.text("device").map(group.device()::isNamed).orElse(true)) {
                 limits.put(group, new Limits(least, most));
             }
         }
         if (limits.isEmpty()) {
-            throw new Parameters.Invalid("The model is not on that device.");
+            throw Refusal.BAD_REQUEST.because("The model is not on that device.");
         }
         return limits;
     }
 
-    private static void answer(RoutingContext context, Future<?> done, String status) {
-        done.onSuccess(ignored -> context.json(JsonObject.of("status", status))).onFailure(error -> {
-            Refusal refusal = switch (((LoadException) error).kind()) {
-                case MISSING -> Refusal.NO_MODEL;
-                case MEMORY -> Refusal.NO_MEMORY;
-                case OTHER -> Refusal.INTERNAL;
-            };
-            refusal.send(context, error.getMessage());
-        });
+    private static <T> Future<T> refusal(Throwable error) {
+        Refusal refusal = switch (((LoadException) error).kind()) {
+            case MISSING -> Refusal.NO_MODEL;
+            case MEMORY -> Refusal.NO_MEMORY;
+            case OTHER -> Refusal.INTERNAL;
+        };
+        return Future.failedFuture(refusal.because(error.getMessage()));
+    }
+
+    private static void answer(RoutingContext context, Future<String> status) {
+        status.onSuccess(text -> context.json(JsonObject.of("status", text))).onFailure(context::fail);
     }
 }

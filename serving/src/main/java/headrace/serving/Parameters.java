@@ -12,22 +12,19 @@ import java.util.function.BiConsumer;
 
 /** The parameters of a management call, from its query or its JSON body. */
 final class Parameters {
-    /** The call is refused with this message. */
-    static final class Invalid extends RuntimeException {
-        Invalid(String message) {
-            super(message);
-        }
-    }
-
     private static final int MAX_BODY_BYTES = 64 << 10;
 
     private final JsonObject values;
+
+    Parameters(JsonObject values) {
+        this.values = values;
+    }
 
     Parameters(RoutingContext context, byte[] body) {
         try {
             values = body.length == 0 ? new JsonObject() : new JsonObject(Buffer.buffer(body));
         } catch (DecodeException e) {
-            throw new Invalid("The body must be a JSON object, or empty.");
+            throw Refusal.BAD_REQUEST.because("The body must be a JSON object, or empty.");
         }
         context.queryParams().forEach((name, value) -> values.put(name, value));
     }
@@ -42,7 +39,7 @@ final class Parameters {
     }
 
     String required(String name) {
-        return text(name).orElseThrow(() -> new Invalid("Parameter " + name + " is required."));
+        return text(name).orElseThrow(() -> Refusal.BAD_REQUEST.because("Parameter " + name + " is required."));
     }
 
     Map<String, String> all() {
@@ -55,7 +52,7 @@ final class Parameters {
     Optional<Integer> number(String name) {
         Optional<String> text = text(name).filter(each -> !"-1".equals(each));
         if (text.isPresent() && !text.get().matches("[0-9]{1,9}")) {
-            throw new Invalid("Parameter " + name + " must be a whole number.");
+            throw Refusal.BAD_REQUEST.because("Parameter " + name + " must be a whole number.");
         }
         return text.map(Integer::valueOf);
     }

@@ -26,6 +26,16 @@ enum Refusal {
     NO_MEMORY(507, "WlmOutOfMemoryException", 507, "server_error", null),
     INTERNAL(500, "EngineException", 500, "server_error", null);
 
+    /** Thrown where there is no answer to write to. */
+    static final class Raised extends RuntimeException {
+        final Refusal refusal;
+
+        private Raised(Refusal refusal, String message) {
+            super(message, null, false, false);
+            this.refusal = refusal;
+        }
+    }
+
     /** The key under which a request's context has the statuses that the user chose for DJL's shape. */
     static final String STATUSES = "statuses";
 
@@ -62,6 +72,10 @@ enum Refusal {
 
     static String knownModels(Collection<String> names) {
         return names.isEmpty() ? "No model is loaded." : "The models are: " + String.join(", ", names) + ".";
+    }
+
+    Raised because(String message) {
+        return new Raised(this, message);
     }
 
     /** For when the body is unknown, so that only the route can tell the dialect. */

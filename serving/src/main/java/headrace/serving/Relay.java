@@ -1,45 +1,61 @@
 package headrace.serving;
 
+import headrace.serving.reports.Receipt;
 import headrace.wlm.Job;
 import headrace.wlm.Model;
+import headrace.wlm.Worker;
+import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Future;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.ext.web.RoutingContext;
+import java.util.Optional;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /** Writes one job's answer to its client, or cancels the job when the client has gone. */
 final class Relay implements Job.Listener {
+    /** The key under which a request's context has its Receipt. */
+    static final String RECEIPT = "receipt";
+
     private static final Logger LOG = LoggerFactory.getLogger(Relay.class);
-    private static final int CLIENT_LEFT = 499;
 
     private final RoutingContext context;
     private final HttpServerResponse response;
     private final Clients.Client client;
     private final Model model;
     private final Job job;
-    private final Metrics metrics;
+    private final Receipt receipt;
     private Head head;
     private byte[] wholeBody = new byte[0];
     private boolean isOver;
+    private boolean hasClientLeft;
 
-    Relay(RoutingContext context, Model model, Submit submit, Metrics metrics) {
+    Relay(RoutingContext context, Model model, Submit submit, long priority, Optional<Integer> cacheKey) {
         this.context = context;
         this.response = context.response();
         this.client = Clients.of(context);
         this.model = model;
-        // Elsewhere a key of that name may be a handler's own.
-        long priority = submit.route().startsWith("/v1/") ? BodyKeys.of(submit.body()).priority() : 0;
-        this.job = new Job(submit, priority, this);
-        this.metrics = metrics;
+        this.job = new Job(submit, priority, cacheKey, this);
+        this.receipt = context.get(RECEIPT);
     }
 
     void start() {
         context.addEndHandler(ignored -> cancel());
+        receipt.onQueued(model.name(), job.submit().route());
         model.submit(job);
+    }
+
+    @Override
+    public void onWorker(Worker worker) {
+        receipt.onWorker(worker.id());
+    }
+
+    @Override
+    public void onTokens(int count) {
+        receipt.onTokens(count);
     }
 
     @Override
@@ -75,11 +91,11 @@ final class Relay implements Job.Listener {
     }
 
     @Override
-    public void onEnd() {
+    public void onEnd(End end) {
         if (finish()) {
             client.send(wholeBody.length, opened().end(Buffer.buffer(wholeBody)));
-            metrics.countRequest(model, response.getStatusCode());
         }
+        receipt.close(status(), end, null);
     }
 
     @Override
@@ -90,8 +106,12 @@ final class Relay implements Job.Listener {
             } else {
                 refuse(failure);
             }
-            metrics.countRequest(model, response.getStatusCode());
         }
+        receipt.close(status(), End.NOTHING, failure);
+    }
+
+    private int status() {
+        return hasClientLeft ? Receipt.CLIENT_LEFT : response.getStatusCode();
     }
 
     private boolean isStream() {
@@ -120,8 +140,8 @@ final class Relay implements Job.Listener {
 
     private void cancel() {
         if (finish()) {
+            hasClientLeft = true;
             model.cancel(job);
-            metrics.countRequest(model, CLIENT_LEFT);
         }
     }
 

@@ -1,6 +1,9 @@
 package headrace.serving;
 
+import headrace.serving.reports.Receipt;
+import headrace.serving.reports.Reports;
 import headrace.wlm.Registry;
+import headrace.wlm.frames.FromWorker.End;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpMethod;
 import io.vertx.core.http.HttpServerResponse;
@@ -26,7 +29,7 @@ final class Routes {
 
     private final Vertx vertx;
     private final Launch launch;
-    private final Metrics metrics;
+    private final Reports reports;
     private final Inference inference;
     private final Status status;
     private final Management management;
@@ -37,18 +40,22 @@ final class Routes {
     private final Access access;
     private boolean isStopping;
 
-    Routes(Vertx vertx, Launch launch, Registry registry, Clients clients) {
+    Routes(Vertx vertx, Launch launch, Registry registry, Clients clients, Reports reports) {
         this.clients = clients;
         this.access = new Access(launch);
         this.vertx = vertx;
         this.launch = launch;
-        this.metrics = new Metrics(registry);
-        this.inference = new Inference(launch, registry, metrics);
+        this.reports = reports;
+        this.inference = new Inference(launch, registry);
         this.status = new Status(registry, launch.ignoresFailedModels());
         this.management = new Management(launch, registry, access);
         this.listing = new Listing(registry);
         this.adapters = new AdapterRoutes(registry, access);
         this.openApi = new OpenApi(launch.python());
+    }
+
+    Management management() {
+        return management;
     }
 
     /** From now on new work is refused. */
@@ -62,6 +69,8 @@ final class Routes {
         router.route("/ping").handler(status::ping);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
+        router.getWithRegex(Console.FILES).handler(Console::send);
+        router.getWithRegex("/console").handler(context -> context.redirect("console/"));
         router.route().handler(access::checkKey); // For all that follow.
         if (infers) {
             addInference(router);
@@ -74,10 +83,8 @@ final class Routes {
                 + (infers ? "/invocations, /v1/chat/completions or /v1/completions." : "/models.")));
         router.errorHandler(405, context -> Refusal.BAD_METHOD.send(context, "This route does not take that method."));
         router.errorHandler(500, context -> {
-            if (context.failure() instanceof Parameters.Invalid invalid) {
-                Refusal.BAD_REQUEST.send(context, invalid.getMessage());
-            } else if (context.failure() instanceof Access.Forbidden forbidden) {
-                Refusal.FORBIDDEN.send(context, forbidden.getMessage());
+            if (context.failure() instanceof Refusal.Raised raised) {
+                raised.refusal.send(context, raised.getMessage());
             } else {
                 LOG.error("A request failed in the frontend", context.failure());
                 Refusal.INTERNAL.send(context, "The request failed in the frontend.");
@@ -105,7 +112,7 @@ final class Routes {
     }
 
     private void addManagement(Router router) {
-        router.getWithRegex("(/server)?/metrics").handler(metrics::scrape);
+        router.getWithRegex("(/server)?/metrics").handler(reports.metrics()::scrape);
         router.routeWithRegex("(?s)/(models|adapters|server)(/.*)?").handler(access::checkManager);
         router.routeWithRegex("/workflows(/.*)?").handler(context ->
                 Refusal.BAD_REQUEST.send(context, "Workflows are not supported."));
@@ -117,7 +124,7 @@ final class Routes {
         router.get("/models").handler(listing::list);
         router.getWithRegex("/models/(?<model>.+?)/?").handler(listing::describe);
         router.post("/models").handler(Parameters.read(management::register));
-        router.putWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::scale));
+        router.putWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::resize));
         router.deleteWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::unregister));
         router.post("/server/logging").handler(Parameters.read(management::setLogLevel));
     }
@@ -129,8 +136,14 @@ final class Routes {
         given = given == null ? context.request().getHeader("x-amzn-sagemaker-inference-id") : given;
         boolean isUsable = given != null && given.matches("\\p{Print}{1,256}");
         HttpServerResponse response = context.put(Refusal.STATUSES, launch.statuses()).response();
-        response.putHeader(launch.requestIdHeader(), isUsable ? given : UUID.randomUUID().toString());
-        response.putHeader("cache-control", "no-cache");
+        String id = isUsable ? given : UUID.randomUUID().toString();
+        response.putHeader(launch.requestIdHeader(), id).putHeader("cache-control", "no-cache");
+        Receipt receipt = reports.open(context.request(), id);
+        context.put(Relay.RECEIPT, receipt).addEndHandler(ending -> {
+            if (!receipt.hasModel()) { // Else its Relay waits for the worker's account.
+                receipt.close(ending.succeeded() ? response.getStatusCode() : Receipt.CLIENT_LEFT, End.NOTHING, null);
+            }
+        });
         String origin = context.request().getHeader("origin");
         if (launch.corsOrigins().size() == 1 || launch.corsOrigins().contains(origin)) {
             String allowed = launch.corsOrigins().size() == 1 ? launch.corsOrigins().get(0) : origin;

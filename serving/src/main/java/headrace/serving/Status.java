@@ -80,9 +80,8 @@ final class Status {
     }
 
     void describeModel(RoutingContext context) {
-        entries().filter(each -> each.getString("id").equals(context.pathParam("model"))).findFirst().ifPresentOrElse(
-                context::json,
-                () -> Listing.withModels(context, registry, models -> context.json(entry(models.get(0)))));
+        context.json(entries().filter(each -> each.getString("id").equals(context.pathParam("model"))).findFirst()
+                .orElseGet(() -> entry(Listing.named(context, registry).get(0))));
     }
 
     void describeServerForKserve(RoutingContext context) {
@@ -94,18 +93,19 @@ final class Status {
     }
 
     void modelReadyForKserve(RoutingContext context) {
-        Listing.withModels(context, registry, models ->
-                context.response().setStatusCode(models.stream().anyMatch(Model::hasWorker) ? 200 : NOT_READY).end());
+        boolean isReady = Listing.named(context, registry).stream().anyMatch(Model::hasWorker);
+        context.response().setStatusCode(isReady ? 200 : NOT_READY).end();
     }
 
     /** A handler declares no tensors. */
     void describeModelForKserve(RoutingContext context) {
-        Listing.withModels(context, registry, models -> context.json(JsonObject.of(
+        List<Model> models = Listing.named(context, registry);
+        context.json(JsonObject.of(
                 "name", models.get(0).name(),
                 "versions", models.stream().map(each -> each.source().version()).filter(Objects::nonNull).toList(),
                 "platform", "python",
                 "inputs", List.of(),
-                "outputs", List.of())));
+                "outputs", List.of()));
     }
 
     /** A model that is added later does not make the server unready while it loads. */

@@ -20,6 +20,6 @@ class BodyKeysTest {
             """)
     void onlyTopLevelKeysCount(String body, String model, long priority, boolean isOpenAi) {
         assertThat(BodyKeys.of(body.getBytes(UTF_8)))
-                .isEqualTo(new BodyKeys(Optional.ofNullable(model), priority, isOpenAi));
+                .isEqualTo(new BodyKeys(Optional.ofNullable(model), priority, Optional.empty(), isOpenAi));
     }
 }

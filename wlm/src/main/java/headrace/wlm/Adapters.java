@@ -2,6 +2,7 @@ package headrace.wlm;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Future;
@@ -10,6 +11,7 @@ import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.TreeMap;
 import java.util.function.Supplier;
 import java.util.stream.Stream;
@@ -132,7 +134,7 @@ public final class Adapters {
             call.onFailure(Job.Failure.WORKER_LOST);
         } else {
             Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0, new byte[0]);
-            Job job = new Job(submit, 0, call);
+            Job job = new Job(submit, 0, Optional.empty(), call);
             job.neverRepeat();
             worker.submit(List.of(job));
         }
@@ -156,7 +158,7 @@ public final class Adapters {
         }
 
         @Override
-        public void onEnd() {
+        public void onEnd(End end) {
             answer.complete(message, status < 300 ? null : new Refused(status, message));
         }
 

@@ -1,16 +1,24 @@
 package headrace.wlm;
 
+import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.ToWorker.Submit;
 import io.vertx.core.Future;
 import java.io.ByteArrayOutputStream;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Optional;
 
 /** One request to a model, with the listener that its answer goes to, and what another worker needs to take it up. */
 public final class Job {
-    /** Hears exactly one of {@code onEnd} and {@code onFailure}, unless the job is cancelled. */
+    /** Hears exactly one of {@code onEnd} and {@code onFailure}, even if the job is cancelled. */
     public interface Listener {
+        /** A worker has been given the job. Any but the first takes it up from one that was lost. */
+        default void onWorker(Worker worker) {}
+
+        /** They have been generated, and may not show in the body yet. */
+        default void onTokens(int count) {}
+
         /** May come again, from a worker that takes the job up. */
         void onHead(Head head);
 
@@ -22,7 +30,7 @@ public final class Job {
             return true;
         }
 
-        void onEnd();
+        void onEnd(End end);
 
         void onFailure(Failure failure);
     }
@@ -40,16 +48,18 @@ public final class Job {
 
     private final Submit submit;
     private final long priority;
+    private final Optional<Integer> cacheKey;
     private final Listener listener;
     private final List<Long> crashTimes = new ArrayList<>();
     private ByteArrayOutputStream progress = new ByteArrayOutputStream(0); // Null if it is not to be repeated.
     private int numChunksOnTrial;
     private boolean isCleared;
 
-    /** A lower priority goes first. */
-    public Job(Submit submit, long priority, Listener listener) {
+    /** A lower priority goes first. Jobs with the same {@code cacheKey} are likely to share a prefix. */
+    public Job(Submit submit, long priority, Optional<Integer> cacheKey, Listener listener) {
         this.submit = submit;
         this.priority = priority;
+        this.cacheKey = cacheKey;
         this.listener = listener;
     }
 
@@ -63,6 +73,10 @@ public final class Job {
 
     long priority() {
         return priority;
+    }
+
+    Optional<Integer> cacheKey() {
+        return cacheKey;
     }
 
     Listener listener() {

@@ -112,6 +112,8 @@ public final class Model {
     public void cancel(Job job) {
         if (queue.remove(job.id()) == null) {
             workers().forEach(worker -> worker.cancel(job));
+        } else {
+            job.listener().onEnd(FromWorker.End.NOTHING);
         }
     }
 
@@ -224,7 +226,8 @@ public final class Model {
                     || queue.values().stream().allMatch(each -> each.job().isSuspect())) {
                 return;
             } else {
-                worker.get().submit(take(worker.get().batchSize(), job -> !job.isSuspect()));
+                List<Job> jobs = take(worker.get().batchSize(), job -> !job.isSuspect());
+                jobs.get(0).cacheKey().map(pool::workerFor).orElse(worker.get()).submit(jobs);
             }
         }
     }

@@ -34,6 +34,7 @@ final class Pool implements Worker.Owner {
     private final List<WorkerGroup> groups;
     private final RestartPolicy restarts;
     private final Adapters adapters;
+    private final Affinity affinity = new Affinity();
     private final Promise<Void> started = Promise.promise();
     private final Promise<Void> failed = Promise.promise();
     private Promise<Void> resized = started;
@@ -118,6 +119,15 @@ final class Pool implements Worker.Owner {
         return workers().filter(Worker::hasRoom).min(comparingInt(Worker::numJobs));
     }
 
+    /** Only while some worker has room. */
+    Worker workerFor(int cacheKey) {
+        List<Affinity.Candidate> open = workers().filter(Worker::hasRoom)
+                .map(each -> new Affinity.Candidate(each.id(), each.numJobs()))
+                .toList();
+        int id = affinity.choose(cacheKey, open);
+        return workers().filter(each -> each.id() == id).findFirst().orElseThrow();
+    }
+
     PoolPlan plan() {
         return plan;
     }
@@ -141,6 +151,8 @@ final class Pool implements Worker.Owner {
     @Override
     public void onLoaded(Worker worker, Ready ready) {
         maxModelLen = ready.maxModelLen();
+        String where = ready.node() == null ? "" : " on " + ready.node();
+        LOG.info("{}: worker {} has loaded, with pid {}{}", source.label(), worker.id(), ready.pid(), where);
         Runnable open = () -> {
             worker.open();
             restarts.recordLoad();

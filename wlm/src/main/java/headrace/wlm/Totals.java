@@ -1,18 +1,18 @@
 package headrace.wlm;
 
-import headrace.wlm.frames.FromWorker.End;
+import headrace.wlm.frames.FromWorker.Heartbeat;
 
 /** Running totals for one model name, over all its versions and reloads. */
 public final class Totals {
-    public long numPromptTokens;
-    public long numCachedTokens;
-    public long numGeneratedTokens;
     public long numPreemptions;
+    public long numGuessedTokens;
+    public long numAcceptedTokens;
     public long numRestarts;
 
-    void add(End end) {
-        numPromptTokens += end.numPromptTokens();
-        numCachedTokens += end.numCachedTokens();
-        numGeneratedTokens += end.numGeneratedTokens();
+    /** Two in a row, from one worker. */
+    void add(Heartbeat before, Heartbeat after) {
+        numPreemptions += after.numPreemptions() - before.numPreemptions();
+        numGuessedTokens += after.numGuessedTokens() - before.numGuessedTokens();
+        numAcceptedTokens += after.numAcceptedTokens() - before.numAcceptedTokens();
     }
 }

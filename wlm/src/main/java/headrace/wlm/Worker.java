@@ -17,6 +17,7 @@ import java.time.Instant;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 
 /** Tracks the jobs that one worker holds. A job counts until its End, even after it is cancelled. */
 public final class Worker {
@@ -54,7 +55,7 @@ public final class Worker {
     private Ready ready;
     private LoadFailed failure;
     private Job.Failure fateOfJobs = Job.Failure.WORKER_LOST;
-    private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0);
+    private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0);
     private Future<Void> client = Future.succeededFuture();
     private boolean isRetired;
     private long lastProgress;
@@ -96,6 +97,11 @@ public final class Worker {
         return load;
     }
 
+    /** Empty until it has loaded. */
+    public Optional<Ready> ready() {
+        return Optional.ofNullable(ready);
+    }
+
     int place() {
         return place;
     }
@@ -132,6 +138,7 @@ public final class Worker {
             lastProgress = clock.millis();
         }
         batch.forEach(job -> jobs.put(job.id(), job));
+        batch.forEach(job -> job.listener().onWorker(this));
         link.send(batch.size() == 1 ? batch.get(0).submit() : new Batch(batch.stream().map(Job::submit).toList()));
     }
 
@@ -202,11 +209,10 @@ public final class Worker {
         } else if (frame instanceof Head head) {
             jobs.get(head.requestId()).listener().onHead(head);
         } else if (frame instanceof End end) {
-            totals.add(end);
-            jobs.remove(end.requestId()).listener().onEnd();
+            jobs.remove(end.requestId()).listener().onEnd(end);
             owner.onRoom();
         } else if (frame instanceof Heartbeat heartbeat) {
-            totals.numPreemptions += heartbeat.numPreemptions() - load.numPreemptions();
+            totals.add(load, heartbeat);
             load = heartbeat;
         } else if (frame instanceof Ready announced) {
             ready = announced;
@@ -220,6 +226,9 @@ public final class Worker {
     private void onChunk(Chunk chunk) {
         boolean waits = ready.capacity() == 1 || (ready.takesBatches() && jobs.size() == 1);
         Job job = jobs.get(chunk.requestId());
+        if (chunk.numTokens() > 0) {
+            job.listener().onTokens(chunk.numTokens());
+        }
         if (job.record(chunk.progress())) {
             owner.onRoom();
         }

@@ -13,6 +13,7 @@ import java.util.Comparator;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.PriorityQueue;
 import java.util.TreeMap;
 import java.util.function.Consumer;
@@ -82,8 +83,12 @@ final class FakeHost implements Clock {
     }
 
     Job submit(Model model, long id, long priority) {
+        return submit(model, id, priority, Optional.empty());
+    }
+
+    Job submit(Model model, long id, long priority, Optional<Integer> cacheKey) {
         ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0]);
-        Job job = new Job(submit, priority, new Job.Listener() {
+        Job job = new Job(submit, priority, cacheKey, new Job.Listener() {
             @Override
             public void onHead(FromWorker.Head head) {}
 
@@ -94,7 +99,7 @@ final class FakeHost implements Clock {
             }
 
             @Override
-            public void onEnd() {
+            public void onEnd(FromWorker.End end) {
                 heard.add(id + " ended");
             }
 
@@ -133,21 +138,21 @@ final class FakeHost implements Clock {
         }
 
         void ready(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, false, false, false));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, false, false, false, 1, null));
         }
 
         void readyToGenerate(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, false, true, true));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, false, true, true, 1, null));
         }
 
         void chunk(long id, int number) {
             byte[] bytes = {(byte) number};
-            onFrame.accept(new FromWorker.Chunk(id, bytes, bytes));
+            onFrame.accept(new FromWorker.Chunk(id, bytes, bytes, 1));
         }
 
         void end(long id) {
             held.remove(id);
-            onFrame.accept(new FromWorker.End(id, 0, 0, 0));
+            onFrame.accept(new FromWorker.End(id, 0, 0, FromWorker.End.NOTHING.phases()));
         }
 
         void exit() {

@@ -73,7 +73,7 @@ class ModelTest {
 
     @Test
     void aBatchGoesWhenItIsFullOrItsFirstJobHasWaitedAndTheWorkerIsIdle() {
-        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true, false, false));
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true, false, false, 1, null));
         submit(1);
         fake.pass(FakeHost.BATCH_DELAY_MILLIS - 1);
         submit(2);
@@ -160,7 +160,7 @@ class ModelTest {
         submit(1);
         for (int steps : new int[] {1, 2, 3, 3}) {
             assertThat(fake.heard).isEmpty();
-            fake.workers.get(0).onFrame.accept(new FromWorker.Heartbeat(steps, 0, 0, 0, 0, 0));
+            fake.workers.get(0).onFrame.accept(new FromWorker.Heartbeat(steps, 0, 0, 0, 0, 0, 0, 0));
             fake.pass(FakeHost.PREDICT_SECONDS * 600);
         }
         assertThat(fake.heard).containsExactly("1 TIMED_OUT");

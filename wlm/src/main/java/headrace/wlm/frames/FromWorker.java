@@ -12,8 +12,16 @@ public sealed interface FromWorker {
     /**
      * Answers Load. The worker takes {@code capacity} requests at a time: as they come, or as one Batch. If it
      * {@code repeats}, they have no side effects. If it {@code beats}, its Heartbeats come whatever it is doing.
+     * {@code node} is null unless it is on a cluster.
      */
-    record Ready(int capacity, Integer maxModelLen, boolean takesBatches, boolean repeats, boolean beats)
+    record Ready(
+            int capacity,
+            Integer maxModelLen,
+            boolean takesBatches,
+            boolean repeats,
+            boolean beats,
+            int pid,
+            String node)
             implements FromWorker {}
 
     /** Answers Prepare or Load. */
@@ -30,15 +38,27 @@ public sealed interface FromWorker {
     record Head(long requestId, int status, String reason, Map<String, String> headers, byte[] abort)
             implements FromWorker {}
 
-    /** Part of an answer's body, which may be empty, and the worker's own record of how it came about. */
-    record Chunk(long requestId, byte[] data, byte[] progress) implements FromWorker {}
+    /** Part of an answer's body, which may be empty, the worker's record of how it came about, and its new tokens. */
+    record Chunk(long requestId, byte[] data, byte[] progress, int numTokens) implements FromWorker {}
 
     /** Comes exactly once for each Submit, cancelled or not. */
-    record End(long requestId, int numPromptTokens, int numCachedTokens, int numGeneratedTokens)
-            implements FromWorker {}
+    record End(long requestId, int numPromptTokens, int numCachedTokens, Phases phases) implements FromWorker {
+        /** For a request that no worker has reported on. */
+        public static final End NOTHING = new End(0, 0, 0, new Phases(0, 0, 0, 0));
+    }
+
+    /** Where a request's time in a worker went. For the rest of its time it waited. */
+    record Phases(double preprocessSeconds, double promptSeconds, double decodeSeconds, double postprocessSeconds) {}
 
     /** The engine's load, a few times a second. While the steps rise, the worker is not stuck. */
     record Heartbeat(
-            long numSteps, int numRunning, int numWaiting, int numUsedBlocks, int numBlocks, long numPreemptions)
+            long numSteps,
+            int numRunning,
+            int numWaiting,
+            int numUsedBlocks,
+            int numBlocks,
+            long numPreemptions,
+            long numGuessedTokens,
+            long numAcceptedTokens)
             implements FromWorker {}
 }

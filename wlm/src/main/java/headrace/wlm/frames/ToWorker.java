@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 4;
+    int PROTOCOL_VERSION = 5;
 
     /** Asks a process of its own for the plans. The model's file ranks between the two lists of settings. */
     record Prepare(

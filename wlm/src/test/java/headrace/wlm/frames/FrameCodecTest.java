@@ -37,12 +37,12 @@ class FrameCodecTest {
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
                             null, Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
-            new FromWorker.Ready(32, null, true, true, false),
+            new FromWorker.Ready(32, null, true, true, false, 4321, "10.0.0.2"),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),
-            new FromWorker.Chunk(7, new byte[] {0, -1}, new byte[] {'p'}),
-            new FromWorker.End(7, 300, 256, 12),
-            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5));
+            new FromWorker.Chunk(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
+            new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125)),
+            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7));
 
     @Test
     void encodesTheBytesThatPythonIsTestedOn() throws IOException {

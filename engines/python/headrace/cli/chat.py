@@ -1,0 +1,107 @@
+"""`headrace chat`: a conversation in the terminal."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli.client import Client, text_of
+from headrace.cli.options import ApiKey, Options, ServedModel, as_text, exiting_on_error, read_flags
+from headrace.contracts.errors import ConfigError, HeadraceError
+from headrace.loading.archives import is_archive
+from headrace.loading.sources import without_secrets
+
+Messages = list[dict[str, str]]
+Answerer = Callable[[Messages], Iterator[str]]
+
+_HELP = "/clear starts again. Ctrl-C stops an answer. Ctrl-D or /exit leaves."
+
+
+def chat(
+    source: Annotated[
+        str, typer.Argument(metavar="MODEL|URL", help="What `headrace serve` takes, or an OpenAI-style server's URL.")
+    ],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 always takes the likeliest token.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in one answer.")] = None,
+    model: ServedModel = None,
+    api_key: ApiKey = None,
+    options: Options = None,
+) -> None:
+    """Talk to a model, in this process or on a server. Each line of input is one message."""
+    given = {"temperature": temperature, "max_tokens": max_tokens}
+    parameters = {name: value for name, value in given.items() if value is not None}
+    with exiting_on_error():
+        if not _is_server(source):
+            answer = _in_process(source, options, parameters)
+        elif options:
+            raise ConfigError("-o is for a model that runs here. A server has its own settings.")
+        else:
+            client = Client(source, api_key)
+            answer = partial(_from_server, client, {"model": model or client.first_model(), **parameters})
+        _converse(answer, [{"role": "system", "content": system}] if system else [])
+
+
+def _is_server(source: str) -> bool:
+    name = without_secrets(source).lower()
+    is_address = re.match(r"https?://|[\w.-]+:[0-9]+(/|$)", name)
+    return bool(is_address) and not is_archive(name) and not name.endswith((".gguf", ".onnx"))
+
+
+def _in_process(source: str, options: list[str] | None, parameters: dict[str, Any]) -> Answerer:
+    from headrace.llm import LLM
+    from headrace.worker.logs import configure_log
+
+    configure_log(without_secrets(source), shows_progress=True)
+    llm = LLM(source, **{each.key.removeprefix("option."): each.value for each in read_flags(options, None, False)})
+    logging.getLogger("headrace").setLevel(logging.WARNING)
+    return partial(llm.stream, **parameters)
+
+
+def _from_server(client: Client, fields: dict[str, Any], messages: Messages) -> Iterator[str]:
+    return map(text_of, client.stream("chat/completions", {**fields, "messages": messages}))
+
+
+def _converse(answer: Answerer, opening: Messages) -> None:
+    """From a pipe it prints only the answers, and the first error ends it."""
+    messages, is_terminal = [*opening], sys.stdin.isatty()
+    if is_terminal:
+        import_module("readline")  # It gives `input` editing and a history.
+        typer.secho(_HELP, dim=True)
+    for line in _lines("> " if is_terminal else ""):
+        if line.lower() == "/clear":
+            messages = [*opening]
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            messages = [*asked, {"role": "assistant", "content": _show(answer(asked), is_terminal)}]
+        except HeadraceError as error:
+            if not is_terminal:
+                raise
+            typer.secho(f"Error: {as_text(str(error))}", fg="red", err=True)
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    with suppress(EOFError, KeyboardInterrupt):
+        while (line := input(prompt).strip()).lower() not in ("/exit", "/quit"):
+            if line:
+                yield line
+    if prompt:
+        print()
+
+
+def _show(pieces: Iterator[str], is_terminal: bool) -> str:
+    """The text, as far as it came."""
+    text = ""
+    with suppress(*[KeyboardInterrupt] * is_terminal):
+        for piece in pieces:
+            text += piece
+            print(as_text(piece), end="", flush=True)
+    print("\n" if is_terminal else "")
+    return text

@@ -1,0 +1,70 @@
+"""`headrace check`: says what serving a model would do."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from headrace.cli import tgi
+from headrace.cli.launch import read_config
+from headrace.cli.options import ConfigFile, Options, as_text, exiting_on_error, read_flags
+from headrace.cli.ranking import rank_settings
+from headrace.contracts.settings import DECLARATIONS, Settings
+from headrace.loading.sources import without_secrets
+
+if TYPE_CHECKING:
+    from headrace.loading.examination import Findings
+
+_MAX_COLUMN = 44
+_SECRET = re.compile(r"(?i)(key|token|secret|pass(word)?|\.env)$")
+
+
+def check(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A directory, or whatever else `headrace serve` takes.")
+    ],
+    config_file: ConfigFile = None,
+    options: Options = None,
+    shows_all: Annotated[bool, typer.Option("--all", help="List the settings that keep their defaults too.")] = False,
+) -> None:
+    """Show a model's backend, settings, memory and faults, without loading its weights."""
+    from headrace.loading.examination import examine
+
+    with exiting_on_error():
+        ranked = rank_settings(
+            read_config(config_file), read_flags(options, None, False), tgi.read_variables(), context.obj
+        )
+    findings = examine(model, ranked.defaults, ranked.overrides)
+    _print(findings, [*_rows(findings.settings, shows_all), *_rows(ranked.server, False)])
+    sys.exit(1 if findings.errors else 0)
+
+
+def _rows(settings: Settings, shows_all: bool) -> list[tuple[str, str, str]]:
+    rows = [
+        (key, "(hidden)" if _SECRET.search(key) else without_secrets(each.value), each.source)
+        for key, each in settings.entries.items()
+    ]
+    unset = (each for each in DECLARATIONS if shows_all and each["key"] not in settings.entries)
+    return sorted(rows) + [(each["key"], each.get("default", ""), "default") for each in unset]
+
+
+def _print(findings: "Findings", settings: list[tuple[str, str, str]]) -> None:
+    _print_columns([*findings.facts.items()])
+    _print_columns([("SETTING", "VALUE", "FROM"), *settings] if settings else [])
+    kinds = ("Note", None, findings.notes), ("Warning", "yellow", findings.warnings), ("Error", "red", findings.errors)
+    for kind, colour, messages in kinds:
+        for message in dict.fromkeys(messages):
+            typer.secho(f"{kind}: {as_text(message)}", fg=colour)
+    typer.secho("It would not load." if findings.errors else "Nothing was found that stops it loading.", bold=True)
+
+
+def _print_columns(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[as_text(each).replace("\n", "\\n") for each in row] for row in rows]
+    widths = [min(_MAX_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if cells:
+        print()

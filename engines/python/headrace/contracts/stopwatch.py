@@ -1,0 +1,42 @@
+"""Measures where a request's time in a worker goes."""
+
+import time
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Phase(Enum):
+    PREPROCESS = auto()
+    QUEUE = auto()
+    PROMPT = auto()
+    DECODE = auto()
+    POSTPROCESS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Phases:
+    """For the rest of its time, here or in the frontend, the request waited."""
+
+    preprocess_seconds: float
+    prompt_seconds: float
+    decode_seconds: float
+    postprocess_seconds: float
+
+
+class Stopwatch:
+    """It runs from the moment it is made. A phase may be entered many times."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.PREPROCESS
+        self._since = time.perf_counter()
+        self._seconds = dict.fromkeys(Phase, 0.0)
+
+    def enter(self, phase: Phase, at: float | None = None) -> None:
+        """Now, or `at` an earlier reading of `time.perf_counter`."""
+        at = at or time.perf_counter()
+        self._seconds[self.phase] += at - self._since
+        self.phase, self._since = phase, at
+
+    def read(self) -> Phases:
+        self.enter(self.phase)
+        return Phases(*(seconds for phase, seconds in self._seconds.items() if phase is not Phase.QUEUE))

@@ -1,0 +1,115 @@
+"""What the frontend starts in place of a worker that is to run on a Ray cluster."""
+
+import logging
+import os
+import re
+import socket
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.settings import Setting, Settings
+from headrace.loading.devices import choose_devices
+from headrace.worker.channel import Channel
+from headrace.worker.frames import ADAPTER_CALLS, PROTOCOL_VERSION, Load, LoadFailed, Prepare, Prepared, Submit, Work
+
+if TYPE_CHECKING:
+    from headrace.worker.remote_node import RemoteNode
+
+_KEY = "option.ray_address"
+_ADDRESS = re.compile(r"auto|(?:ray://)?\[?([\w.:-]+?)\]?:([0-9]{1,5})")
+_CONNECT_SECONDS = 10
+
+
+def place(frontend: Channel, load: Load) -> None:
+    """Returns when either side has gone. To the frontend this process is the worker, so it is supervised as any is."""
+    settings = Settings(load.plan.settings, are_tidy=True)
+    _join(settings)
+    import ray
+
+    from headrace.worker.remote_node import RemoteNode
+
+    nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
+    num_cpus, num_gpus = reservation(nodes, settings, load.num_workers * load.plan.num_models)
+    try:
+        node = RemoteNode(num_cpus, num_gpus)
+        prepared = _prepare(node, load, settings, num_gpus)
+        if isinstance(prepared, LoadFailed):
+            frontend.send([LoadFailed(f"On {node.address}: {prepared.message}", prepared.cause)])
+            return
+        worker = node.start(prepared.pool.python, prepared.pool.environment)
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise settings.error(_KEY, f"the node failed; it needs this release of Headrace installed: {cause}") from error
+    threads = Setting("option.num_cores", str(max(1, num_cpus // (prepared.plan.num_ranks or 1))), "--ray-address")
+    plan = replace(prepared.plan, settings=[threads, *prepared.plan.settings])
+    device, num_alike = prepared.pool.devices[0], max(1, node.num_cpus // num_cpus)
+    worker.send([msgspec.structs.replace(load, plan=plan, device=device, num_workers=num_alike)])
+    threading.Thread(target=worker.copy_to, args=[frontend], daemon=True).start()
+    while frame := frontend.read(Work):
+        worker.send([_with_adapter_shipped(frame, node, Path(load.plan.model_dir or ""))])
+
+
+def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings, num_workers: int) -> tuple[int, int]:
+    """The CPUs and the GPUs for one of `num_workers`, with all its ranks. They fit on the smallest node."""
+    gpus_of_node = int(min((each["GPU"] for each in nodes if each.get("GPU")), default=0))
+    num_gpus = len(choose_devices(settings, gpus_of_node, prefers_all=False)[0].ids)
+    cpus = [int(each["CPU"]) for each in nodes if each.get("CPU") and (each.get("GPU") or not num_gpus)] or [1]
+    if num_cores := settings["option.num_cores"]:
+        degree = settings["option.tensor_parallel_degree"] or ""
+        return num_cores * (num_gpus or (int(degree) if degree.isdecimal() else 1)), num_gpus
+    share = min(cpus) * num_gpus // gpus_of_node if num_gpus else min(*cpus, sum(cpus) // num_workers)
+    return max(1, share), num_gpus
+
+
+def _join(settings: Settings) -> None:
+    """It never starts a cluster. Ray would retry a wrong address for minutes, so that is tried first."""
+    address = settings[_KEY]
+    if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2] or 0) > 65535:
+        raise settings.error(_KEY, "expected HOST:PORT, ray://HOST:PORT or auto")
+    if not find_spec("ray"):
+        raise settings.error(_KEY, "that needs a library: pip install 'headrace[ray]'")
+    try:
+        if parts[1]:
+            socket.create_connection((parts[1], int(parts[2])), _CONNECT_SECONDS).close()
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        import ray
+
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise settings.error(_KEY, f"cannot join a Ray cluster there: {error}") from error
+
+
+def _prepare(node: "RemoteNode", load: Load, settings: Settings, num_gpus: int) -> Prepared | LoadFailed:
+    """The node reads the model's own file again, and downloads from the Hub for itself."""
+    model_dir, model_id = load.plan.model_dir, settings["option.model_id"] or ""
+    weights = Path(model_dir or "", Path(model_id).expanduser()).absolute()
+    # Ray shows the node only the GPUs that it has reserved, and the frontend brings the adapters.
+    changes = {_KEY: "", "load_on_devices": "*" if num_gpus else "cpu", "option.lora_adapters": ""}
+    if model_id and weights.exists():
+        is_inside = model_dir and Path(os.path.normpath(weights)).is_relative_to(model_dir)
+        model_id = changes["option.model_id"] = os.path.relpath(weights, model_dir) if is_inside else node.ship(weights)
+    own_file = str(Path(model_dir or "", "serving.properties"))
+    overrides = [each for each in settings.entries.values() if each.source != own_file]
+    overrides += [Setting(key, value, "--ray-address") for key, value in changes.items()]
+    source = node.ship(Path(model_dir)) if model_dir else model_id
+    step = node.start(node.python, {})
+    step.send([Prepare(PROTOCOL_VERSION, load.model_name, source, [], overrides, load.plan.num_models)])
+    if not (answer := step.read(Prepared | LoadFailed)):
+        raise ConfigError(f"The step that prepares the model on {node.address} ended without an answer.")
+    assert isinstance(answer, Prepared | LoadFailed)
+    return answer
+
+
+def _with_adapter_shipped(frame: Work, node: "RemoteNode", model_dir: Path) -> Work:
+    if not (isinstance(frame, Submit) and frame.route in ADAPTER_CALLS and (named := frame.headers.get("src"))):
+        return frame
+    if frame.route == "unregister_adapter" or not os.path.exists(folder := model_dir / os.path.expanduser(named)):  # noqa: PTH110, PTH111  These never raise.
+        return frame
+    return msgspec.structs.replace(frame, headers=frame.headers | {"src": node.ship(folder)})

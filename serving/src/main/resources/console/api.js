@@ -1,0 +1,34 @@
+// Calls the server that served this page.
+
+import { byId } from "./page.js";
+
+export const urlOf = (path) => new URL(`../${path}`, location.href).href;
+export const key = () => byId("key").value.trim();
+
+/** Throws an Error with the server's own message, and its `status`. */
+export async function call(method, path, body, signal) {
+  // A header is bytes, which the server compares with the key in UTF-8.
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key()));
+  const headers = { "content-type": "application/json", ...(bytes && { authorization: `Bearer ${bytes}` }) };
+  const response = await fetch(urlOf(path), { method, headers, signal, body: body && JSON.stringify(body) });
+  if (response.ok) return response;
+  const answer = await response.json().catch(() => ({}));
+  const message = answer.error?.message ?? answer.error ?? answer.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status, isNoRoute: /^There is no such route/.test(message) });
+}
+
+export const get = async (path) => (await call("GET", path)).json();
+
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}

@@ -1,0 +1,106 @@
+// The playground: a conversation, and the settings of its next request.
+
+import { Answer } from "./answer.js";
+import { call, events, get, key } from "./api.js";
+import { byId, element, setOptions, setText } from "./page.js";
+import { SNIPPETS } from "./snippets.js";
+
+const NUM_ALTERNATIVES = 5;
+
+const [form, draft, log] = ["sampling", "draft", "messages"].map(byId);
+let history = [];
+let running = null;
+
+export async function refresh() {
+  const { data } = await get("v1/models");
+  setOptions(form.elements.model, data.map(({ id }) => [id, id]));
+  showSnippet();
+  if (!data.length) throw new Error("No model is loaded. Load one under Models.");
+}
+
+function request(messages) {
+  const { model, system, stop, logprobs } = form.elements;
+  const numbers = [...form.querySelectorAll("[type=number]")].filter((each) => each.value !== "");
+  return {
+    model: model.value,
+    messages: [...(system.value ? [{ role: "system", content: system.value }] : []), ...messages],
+    ...Object.fromEntries(numbers.map((each) => [each.name, each.valueAsNumber])),
+    ...(stop.value && { stop: [stop.value] }),
+    ...(logprobs.checked && { logprobs: true, top_logprobs: NUM_ALTERNATIVES }),
+    stream: true,
+  };
+}
+
+/** The request that Send would make, or the last one while there is no new message. */
+function showSnippet() {
+  const asked = history.slice(0, history.findLastIndex((each) => each.role === "user") + 1);
+  const messages = draft.value || !asked.length ? [...history, { role: "user", content: draft.value || "Hello" }] : asked;
+  setText(byId("snippet"), SNIPPETS[byId("language").value](request(messages), Boolean(key())));
+}
+
+function addMessage(speaker, ...parts) {
+  const message = element("div", "message", element("h2", "", speaker), ...parts);
+  log.append(message);
+  log.scrollTop = log.scrollHeight;
+  return message;
+}
+
+async function send() {
+  if (running || !draft.value.trim() || !form.reportValidity()) return;
+  const [turns, content, answer] = [history, draft.value, new Answer()];
+  turns.push({ role: "user", content });
+  const body = { ...request(turns), stream_options: { include_usage: true } };
+  const shown = [addMessage("You", element("p", "", content)), addMessage(body.model, answer.node, answer.footer)];
+  draft.value = "";
+  setRunning(new AbortController());
+  try {
+    for await (const event of events(await call("POST", "v1/chat/completions", body, running.signal))) {
+      const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+      answer.add(event);
+      if (isAtEnd) log.scrollTop = log.scrollHeight;
+    }
+  } catch (error) {
+    if (error.name !== "AbortError") setText(byId("chat-error"), error.message);
+  }
+  if (answer.hasBegun) {
+    turns.push({ role: "assistant", content: answer.text });
+  } else if (turns === history) { // The message goes back to its author, for another try.
+    turns.pop();
+    shown.forEach((each) => each.remove());
+    draft.value ||= content;
+  }
+  setRunning(null);
+}
+
+function setRunning(controller) {
+  running = controller;
+  log.ariaBusy = String(Boolean(running));
+  setText(byId("send"), running ? "Stop" : "Send");
+  if (running) setText(byId("chat-error"), "");
+  showSnippet();
+}
+
+byId("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (running) running.abort();
+  else send();
+});
+draft.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    send();
+  }
+});
+addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+byId("clear").addEventListener("click", () => {
+  running?.abort();
+  history = [];
+  log.replaceChildren();
+  setText(byId("chat-error"), "");
+  showSnippet();
+});
+byId("copy").addEventListener("click", () => {
+  getSelection().selectAllChildren(byId("snippet")); // A page without HTTPS has no clipboard, except on localhost.
+  navigator.clipboard?.writeText(byId("snippet").textContent);
+});
+byId("chat-page").addEventListener("input", showSnippet);
