@@ -45,6 +45,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.features $(ARGS)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(BIN)/python -m benchmarks.savings $(ARGS)
+	$(BIN)/python -m benchmarks.routing $(ARGS)
+	$(BIN)/python -m benchmarks.monitoring $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 
 bench-large: setup

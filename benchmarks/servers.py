@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,8 +43,10 @@ class Server:
         return 1024 * sum(int(words[1]) for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmSwap:"))
 
 
-def headrace(model_dir: Path, *options: str, generates: bool = True) -> AbstractContextManager[Server]:
-    flags = [word for each in options for word in ("-o", f"option.{each}")]
+def headrace(
+    model_dir: Path, *options: str, settings: Sequence[str] = (), generates: bool = True
+) -> AbstractContextManager[Server]:
+    flags = [word for each in (*settings, *(f"option.{each}" for each in options)) for word in ("-o", each)]
     return _serve([*_HEADRACE, str(model_dir), *flags], "/ping", generates)
 
 

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness import PATIENCE_SECONDS, Server, model_dir, program, saying
-from tiny_models import TEMPLATE, save_reciter
+from tiny_models import save_reciter
 
 KEY = "clé secrète"
 MARKUP = '<img src=x onerror="document.title=1"></p><script>alert(1)</script> 🦒 &amp;'
@@ -35,7 +35,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def locked(tmp_path_factory):
-    reciter = save_reciter(tmp_path_factory.mktemp("console") / "reciter", TEMPLATE, [MARKUP])
+    reciter = save_reciter(tmp_path_factory.mktemp("console") / "reciter", "Say:", {"Say:": MARKUP})
     with Server([reciter], variables={"SERVING_API_KEY": KEY}) as server:
         yield server.ready()
 
@@ -80,7 +80,7 @@ def photograph(page, name):
 
 
 def run_snippet(page, language, **variables):
-    page.get_by_label("Request as").select_option(language)
+    page.locator("#language").select_option(language)
     command = ["sh" if language == "curl" else sys.executable, "-c", page.locator("#snippet").text_content()]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True).stdout
 
@@ -110,6 +110,7 @@ def test_a_chat_shows_the_servers_answer_with_its_probabilities_and_the_code_tha
     expect(page.locator("#token")).to_contain_text(
         f'"{choice["logprobs"]["content"][1]["token"]}" {100 * chances[1]:#.3g}'
     )
+    photograph(page, "chat")
     say(page, "Go on.")
     assert page.locator("#snippet").text_content().count('"role"') == 4
 
@@ -119,11 +120,11 @@ def test_an_answer_can_be_stopped_and_a_refused_message_returns_to_its_author(vi
     draft = page.get_by_label("Message", exact=True)
     expect(page.get_by_role("combobox", name="Model")).to_have_value("smollm2")
     page.get_by_label("Max tokens").fill("9000")
-    draft.press_sequentially("Count to a thousand.\n")
+    draft.press_sequentially("Write a long story.\n")
     expect(page.locator("#chat-error")).to_contain_text("8192")
-    expect(draft).to_have_value("Count to a thousand.")
+    expect(draft).to_have_value("Write a long story.")
     page.get_by_label("Max tokens").fill("8000")
-    page.get_by_label("Temperature").fill("50")
+    page.get_by_label("Temperature").fill("0")
     left = smol.metric("requests_total", status="499")
     draft.press("Enter")
     expect(page.locator(".message span").nth(3)).to_be_attached()

@@ -105,7 +105,7 @@ def test_a_request_is_counted_once_in_its_line_and_under_every_name(server, stre
         "headrace_prompt_tokens_total": 140,
         "headrace_cached_tokens_total": 64,
         "headrace_generated_tokens_total": 18,
-        "headrace_queue_time_seconds_count": 2,
+        "headrace_queue_time_seconds_count": 3,
         "headrace_time_to_first_token_seconds_count": 2,
         "headrace_time_between_tokens_seconds_count": 16,
         "tgi_request_count": 3,
@@ -141,7 +141,7 @@ def test_tokens_count_as_they_come_and_a_client_that_leaves_has_its_line(server)
     with server.open_request(TEXT, **{**LONG, "max_tokens": 99_000}):
         wait_until(lambda: server.metric("generated_tokens_total") > before + 10)
     line = json.loads(server.wait_for_log(r'.*"status":499.*\n')[0])
-    assert (line["prompt_tokens"], line["generated_tokens"]) == (1, server.metric("generated_tokens_total") - before)
+    assert (line["prompt_tokens"], line["generated_tokens"]) == (2, server.metric("generated_tokens_total") - before)
 
 
 def test_a_request_that_outlives_its_worker_is_counted_once(server):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from harness import CHAT, HEADRACE, PATIENCE_SECONDS, ROOT, model_dir, user
 from headrace.cli import app
-from tiny_models import SMOLLM2, TEMPLATE, change_config, save_model, save_reciter
+from tiny_models import SMOLLM2, change_config, save_model, save_reciter
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -69,7 +69,7 @@ def test_chat_keeps_the_history_until_it_is_cleared(run, smol):
 
 
 def test_chat_runs_a_model_itself_and_prints_no_control_character(tmp_path):
-    folder = save_reciter(tmp_path, TEMPLATE, ["\x1b[2J[bold]ok"])
+    folder = save_reciter(tmp_path, "Say:", {"Say:": "\x1b[2J[bold]ok"})
     command = [HEADRACE, "chat", folder, "-o", "option.dtype=fp32", "--max-tokens", "20"]
     assert subprocess.run(command, input="Hi\n", capture_output=True, text=True).stdout == "\ufffd[2J[bold]ok\n"
 
@@ -81,12 +81,12 @@ def test_in_a_terminal_ctrl_c_stops_only_the_answer(smol):
             seen += os.read(ours, 1024)
 
     ours, theirs = pty.openpty()
-    left, command = smol.metric("requests_total", status="499"), [HEADRACE, "chat", smol.url, "--temperature", "50"]
+    left, command = smol.metric("requests_total", status="499"), [HEADRACE, "chat", smol.url, "--temperature", "0"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         read_until(b"> ")
-        os.write(ours, b"Count.\n")
-        read_until(rb"(?s)Count\..{60}")
+        os.write(ours, b"Write a long story.\n")
+        read_until(rb"(?s)story\..{60}")
         process.send_signal(signal.SIGINT)
         read_until(rb"\n(\x1b\S+)?> $")
         smol.wait_until_idle()

@@ -28,6 +28,7 @@ class Answer:
     seconds: float
     num_tokens: int  # As the server reports, or else the number of those events.
     num_prompt_tokens: int | None
+    num_cached_tokens: int
     token_ids: list[int]  # If the request asked for them.
 
 
@@ -84,7 +85,7 @@ def run(
 def send(client: Client, route: str, body: Mapping[str, Any]) -> Answer:
     times: list[float] = []
     token_ids: list[int] = []
-    usage: dict[str, int] = {}
+    usage: dict[str, Any] = {}
     start = time.perf_counter()
     for event in client.stream(route, body):
         choices, usage = event.get("choices") or (), event.get("usage") or usage
@@ -93,8 +94,9 @@ def send(client: Client, route: str, body: Mapping[str, Any]) -> Answer:
         has_text = any(each.get("text") for each in choices) or text_of(event) or text_of(event, "reasoning_content")
         if has_text or (is_last and not times):
             times.append(time.perf_counter() - start)
-    seconds = time.perf_counter() - start
-    return Answer(times, seconds, usage.get("completion_tokens") or len(times), usage.get("prompt_tokens"), token_ids)
+    seconds, num_tokens = time.perf_counter() - start, usage.get("completion_tokens") or len(times)
+    num_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Answer(times, seconds, num_tokens, usage.get("prompt_tokens"), num_cached, token_ids)
 
 
 def parameters(num_tokens: int, ignores_end: bool = True) -> dict[str, Any]:

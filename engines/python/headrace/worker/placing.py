@@ -75,14 +75,14 @@ def _join(settings: Settings) -> None:
         raise settings.error(_KEY, "expected HOST:PORT, ray://HOST:PORT or auto")
     if not find_spec("ray"):
         raise settings.error(_KEY, "that needs a library: pip install 'headrace[ray]'")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
     try:
         if parts[1]:
             socket.create_connection((parts[1], int(parts[2])), _CONNECT_SECONDS).close()
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        import ray
-
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise settings.error(_KEY, f"cannot join a Ray cluster there: {error}") from error
 
 

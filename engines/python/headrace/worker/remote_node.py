@@ -67,6 +67,7 @@ class RemoteNode:
         secret, host = secrets.token_bytes(32), _address_towards(self.address)
         with socket.create_server((host, 0), family=_family(host)) as listener:
             ray.get(self._actor.connect.remote(listener.getsockname()[:2], secret))
+            listener.settimeout(_SILENCE_SECONDS)
             link = accept_with(secret, listener)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in [

@@ -9,6 +9,7 @@ import io.vertx.core.buffer.Buffer;
 import io.vertx.core.parsetools.RecordParser;
 import java.io.IOException;
 import java.io.UncheckedIOException;
+import java.util.Objects;
 import java.util.function.Consumer;
 import org.msgpack.jackson.dataformat.MessagePackFactory;
 
@@ -54,7 +55,7 @@ public final class FrameCodec {
 
     private static FromWorker decode(Buffer payload) {
         try {
-            return READER.readValue(payload.getBytes());
+            return Objects.requireNonNull(READER.readValue(payload.getBytes()), "A frame is nil");
         } catch (IOException e) {
             throw new UncheckedIOException(e);
         }
