@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= examples/smollm2
 
 BIN := .venv/bin
+UV := $(BIN)/uv
+LOCK := requirements-dev.txt
 INSTALLED := .venv/installed
 SLOW_BACKENDS := .venv/installed-gguf .tools/xla/installed
 JAR := engines/python/headrace/headrace.jar
@@ -9,7 +11,7 @@ JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup run test test-all soak lint format bench bench-large bench-backends clean
+.PHONY: setup run test test-all soak lint format docs lock bench bench-large bench-backends clean
 
 setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 
@@ -40,6 +42,13 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
+lock: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		--extra dev engines/python/pyproject.toml --output-file $(LOCK) $(ARGS)
+
 bench: setup
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.features $(ARGS)
@@ -58,22 +67,24 @@ bench-backends: setup $(SLOW_BACKENDS)
 clean:
 	rm -rf .venv .tools .gradle build serving/build wlm/build engines/python/build $(JAR)
 
-$(INSTALLED): engines/python/pyproject.toml engines/python/setup.py
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(UV):
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable 'engines/python[dev]'
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps text-generation # It pins a huggingface_hub that it can do without.
+
+$(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(UV)
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraint $(LOCK) --editable 'engines/python[dev]'
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps text-generation==0.7.0 # It pins a huggingface_hub that it can do without.
 	touch $@
 
 # llama.cpp is compiled for this machine, which takes several minutes.
 .venv/installed-gguf: $(INSTALLED)
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/uv pip install --quiet --python $(BIN)/python --editable 'engines/python[gguf]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(UV) pip install --quiet --python $(BIN)/python --editable 'engines/python[gguf]'
 	touch $@
 
 # PyTorch/XLA needs an older PyTorch than ours.
 .tools/xla/installed: | $(INSTALLED)
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/xla
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
+	$(UV) venv --quiet --clear --python $(BIN)/python .tools/xla
+	$(UV) pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
 		'transformers>=5.27,<6' accelerate javaproperties llguidance msgspec numba psutil
 	touch $@
 

@@ -1,6 +1,5 @@
 """`python -m benchmarks PEER`: loads Headrace and llama-server in alternating rounds."""
 
-import itertools
 import os
 import re
 from collections.abc import Callable
@@ -16,8 +15,6 @@ from benchmarks.report import STREAMS, Contest
 from headrace.backends.machine import allowed_cpus
 from headrace.contracts.runner import Logits
 from headrace.kernels.cpu.isa import ISA, TARGET
-
-_SEEDS = itertools.count()
 
 
 def main() -> None:
@@ -57,7 +54,7 @@ def _measure_footprint(contest: Contest, model_dir: Path) -> None:
     with servers.headrace(model_dir, f"quantize={contest.quantize}"):
         pass  # Fills the caches.
     with servers.headrace(model_dir, f"quantize={contest.quantize}") as server:
-        load.measure_throughput(server.port, load.make_prompts(max(STREAMS), next(_SEEDS)), max(STREAMS))
+        load.measure_throughput(server.port, load.make_prompts(max(STREAMS)), max(STREAMS))
         contest.first_token_seconds, contest.private_bytes = server.first_token_seconds, server.private_bytes()
 
 
@@ -83,9 +80,9 @@ def _race(
             runners[contest.engine_alone] = engine.measure_throughput
         for name, server in running.items():
             runners[name] = partial(load.measure_throughput, server.port)
-            load.complete(server.port, load.make_prompts(1, next(_SEEDS))[0], 16)  # Warms it up.
+            load.complete(server.port, load.make_prompts(1)[0], 16)  # Warms it up.
         for number in range(rounds):
-            prompts = load.make_prompts(max(2, streams), next(_SEEDS))
+            prompts = load.make_prompts(max(2, streams))
             for name in reversed(runners) if number % 2 else runners:
                 rate = runners[name](prompts, streams)
                 contest.rates.setdefault((name, streams), []).append(rate)

@@ -15,8 +15,6 @@ from benchmarks import libraries, load, report, servers
 from benchmarks.gguf_files import save_gguf
 from headrace.backends.machine import allowed_cpus
 from headrace.backends.onnx.loader import exported
-from headrace.backends.weights import find_weights
-from headrace.contracts.settings import Setting, Settings
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXAMPLES = Path("examples/backends")
@@ -58,8 +56,8 @@ def _race(name: str, rounds: int) -> tuple[list[float], ...]:
     ]
     rates: tuple[list[float], ...] = ([], [], [])
     with servers.headrace(_EXAMPLES / name, *options) as server, _library(name, weights) as time_library:
-        for number in range(rounds + 1):  # The first warms both up.
-            first, *others = load.make_prompts(1 + _NUM_STREAMS, seed=number)
+        for _ in range(rounds + 1):  # The first warms both up.
+            first, *others = load.make_prompts(1 + _NUM_STREAMS)
             rates[0].append(load.measure_throughput(server.port, [first], 1, libraries.NUM_NEW_TOKENS, 0))
             rates[2].extend([libraries.NUM_NEW_TOKENS / time_library(first)] if time_library else [])
             rates[1].append(load.measure_throughput(server.port, others, _NUM_STREAMS, libraries.NUM_NEW_TOKENS, 0))
@@ -67,7 +65,7 @@ def _race(name: str, rounds: int) -> tuple[list[float], ...]:
 
 
 def _weights(name: str) -> Path:
-    folder = find_weights(None, Settings([Setting("option.model_id", _MODEL, "benchmark")]))
+    folder = load.model_dir(_MODEL)
     if name == "llama-cpp":
         return save_gguf(folder, servers.WORK_DIR.absolute() / "q8_0.gguf", gguf.GGMLQuantizationType.Q8_0)
     return folder

@@ -1,6 +1,5 @@
 """`python -m benchmarks.features`: what a JSON schema, and adapters, cost 16 streams."""
 
-import itertools
 import json
 from pathlib import Path
 from statistics import median
@@ -24,7 +23,6 @@ _CASES: dict[str, list[dict[str, Any]]] = {
     "Under a JSON schema": [{"json_schema": _PEOPLE}],
     f"Over {_NUM_ADAPTERS} adapters": [{"model": f"adapter{each}"} for each in range(_NUM_ADAPTERS)],
 }
-_SEEDS = itertools.count()
 
 
 def main() -> None:
@@ -56,10 +54,10 @@ def _measure(model_dir: Path, quantize: str, num_rounds: int) -> dict[str, list[
     rates: dict[str, list[float]] = {name: [] for name in _CASES}
     with servers.headrace(model_dir, f"quantize={quantize}") as server:
         for extras in _CASES.values():
-            load.measure_throughput(server.port, load.make_prompts(1, next(_SEEDS)), 1, 1, extras=extras)
+            load.measure_throughput(server.port, load.make_prompts(1), 1, 1, extras=extras)
         for number in range(num_rounds):
             for name in reversed(_CASES) if number % 2 else _CASES:
-                prompts = load.make_prompts(_NUM_STREAMS, next(_SEEDS))
+                prompts = load.make_prompts(_NUM_STREAMS)
                 rates[name].append(load.measure_throughput(server.port, prompts, _NUM_STREAMS, extras=_CASES[name]))
     return rates
 

@@ -45,7 +45,7 @@ class InProcess:
 
     def step_seconds(self, num_steps: int = 32) -> float:
         """Of one stream that decodes."""
-        self._engine.add(_request(0, load.make_prompts(1, 0)[0]))
+        self._engine.add(_request(0, load.make_prompts(1)[0]))
         self._engine.step()
         start = time.perf_counter()
         for _ in range(num_steps):
@@ -55,7 +55,7 @@ class InProcess:
 
     def sampling(self, num_streams: int) -> Callable[[], object]:
         """Picks a token for each of the workload's prompts."""
-        prompts = load.make_prompts(num_streams, 0)
+        prompts = load.make_prompts(num_streams)
         logits = np.stack([self.logits(each)[-1] for each in prompts])
         asks = [Ask(Sequence(_request(*each), 0), None) for each in enumerate(prompts)]
         return lambda: list(self._engine.sampler.pick(logits, asks))

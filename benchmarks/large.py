@@ -1,6 +1,5 @@
 """`python -m benchmarks.large PEER`: the race again, with random weights in the shape of Llama 3.2 3B."""
 
-import itertools
 import json
 import os
 import shutil
@@ -20,7 +19,6 @@ from headrace.cli.bench_report import streams_name
 _SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
 _PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
 _LONG_PROMPT = 4000
-_SEEDS = itertools.count()
 
 
 def main() -> None:
@@ -43,14 +41,14 @@ def _race(name: str, model_dir: Path, peer: Peer, rounds: int) -> list[list[str]
             rows.append([f"{name}: peak MB of a first load, which took {ours.first_token_seconds:.0f} s", *cells])
             for streams in report.STREAMS:
                 with servers.llama_server(peer.server_binary, gguf, streams) as theirs:
-                    batches = [load.make_prompts(streams, next(_SEEDS)) for _ in range(rounds)]
+                    batches = [load.make_prompts(streams) for _ in range(rounds)]
                     pairs = [
                         [load.measure_throughput(e.port, each, streams) for e in (ours, theirs)] for each in batches
                     ]
                 rows.append(_row(f"{name}: output tokens a second, {streams_name(streams)}", pairs))
             if name == "int8":
                 with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
-                    prompts = load.make_prompts(rounds, next(_SEEDS), _LONG_PROMPT)
+                    prompts = load.make_prompts(rounds, _LONG_PROMPT)
                     pairs = [[load.complete(e.port, each, 1).times[0] for e in (ours, theirs)] for each in prompts]
                 rows.append(_row(f"{name}: seconds to the first token after {_LONG_PROMPT:,}", pairs))
     return rows

@@ -6,24 +6,27 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.weights import find_weights
 from headrace.cli import workload
 from headrace.cli.client import Client
 from headrace.cli.workload import TEMPERATURE, Answer
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading.weights import find_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NUM_PROMPT_TOKENS = NUM_NEW_TOKENS = 128
 PRECISIONS = {"bf16": "none", "int8": "int8", "int4": "int4"}  # With their `option.quantize`.
 
 
-def model_dir() -> Path:
-    return find_weights(None, Settings([Setting("option.model_id", MODEL, "benchmark")]))
+_SEEDS = itertools.count()
 
 
-def make_prompts(count: int, seed: int, length: int = NUM_PROMPT_TOKENS) -> list[list[int]]:
+def model_dir(model: str = MODEL) -> Path:
+    return find_weights(None, Settings([Setting("option.model_id", model, "benchmark")]))
+
+
+def make_prompts(count: int, length: int = NUM_PROMPT_TOKENS) -> list[list[int]]:
     """Random ids, so that no two prompts share a prefix that a cache could use."""
-    generator = random.Random(seed)
+    generator = random.Random(next(_SEEDS))
     return [[generator.randrange(100, 49_000) for _ in range(length)] for _ in range(count)]
 
 

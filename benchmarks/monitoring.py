@@ -1,11 +1,12 @@
 """`python -m benchmarks.monitoring`: what metrics and traces cost 16 streams."""
 
-import itertools
+import signal
 import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import mean, stdev
@@ -16,8 +17,7 @@ from benchmarks import load, report, servers
 from benchmarks.servers import Server
 from headrace.backends.machine import allowed_cpus
 
-_NUM_STREAMS, _SCRAPE_SECONDS = 16, 1
-_SEEDS = itertools.count()
+_NUM_STREAMS, _SCRAPE_SECONDS, _TURN_SECONDS = 16, 2, 0.1
 
 
 class _Collector(BaseHTTPRequestHandler):
@@ -30,50 +30,59 @@ class _Collector(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    arguments = report.parser(__spec__.name, __doc__, num_rounds=20).parse_args()
+    arguments = report.parser(__spec__.name, __doc__, num_rounds=15).parse_args()
     collector = ThreadingHTTPServer(("127.0.0.1", 0), _Collector)
     threading.Thread(target=collector.serve_forever, daemon=True).start()
     all_on = [f"otlp_endpoint=127.0.0.1:{collector.server_port}/v1/traces", "tgi_metrics=true", "djl_metrics=true"]
     serve = partial(servers.headrace, load.model_dir(), "quantize=int8", "speculate=0")
-    with serve() as plain, serve(settings=all_on) as watched:
-        pairs = []
-        for number in range(arguments.rounds + 1):
-            prompts, order = load.make_prompts(_NUM_STREAMS, next(_SEEDS)), (plain, watched)[:: (-1) ** number]
-            results = {each: _measure(each, prompts, each is watched) for each in order}
-            pairs.append((results[plain], results[watched]))
+    with serve() as plain, serve(settings=all_on) as watched, _scraping(watched.port):
+        _, *rounds = (_race(plain, watched) for _ in range(arguments.rounds + 1))  # The first warms the JVMs up.
     if not _Collector.num_bytes:
         raise RuntimeError("No trace has arrived.")
-    _, *pairs = pairs  # The first warms the JVMs up.
-    rates, shares = ([(before[each], after[each]) for before, after in pairs] for each in range(2))
+    rates, shares = zip(*rounds, strict=True)
     losses = [100 * (1 - after / before) for before, after in rates]
     loss = f"**{mean(losses):.1f}%** ± {2 * stdev(losses) / len(losses) ** 0.5:.1f}"
-    added = f"**{mean(after - before for before, after in shares):.2f}%**"
+    added = f"{mean(after - before for before, after in shares):.2f}"
     rows = [
         ["Output tokens a second", *(report.spread(each) for each in zip(*rates, strict=True)), loss],
-        [
-            "The frontend's share of the cores, %",
-            *(report.spread(each, 2) for each in zip(*shares, strict=True)),
-            added,
-        ],
+        ["The frontend's percentage of the cores", *(report.spread(e, 2) for e in zip(*shares, strict=True)), added],
     ]
-    report.publish(
-        "monitoring", report.table(["int8, 16 streams", "Default", "Everything on", "Cost"], rows), arguments
-    )
+    head = ["int8, 16 streams", "Default", "Everything on", "Cost"]
+    report.publish("monitoring", report.table(head, rows), arguments)
 
 
-def _measure(server: Server, prompts: list[list[int]], is_scraped: bool) -> tuple[float, float]:
-    """The rate, and the frontend's percentage of the cores."""
-    frontend = psutil.Process(server.pid)
-    before, start = sum(frontend.cpu_times()[:2]), time.perf_counter()
-    with _scraping(server.port, is_scraped):
-        rate = load.measure_throughput(server.port, prompts, _NUM_STREAMS)
-    return rate, 100 * (sum(frontend.cpu_times()[:2]) - before) / (time.perf_counter() - start) / allowed_cpus()
+def _race(*both: Server) -> tuple[list[float], list[float]]:
+    """Their rates, and their frontends' percentages of the cores. One runs at a time, while the other is stopped."""
+    prompts, seconds = load.make_prompts(_NUM_STREAMS), dict.fromkeys(both, 0.0)
+    groups = {each: (psutil.Process(each.pid), each.worker()) for each in both}
+    before = {each: sum(groups[each][0].cpu_times()[:2]) for each in both}
+
+    def tell(number: signal.Signals, *which: Server) -> None:
+        for process in (process for each in which for process in groups[each]):
+            process.send_signal(number)
+
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        stack.callback(tell, signal.SIGCONT, *both)
+        tell(signal.SIGSTOP, *both)
+        runs = {each: threads.submit(load.measure_throughput, each.port, prompts, _NUM_STREAMS) for each in both}
+        while unfinished := [each for each in both if not runs[each].done()]:
+            for each in unfinished:
+                start = time.perf_counter()
+                tell(signal.SIGCONT, each)
+                wait([runs[each]], _TURN_SECONDS)
+                tell(signal.SIGSTOP, each)
+                seconds[each] += time.perf_counter() - start
+    for run in runs.values():
+        run.result()
+    used = {each: (sum(groups[each][0].cpu_times()[:2]) - before[each]) / allowed_cpus() for each in both}
+    rates = [_NUM_STREAMS * load.NUM_NEW_TOKENS / seconds[each] for each in both]
+    return rates, [100 * used[each] / seconds[each] for each in both]
 
 
 @contextmanager
-def _scraping(port: int, is_on: bool) -> Iterator[None]:
+def _scraping(port: int) -> Iterator[None]:
     def scrape() -> None:
-        while is_on and not done.wait(_SCRAPE_SECONDS):
+        while not done.wait(_SCRAPE_SECONDS):
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
                 response.read()
 

@@ -26,16 +26,12 @@ def main() -> None:
     with servers.headrace(model_dir, generates=False) as server:
         # The first round warms the JVM up.
         _, *rounds = ([_measure(server.port, *case) for case in _CASES.values()] for _ in range(arguments.rounds + 1))
-    lines = ["| | Median | 99th percentile | Requests a second |", "|---|---|---|---|"]
+    rows = []
     for name, samples in zip(_CASES, zip(*rounds, strict=True), strict=True):
-        millis, rates = (
-            [1000 * each for sample in samples for each in sample],
-            [len(each) / _ROUND_SECONDS for each in samples],
-        )
-        rate = f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
-        lines.append(f"| {name} | {median(millis):.2f} ms | {quantiles(millis, n=100)[-1]:.2f} ms | {rate} |")
-    text = "\n".join(lines) + "\n"
-    report.publish("overhead", text, arguments)
+        millis = [1000 * each for sample in samples for each in sample]
+        rate = report.spread([len(each) / _ROUND_SECONDS for each in samples], 0)
+        rows.append([name, f"{median(millis):.2f} ms", f"{quantiles(millis, n=100)[-1]:.2f} ms", rate])
+    report.publish("overhead", report.table(["", "Median", "99th percentile", "Requests a second"], rows), arguments)
 
 
 def _measure(port: int, request: bytes, ending: bytes, num_connections: int) -> list[float]:

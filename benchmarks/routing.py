@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import mean
+from typing import Any
 
 from benchmarks import load, report, servers
 
@@ -34,10 +35,10 @@ def main() -> None:
 def _converse(port: int, has_key: bool, seed: int) -> list[Turn]:
     """Its turns but the first. One hits if it finds more than the turn before last can have left."""
     generator, turns, lengths = random.Random(seed), [], [0]
-    (history,) = load.make_prompts(1, seed, _OPENING_TOKENS)
-    key = {"prompt_cache_key": str(seed)} if has_key else {}
+    (history,) = load.make_prompts(1, _OPENING_TOKENS)
+    key: dict[str, Any] = {"prompt_cache_key": str(seed)} if has_key else {}
     for _ in range(_NUM_TURNS):
-        history += load.make_prompts(1, generator.getrandbits(64), _TURN_TOKENS)[0]
+        history += load.make_prompts(1, _TURN_TOKENS)[0]
         answer = load.complete(port, history, generator.randint(*_ANSWER_TOKENS), return_token_ids=True, **key)
         if lengths[1:]:
             turns.append(

@@ -1,6 +1,5 @@
 """`python -m benchmarks.savings`: what the prefix cache, speculation, pruning and cached weights save."""
 
-import itertools
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ from benchmarks import load, report, servers
 from benchmarks.servers import Server
 from headrace.cli.workload import TEMPERATURE
 
-_SEEDS = itertools.count()
 _HISTORY_TOKENS, _TURN_TOKENS = 2000, 32
 _TEXT = " ".join(topics["objects"].split()[:220])
 _TASKS = {
@@ -36,7 +34,7 @@ def main() -> None:
         turns = [_two_turns(plain) for _ in range(rounds)]
         rows = [_row("Seconds to a conversation's first token: first turn, second turn", turns, 2, is_time=True)]
         rows += _speculation(model_dir, plain, guessing, rounds)
-        prompts = [load.make_prompts(1, next(_SEEDS))[0] for _ in range(3 * rounds)]
+        prompts = [load.make_prompts(1)[0] for _ in range(3 * rounds)]
         rates = _in_turns([partial(_decoding_rate, prompt=each) for each in prompts], plain, pruned)
         rows.append(_row("Tokens a second: dense, half pruned", rates, 1))
     restarts = [_replacement_seconds(model_dir) for _ in range(rounds)]
@@ -63,7 +61,7 @@ def _decoding_rate(server: Server, prompt: list[int], num_tokens: int = load.NUM
 
 
 def _two_turns(server: Server) -> tuple[float, float]:
-    (history,), (turn,) = (load.make_prompts(1, next(_SEEDS), each) for each in (_HISTORY_TOKENS, _TURN_TOKENS))
+    (history,), (turn,) = (load.make_prompts(1, each) for each in (_HISTORY_TOKENS, _TURN_TOKENS))
     first = load.complete(server.port, history, _TURN_TOKENS, return_token_ids=True)
     return first.times[0], load.complete(server.port, history + first.token_ids + turn, 1).times[0]
 

@@ -18,6 +18,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source/engines/python
 FROM python
 # PyPI's PyTorch brings its own CUDA libraries, so the two variants differ in nothing else.
 ARG VARIANT=cpu
+ARG EXTRAS=s3
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY --from=wheel /wheel /wheel
 RUN case "${VARIANT}" in \
@@ -25,7 +26,7 @@ RUN case "${VARIANT}" in \
         gpu) apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev ;; \
         *) echo "VARIANT must be cpu or gpu" >&2 && exit 1 ;; \
     esac \
-    && pip install "$(ls /wheel/*.whl)[s3]" \
+    && pip install "$(ls /wheel/*.whl)[${EXTRAS}]" \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --home-dir /tmp headrace \
     && mkdir -p /opt/ml/model

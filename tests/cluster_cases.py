@@ -1,17 +1,20 @@
 """Workers on two Ray nodes. test_cluster.py runs these in namespaces that have no way out."""
 
-import os
 import shutil
 import tempfile
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import TEXT, Server, model_dir, wait_until
-from ray_cluster import ADDRESS, Cluster
+from harness import TEXT, Server, model_dir, saying, wait_until
+from ray_cluster import ADDRESS, HEAD, Cluster
 from tiny_models import save_adapter, save_model
 
 LONG = {"temperature": 1, "seed": 1, "max_tokens": 4000, "ignore_eos": True}
@@ -52,9 +55,17 @@ def cluster(started):
     return started
 
 
+@contextmanager
+def serving(folder):
+    with ThreadingHTTPServer((HEAD, 0), partial(SimpleHTTPRequestHandler, directory=folder)) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield f"http://{HEAD}:{listener.server_port}"
+        listener.shutdown()
+
+
 def nodes_of(server, name):
     (model,) = server.http.get(f"/models/{name}").json()[0]["models"]
-    return {each["node"]: each["requests"] for each in model["workerGroups"][0]["workers"] if each["status"] == "READY"}
+    return [(e["node"], e["requests"]) for e in model["workerGroups"][0]["workers"] if e["status"] == "READY"]
 
 
 def test_a_handler_gets_its_files_and_settings_and_gives_its_node_back(cluster, models):
@@ -64,7 +75,7 @@ def test_a_handler_gets_its_files_and_settings_and_gives_its_node_back(cluster, 
         for word in ("one", "other"):  # Each load needs both nodes whole.
             (folder / "helper.py").write_text(f"WORD = {word!r}")
             server.json("/models", url=str(folder), min_worker=2)
-            assert (server.json("/invocations"), len(nodes_of(server, "own"))) == ([word, "red", "3"], 2)
+            assert (server.json("/invocations"), len(dict(nodes_of(server, "own")))) == ([word, "red", "3"], 2)
             server.http.delete("/models/own").raise_for_status()
         server.wait_for_log("A handler's line")
         (folder / "helper.py").unlink()
@@ -77,16 +88,24 @@ def test_the_start_stops_without_the_clusters_token(cluster, models, token):
         assert (server.process.wait(), "token" in server.log.splitlines()[-1]) == (1, True)
 
 
+def test_a_full_set_of_workers_leaves_room_for_another_model(cluster, models):
+    (models / "remote.py").write_text(saying("hi"))
+    first = model_dir(models / "wide", "minWorkers=2", code=saying("hello"))
+    with Server([first, "--ray-address", ADDRESS]) as server, serving(models) as url:
+        server.ready().json("/models", url=str(model_dir(models / "named", f"option.entryPoint={url}/remote.py")))
+        assert (server.post("/predictions/named").text, len(dict(nodes_of(server, "wide")))) == ("hi", 2)
+
+
 def test_a_tensor_parallel_group_answers_as_one_worker_does(cluster, models):
     settings = ["option.model_id=../weights", "option.engine=transformers", "option.dtype=fp32"]
     split = model_dir(models / "split", *settings, "option.tensor_parallel_degree=2", f"option.ray_address={ADDRESS}")
     with Server([split, model_dir(models / "whole", *settings)]) as server:
         first, second = (server.ready().text("Once", model=each, ignore_eos=True) for each in ("split", "whole"))
         ranks = [each for each in psutil.process_iter(["cmdline"], []) if "headrace.worker" in each.info["cmdline"]]
-        places = Counter(os.readlink(f"/proc/{each.pid}/ns/net") for each in ranks)
-        del places[os.readlink("/proc/self/ns/net")]
+        places = Counter(Path(f"/proc/{each.pid}/ns/net").readlink() for each in ranks)
+        del places[Path("/proc/self/ns/net").readlink()]
         assert (first, [*places.values()]) == (second, [2])
-        assert [[*nodes_of(server, each)] == [None] for each in ("split", "whole")] == [False, True]
+        assert [nodes_of(server, each) == [(None, 0)] for each in ("split", "whole")] == [False, True]
 
 
 @pytest.mark.parametrize("how", ["kill", "unplug"])
@@ -98,12 +117,11 @@ def test_the_streams_of_a_lost_node_finish_on_the_other(cluster, models, how):
         expected = [server.streamed_text("a", model=each, **LONG) for each in names]
         answers = [threads.submit(server.streamed_text, "a", model=each, **LONG) for each in names]
         before = server.metric("generated_tokens_total")
-        wait_until(lambda: sum(nodes_of(server, "llm").values()) == 4)
+        wait_until(lambda: sum(count for _, count in nodes_of(server, "llm")) == 4)
         wait_until(lambda: server.metric("generated_tokens_total") > before + 100)
-        (lost, num_held), (kept, _) = nodes_of(server, "llm").items()
+        (lost, num_held), (kept, _) = nodes_of(server, "llm")
         getattr(cluster, how)(lost)
         assert ([each.result() for each in answers], len(set(expected))) == (expected, 3)
-        assert (server.metric("resumed_requests_total"), [*nodes_of(server, "llm")]) == (num_held, [kept])
-        cluster.fill(2)
-        wait_until(lambda: len(nodes_of(server, "llm")) == 2)
+        assert (server.metric("resumed_requests_total"), lost != kept) == (num_held, True)
+        wait_until(lambda: nodes_of(server, "llm") == [(kept, 0)] * 2)
         assert server.post(TEXT, prompt="a", model="later").status_code == 200

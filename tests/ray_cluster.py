@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import program
+from harness import program, wait_until
 
 HEAD = "10.77.0.1"
 ADDRESS = f"{HEAD}:6379"
@@ -47,10 +47,17 @@ class Cluster:
         flags = ["--head", "--num-cpus=0", "--include-dashboard=false", f"--node-ip-address={HEAD}"]
         flags += ["--disable-usage-stats", f"--object-store-memory={STORE_BYTES}", f"--temp-dir={folder}/ray"]
         subprocess.run([RAY, "start", *flags], check=True)
+        import ray  # It reads those variables now.
+
+        ray.init(ADDRESS)
+        self._known = ray.nodes
 
     def fill(self, count):
         while len(self._nodes) < count:
             self._add()
+        wait_until(
+            lambda: {each["NodeManagerAddress"] for each in self._known() if each["Alive"]} == {HEAD, *self._nodes}
+        )
 
     def kill(self, address):
         self._nodes.pop(address).kill()

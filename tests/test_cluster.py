@@ -23,19 +23,16 @@ def test_two_nodes():
 
 
 @pytest.mark.parametrize(
-    ("nodes", "options", "num_workers", "expected"),
+    ("nodes", "options", "expected"),
     [
-        ([{}, CPU, {"CPU": 16.0}], {}, 1, (8, 0)),
-        ([CPU, CPU], {}, 4, (4, 0)),
-        ([CPU], {}, 20, (1, 0)),
-        ([{}], {}, 1, (1, 0)),
-        ([CPU], {"num_cores": 3, "tensor_parallel_degree": 2}, 1, (6, 0)),
-        ([CPU, GPU], {}, 1, (8, 1)),
-        ([CPU, GPU], {"tensor_parallel_degree": "max"}, 1, (32, 4)),
+        ([{}, CPU], {"tensor_parallel_degree": 2}, (1, 0)),
+        ([CPU], {"num_cores": 3, "tensor_parallel_degree": 2}, (6, 0)),
+        ([CPU, GPU], {}, (1, 1)),
+        ([CPU, GPU], {"tensor_parallel_degree": "max", "num_cores": 2}, (8, 4)),
     ],
 )
-def test_a_worker_reserves_its_share_of_the_smallest_node(nodes, options, num_workers, expected):
-    assert reservation(nodes, settings_of(**options), num_workers) == expected
+def test_a_worker_reserves_one_cpu_unless_it_is_told_its_cores(nodes, options, expected):
+    assert reservation(nodes, settings_of(**options)) == expected
 
 
 def test_only_the_connection_with_the_secret_is_taken():

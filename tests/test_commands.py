@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from harness import HEADRACE, TEXT, Server, assert_refused, is_gone, model_dir, saying, wait_until
 from headrace.backends.conversion import merge_adapter
-from headrace.backends.weights import find_weights
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
+from headrace.loading.weights import find_weights
 from tiny_models import reference_model, save_adapter, save_model
 
 
@@ -64,6 +64,11 @@ def test_pickles_become_safetensors_unless_they_are_asked_for(tmp_path):
 def test_a_model_directory_names_what_to_download(tmp_path):
     folder = model_dir(tmp_path, "option.model_id=HuggingFaceTB/SmolLM2-135M-Instruct")
     assert "models--HuggingFaceTB" in download(folder).splitlines()[-1]
+    model_dir(folder, "option.model_id=HuggingFaceTB/SmolLM2-135M-Instruct", "option.revision=main")
+    assert "no-such" in download(folder, "--revision", "no-such", status=1, HF_HUB_OFFLINE="1")
+    for name in ("a.gguf", "b.gguf"):
+        (folder / name).touch()
+    assert download(model_dir(folder, "option.model_file=b.gguf")).endswith("b.gguf\n")
 
 
 def test_a_merge_spares_a_folder_of_the_users_and_is_not_served_when_stale(tmp_path):

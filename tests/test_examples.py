@@ -122,6 +122,7 @@ def test_openais_client_gets_embeddings_in_each_form(server, vectors):
     cut = embed(input=TEXTS[0], dimensions=8)
     np.testing.assert_allclose(cut.data[0].embedding, vectors[0, :8] / np.linalg.norm(vectors[0, :8]), atol=1e-4)
     assert (cut.model, cut.usage.prompt_tokens) == ("embeddings", len(token_ids))
+    server.wait_for_log(f"path=/v1/embeddings .* prompt_tokens={len(token_ids)} ")
 
 
 @pytest.mark.parametrize(

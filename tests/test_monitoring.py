@@ -180,6 +180,15 @@ def test_a_trace_continues_the_callers(server, receiver):
     assert "secret" not in str(receiver.spans) + server.log
 
 
+def test_a_stream_that_fails_after_its_200_is_no_success(tmp_path):
+    with Server([model_dir(tmp_path / "probe", code="probe.py")]) as server:
+        for ending in ("1 / 0", "__import__('os')._exit(1)"):
+            stream = f"Output().add_stream_content({ending} if each else 'a' for each in range(2))"
+            assert server.ready().act("probe", "evaluate", content=stream).status_code == 200
+        server.wait_for_log("(?s)status=424 .*status=503 .*error=worker_lost")
+        assert [server.metric("requests_total", status=each) for each in (200, 424, 503)] == [0, 1, 1]
+
+
 def test_the_plain_line_keeps_a_clients_text_as_text_and_the_last_spans_leave_at_shutdown(tmp_path):
     folder = model_dir(tmp_path / "plain", code=saying("hi"))
     with receiving_http() as receiver, Server([folder, "--otlp-endpoint", receiver.endpoint]) as server:

@@ -21,8 +21,8 @@ from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
 from headrace.backends.machine import share_out
-from headrace.backends.weights import find_weights
 from headrace.dialects.lmi_older import asks_for_rolling_batch
+from headrace.loading.weights import find_weights
 from headrace.worker.adapters import change_adapters
 from headrace.worker.built_in import load_model
 from headrace.worker.formatting import unformatted

@@ -11,7 +11,6 @@ from typing import Any, overload
 from headrace.backends import load_runner
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
-from headrace.backends.weights import find_weights
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import read_keywords
@@ -22,6 +21,7 @@ from headrace.dialects.parsing import read_fields
 from headrace.loading.devices import choose_devices, count_gpus
 from headrace.loading.entry import find_entry
 from headrace.loading.model_files import open_model
+from headrace.loading.weights import find_weights
 from headrace.text.generator import Generator
 from headrace.text.request import Prompt
 from headrace.text.transcript import Choice, Transcript

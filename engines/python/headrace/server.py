@@ -52,8 +52,8 @@ class Server:
     Threads may share it. What it logs goes to the logger `headrace.server`.
     """
 
-    def __init__(self, *, port: int = 0, **settings: Any) -> None:
-        if not 0 <= port <= 65535:
+    def __init__(self, *, port: int | None = None, **settings: Any) -> None:
+        if not 0 <= (port or 0) <= 65535:
             raise ConfigError(f"Server(): port={port}: expected a port")
         keywords = read_keywords(settings, "Server()", SERVER_DECLARATIONS)
         Settings(keywords, SERVER_DECLARATIONS).check()
@@ -61,7 +61,7 @@ class Server:
         # Not as arguments, because any user can list those.
         variables = {f"SERVING_{each.key.upper()}": each.value for each in keywords} | {GATEWAY_VARIABLE: secret}
         self._process = subprocess.Popen(
-            [*_COMMAND, "--port", str(port)],
+            _COMMAND if port is None and "inference_address" in settings else [*_COMMAND, "--port", str(port or 0)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -104,7 +104,7 @@ class Server:
         return self._describe(name)[0]
 
     def unload(self, name: str) -> None:
-        """Its open requests are answered first. `name` may be NAME/VERSION."""
+        """It waits up to 10 s for its open requests, which are answered in any case. `name` may be NAME/VERSION."""
         self._call("unload", name)
 
     def models(self) -> list[ModelStatus]:

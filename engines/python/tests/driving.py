@@ -9,11 +9,11 @@ import numpy as np
 from headrace.backends import load_runner
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
-from headrace.backends.weights import find_weights
 from headrace.contracts.events import TokenSampled
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
+from headrace.loading.weights import find_weights
 from headrace.text.generator import Generator
 from headrace.worker.formatting import unformatted
 from headrace.worker.frames import Head, Submit

@@ -50,7 +50,7 @@ FRAMES = [
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, b"lost\n"),
     frames.Chunk(7, b"\x00\xff", b"p", 1),
-    frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125)),
+    frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
 ]
 ANY_FRAME = frames.ToWorker | frames.FromWorker

@@ -4,12 +4,10 @@ from pathlib import Path
 import pytest
 
 from driving import settings_of
-from headrace.cli.ranking import SERVER_DECLARATIONS
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
-from headrace.contracts.settings import DECLARATIONS, Setting, Settings
+from headrace.contracts.settings import Setting, Settings
 
-ROOT = Path(__file__).parents[3]
 SAMPLES = json.loads(Path(__file__).with_name("properties.json").read_bytes())
 
 
@@ -60,15 +58,3 @@ def test_a_devices_key_wins_over_the_plain_one_of_its_own_rank_only():
     file = [Setting("gpu.minWorkers", "3", "file"), Setting("minWorkers", "2", "file")]
     assert [Settings(file).on(kind)["minWorkers"] for kind in ("gpu", "cpu")] == [3, 2]
     assert Settings([*file, Setting("min_worker", "4", "call")]).on("gpu")["minWorkers"] == 4
-
-
-@pytest.mark.parametrize("declarations", [DECLARATIONS, SERVER_DECLARATIONS], ids=["model", "server"])
-def test_the_manual_has_the_table_that_the_declarations_give(declarations):
-    rows = []
-    for each in declarations:
-        names = ", ".join(f"`{name}`" for name in (each["key"], *each.get("aliases", ())))
-        values = ", ".join(f"`{choice}`" for choice in each.get("choices", ())) or each["type"]
-        default = f"`{each['default']}`" if "default" in each else ""
-        rows.append(f"| {names} | {values} | {default} | {each['meaning']} |\n")
-    table = "|---|---|---|---|\n" + "".join(rows) + "\n"
-    assert table in (ROOT / "docs/settings.md").read_text(), f"docs/settings.md should have:\n{table}"

@@ -77,10 +77,8 @@ class Exchange:
                 message = _error_text(data, reason) if status >= 300 else "" if status == 204 else reason
                 return self._whole(status, {}, message.encode(errors="replace"))
             if self._reply.is_open:  # Only an error comes this way.
-                return (
-                    self._reply.write(Framing.LINES.frame({"code": status, "error": _error_text(data, reason)}))
-                    + self.end()
-                )
+                line = Framing.LINES.frame({"code": status, "error": _error_text(data, reason)})
+                return self._reply.fail_stream(status, line) + self.end()
             if self._tensors and status >= 300:
                 return self.refuse(status, "", _error_text(data, reason))
             if self._tensors:

@@ -8,8 +8,7 @@ from typing import Any
 from djl_python.hosting.properties import properties_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output
-from headrace.contracts.errors import ConfigError, NoMemoryError
-from headrace.loading.memory import is_out_of_memory
+from headrace.contracts.errors import ConfigError, NoMemoryError, is_out_of_memory
 from headrace.worker.seat import Seat
 
 log = logging.getLogger("headrace.handler")

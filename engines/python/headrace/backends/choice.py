@@ -38,16 +38,15 @@ def name_backend(weights: Path, settings: Settings) -> str:
     if name == "auto":
         return _infer(weights, settings)
     if obstacle := _obstacle(name, weights):
-        raise settings.error(_ENGINE, f"{obstacle}; use {_infer(weights, Settings())}")
+        other = _by_files(weights) or ("transformers" if _obstacle("native", weights) else "native")
+        raise settings.error(_ENGINE, f"{obstacle}; use {other}")
     return name
 
 
 def _infer(weights: Path, settings: Settings) -> str:
     """The files decide, then DJL's way of naming an engine, if that one can run here."""
-    if weights.is_file():
-        return "llama.cpp"
-    if is_onnx_only(weights):
-        return "onnxruntime"
+    if name := _by_files(weights):
+        return name
     name = _BY_DJL_NAME.get(settings["engine"]) or _BY_DJL_NAME.get(settings["option.entryPoint"])
     if name and not _obstacle(name, weights):
         if BACKENDS[name].is_installed or other_python(settings):
@@ -60,6 +59,10 @@ def _infer(weights: Path, settings: Settings) -> str:
     elif obstacle := why_unlike(read_config(weights), settings):
         log.info("option.engine=native would be faster, but %s", obstacle)
     return "transformers" if obstacle else "native"
+
+
+def _by_files(weights: Path) -> str | None:
+    return "llama.cpp" if weights.is_file() else "onnxruntime" if is_onnx_only(weights) else None
 
 
 def _obstacle(name: str, weights: Path) -> str | None:

@@ -13,7 +13,8 @@ import typer
 
 from headrace.cli import workload
 from headrace.cli.client import Client
-from headrace.cli.options import ApiKey, ServedModel, as_text, exiting_on_error, warn
+from headrace.cli.options import ApiKey, ServedModel
+from headrace.cli.output import as_text, exiting_on_error, warn
 from headrace.contracts.errors import ConfigError
 
 _MAX_STREAMS = 4096

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from headrace.cli.options import as_text
+from headrace.cli.output import as_text
 from headrace.cli.workload import PERCENTILES
 
 _COUNTS = {"requests": "Requests", "errors": "Failed"}

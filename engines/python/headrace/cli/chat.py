@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from headrace.cli.client import Client, text_of
-from headrace.cli.options import ApiKey, Options, ServedModel, as_text, exiting_on_error, read_flags
+from headrace.cli.options import ApiKey, Options, ServedModel, read_flags
+from headrace.cli.output import as_text, exiting_on_error
 from headrace.contracts.errors import ConfigError, HeadraceError
 from headrace.loading.archives import is_archive
 from headrace.loading.sources import without_secrets

@@ -9,7 +9,8 @@ import typer
 
 from headrace.cli import tgi
 from headrace.cli.launch import read_config
-from headrace.cli.options import ConfigFile, Options, as_text, exiting_on_error, read_flags
+from headrace.cli.options import ConfigFile, Options, read_flags
+from headrace.cli.output import as_text, exiting_on_error
 from headrace.cli.ranking import rank_settings
 from headrace.contracts.settings import DECLARATIONS, Settings
 from headrace.loading.sources import without_secrets

@@ -7,13 +7,16 @@ from typing import Annotated
 
 import typer
 
-from headrace.backends.weights import MERGED, download, find_weights, is_adapter
+from headrace.backends.weights import MERGED, is_adapter
 from headrace.cli import tgi
-from headrace.cli.options import JsonOutput, LoggerLevel, exiting_on_error, read_flags
+from headrace.cli.options import JsonOutput, LoggerLevel, read_flags
+from headrace.cli.output import exiting_on_error
 from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading.hub import download
 from headrace.loading.model_files import open_model
+from headrace.loading.weights import find_weights
 from headrace.worker.logs import configure_log
 
 log = logging.getLogger(__name__)
@@ -63,19 +66,19 @@ def download_weights(
 def _fetch(
     model: str, revision: str | None, extension: Extension, trusts: bool, converts: bool
 ) -> tuple[Path, Settings]:
-    values = {"model_id": model, "revision": revision or "", "trust_remote_code": str(trusts)}
-    values |= {"engine": "onnxruntime"} if extension is Extension.ONNX else {}
-    settings = Settings(Setting(f"option.{key}", value, "command line") for key, value in values.items())
+    engine = "onnxruntime" if extension is Extension.ONNX else None
+    values = {"revision": revision, "trust_remote_code": "true" if trusts else None, "engine": engine}
+    flags = [Setting(f"option.{key}", value, "command line") for key, value in values.items() if value]
+    settings = Settings([Setting("option.model_id", model, "command line"), *flags])
     if ((place := Path(model).expanduser()) / "serving.properties").is_file():
-        flags = [each for each in settings.entries.values() if each.key != "option.model_id"]
-        _, settings = open_model(model, flags, [])
+        _, settings = open_model(model, [], flags)
         model = settings["option.model_id"] or "."
         place /= Path(model).expanduser()
     if not place.exists():
         log.info("Downloading %s", model)
         place = download(model.removeprefix("hf:"), settings, prefers_pickles=extension is Extension.BIN)
     if not is_adapter(place):
-        place = find_weights(place, Settings())
+        place = find_weights(place, settings.with_value("option.model_id", ""))
     if extension is not Extension.SAFETENSORS and not any(place.rglob(f"*{extension}")):
         log.warning("There are no %s weights, so another form was taken", extension.value)
     pickles = [*place.glob("pytorch_model*.bin"), *place.glob("adapter_model.bin")]

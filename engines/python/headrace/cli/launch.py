@@ -9,8 +9,8 @@ from pathlib import Path
 from headrace.cli import tgi, variables
 from headrace.cli.addresses import Address, Tls, read_address, read_tls
 from headrace.cli.model_list import ModelSource, read_model
-from headrace.cli.options import warn
-from headrace.cli.ranking import rank_settings, server_settings
+from headrace.cli.output import warn
+from headrace.cli.ranking import Ranked, rank_settings, server_settings
 from headrace.cli.reports import Reports, plan_reports
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
@@ -69,21 +69,8 @@ def plan_launch(
     port: int | None,
 ) -> Launch:
     home = _home()
-    config, tgi_variables = read_config(config_file), tgi.read_variables()
-    is_djls = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
-        _choose_models(arguments, server_settings(config, flags, []), home)[1]
-    )
-    passed_over, tgi_variables = (tgi_variables, {}) if is_djls else ({}, tgi_variables)
-    tgi_model = tgi_flags.get("MODEL_ID") or (None if arguments else tgi_variables.get("MODEL_ID"))
-    if not tgi_model:
-        tgi_variables.pop("MAX_CONCURRENT_REQUESTS", None)  # DJL's meaning, the queue's size, remains.
-    ranked = rank_settings(config, flags, tgi_variables, tgi_flags)
+    ranked, tgi_variables, tgi_model = _rank(arguments, read_config(config_file), flags, tgi_flags)
     server, defaults, overrides = ranked.server, ranked.defaults, ranked.overrides
-    if "API_KEY" in passed_over and not server["api_key"]:
-        warn("API_KEY is left to the models in the store. To protect the server, set SERVING_API_KEY.")
-    for key in ("api_key", "management_key"):
-        if re.search(r"""^["']|\s#""", server[key] or ""):
-            warn(f"{key} is taken as it is written, with its quotes or its comment.")
     if tgi_model:
         arguments = [tgi_model.value, *arguments]
         defaults = [Setting("option.tgi_compat", "full", tgi_model.source), *defaults]
@@ -119,6 +106,27 @@ def plan_launch(
         reports=plan_reports(server, is_tgis=tgi_model is not None),
         gateway_secret=os.environ.pop(GATEWAY_VARIABLE, None),
     )
+
+
+def _rank(
+    arguments: list[str], config: list[Setting], flags: list[Setting], tgi_flags: tgi.Values
+) -> tuple[Ranked, tgi.Values, Setting | None]:
+    """Also gives those of TGI's variables that count, and the model that is named in TGI's way."""
+    tgi_variables = tgi.read_variables()
+    is_djls = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
+        _choose_models(arguments, server_settings(config, flags, []), _home())[1]
+    )
+    passed_over, tgi_variables = (tgi_variables, {}) if is_djls else ({}, tgi_variables)
+    tgi_model = tgi_flags.get("MODEL_ID") or (None if arguments else tgi_variables.get("MODEL_ID"))
+    if not tgi_model:
+        tgi_variables.pop("MAX_CONCURRENT_REQUESTS", None)  # DJL's meaning, the queue's size, remains.
+    ranked = rank_settings(config, flags, tgi_variables, tgi_flags)
+    if "API_KEY" in passed_over and not ranked.server["api_key"]:
+        warn("API_KEY is left to the models in the store. To protect the server, set SERVING_API_KEY.")
+    for key in ("api_key", "management_key"):
+        if re.search(r"""^["']|\s#""", ranked.server[key] or ""):
+            warn(f"{key} is taken as it is written, with its quotes or its comment.")
+    return ranked, tgi_variables, tgi_model
 
 
 def _home() -> Path:

@@ -1,18 +1,13 @@
-"""What the commands share: some options, and the way they report."""
+"""The options that several commands share."""
 
 import os
-import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from headrace.contracts.errors import HeadraceError
-from headrace.contracts.settings import Setting, Settings
-from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE, json_line
+from headrace.contracts.settings import Setting
+from headrace.worker.logs import JSON_VARIABLE
 
 LoggerLevel = Annotated[
     str | None, typer.Option(metavar="LEVEL", help="Log from debug, info, warn or error up.", show_default="info")
@@ -42,29 +37,3 @@ def read_flags(options: list[str] | None, logger_level: str | None, json_output:
             raise typer.BadParameter(f"expected KEY=VALUE, got {option!r}", param_hint="-o")
         flags.append(Setting(key.strip(), value, "command line"))
     return flags
-
-
-def choose_log(server: Settings) -> None:
-    os.environ |= {LEVEL_VARIABLE: server["logger_level"].upper(), JSON_VARIABLE: str(server["json_output"]).lower()}
-
-
-def warn(message: str) -> None:
-    if os.environ.get(LEVEL_VARIABLE) != "ERROR":
-        print(_line("WARN", f"Warning: {message}"), file=sys.stderr)
-
-
-@contextmanager
-def exiting_on_error() -> Iterator[None]:
-    try:
-        yield
-    except HeadraceError as error:
-        sys.exit(_line("ERROR", f"Error: {as_text(str(error))}"))
-
-
-def as_text(text: str) -> str:
-    """Without the characters that a terminal would take as commands."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text.replace("\r", ""))
-
-
-def _line(level: str, text: str) -> str:
-    return json_line(level, text) if os.environ.get(JSON_VARIABLE) == "true" else text

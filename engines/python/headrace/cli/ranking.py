@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from headrace.cli import tgi, variables
-from headrace.cli.options import choose_log, warn
+from headrace.cli.output import choose_log, warn
 from headrace.contracts.settings import DECLARATIONS, Declarations, Setting, Settings
 
 SERVER_DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())

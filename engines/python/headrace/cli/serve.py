@@ -13,7 +13,8 @@ import msgspec
 import typer
 
 from headrace.cli.launch import plan_launch
-from headrace.cli.options import ConfigFile, JsonOutput, LoggerLevel, Options, exiting_on_error, read_flags
+from headrace.cli.options import ConfigFile, JsonOutput, LoggerLevel, Options, read_flags
+from headrace.cli.output import exiting_on_error
 from headrace.contracts.settings import Setting
 
 _JAR = Path(__file__).parent.parent / "headrace.jar"
@@ -21,6 +22,7 @@ _MIN_JAVA = 17
 # The frontend only moves bytes. These keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
 _JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # It would otherwise stay up, and answer nobody.
+_NOT_INHERITED = ("HEADRACE_LAUNCH", "SERVING_API_KEY", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
 
@@ -80,7 +82,8 @@ def _become_frontend(launch: Any) -> NoReturn:
     java = str(_find_java())
     users_options = [word for name in _JVM_VARIABLES for word in shlex.split(os.environ.get(name, ""))]
     # Not an argument, because it may hold a key, and any user can list those.
-    environment = os.environ | {"HEADRACE_LAUNCH": json.dumps(msgspec.to_builtins(launch))}
+    environment = {"HEADRACE_LAUNCH": json.dumps(msgspec.to_builtins(launch))}
+    environment |= {name: each for name, each in os.environ.items() if name.upper() not in _NOT_INHERITED}
     os.execve(java, [java, *_JVM_OPTIONS, *users_options, "-jar", str(_JAR)], environment)
 
 

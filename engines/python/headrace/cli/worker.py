@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from headrace.cli import tgi
-from headrace.cli.options import JsonOutput, LoggerLevel, Options, exiting_on_error, read_flags
+from headrace.cli.options import JsonOutput, LoggerLevel, Options, read_flags
+from headrace.cli.output import exiting_on_error
 from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting
@@ -31,7 +32,7 @@ def worker(
 ) -> None:
     """Run one worker alone, for a frontend that sets option.worker_address."""
     from headrace.loading.prepare import prepare
-    from headrace.worker.attaching import serve_alone
+    from headrace.worker.alone import serve_alone
     from headrace.worker.frames import PROTOCOL_VERSION, Load
 
     flags = [*read_flags(options, logger_level, json_output), Setting("option.worker_address", "", "headrace worker")]

@@ -4,9 +4,9 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from itertools import pairwise
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from headrace.cli.client import Client, text_of
@@ -68,16 +68,16 @@ def run(
     num_streams: int,
     on_answer: Callable[[], object] = lambda: None,
 ) -> Round:
-    result, streams, start = Round(num_streams), ThreadPoolExecutor(num_streams), time.perf_counter()
-    try:
-        for done in as_completed([streams.submit(send, client, route, each) for each in bodies]):
-            try:
-                result.answers.append(done.result())
-            except GenerationError as error:
-                result.errors.append(str(error))
+    def attempt(body: Mapping[str, Any]) -> None:
+        try:
+            result.answers.append(send(client, route, body))
+        except GenerationError as error:
+            result.errors.append(str(error))
+
+    result, start = Round(num_streams), time.perf_counter()
+    with ThreadPool(num_streams) as streams:  # Unlike an executor's, its threads do not hold up Ctrl-C.
+        for _ in streams.imap_unordered(attempt, bodies):
             on_answer()
-    finally:
-        streams.shutdown(wait=False, cancel_futures=True)
     result.seconds = time.perf_counter() - start
     return result
 

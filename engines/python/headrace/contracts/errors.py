@@ -43,3 +43,9 @@ class UntranslatableError(InvalidRequestError):
 
 class GenerationError(HeadraceError):
     """A running request failed. The others go on."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also for the errors of libraries that need not be installed."""
+    is_named_so = isinstance(error, MemoryError | NoMemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named_so or "CUDA out of memory" in str(error) or "CUDA error: out of memory" in str(error)

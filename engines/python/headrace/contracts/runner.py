@@ -72,16 +72,6 @@ class Runner(Protocol):
         ...
 
 
-def logit_rows(batch: Sequence[Chunk]) -> Iterator[list[int]]:
-    """The rows whose logits are wanted, when the batch's tokens are laid end to end, a slice at a time."""
-    rows: list[int] = []
-    end = 0
-    for chunk in batch:
-        end += len(chunk.token_ids)
-        rows += range(end - chunk.num_logits, end)
-    return (rows[first : first + MAX_LOGIT_ROWS] for first in range(0, len(rows), MAX_LOGIT_ROWS))
-
-
 def adapter_spans(batch: Sequence[Chunk]) -> list[tuple[Any, slice]]:
     """Each run of rows that are under one adapter, with that adapter as the Runner packed it."""
     spans, first = [], 0

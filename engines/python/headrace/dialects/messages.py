@@ -29,7 +29,7 @@ _RESERVED = frozenset(
 )
 
 
-class _Part(Struct):
+class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -47,7 +47,7 @@ class _Call(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -109,6 +109,6 @@ def _plain(message: _Message) -> dict[str, Any]:
     return {"role": role, "content": content or "", **{name: value for name, value in extras.items() if value}}
 
 
-def _text(part: _Part) -> str:
+def _text(part: Part) -> str:
     text = {"text": part.text, "refusal": part.refusal}.get(part.type)
     return refuse_media(part.type, "messages") if text is None else text

@@ -6,36 +6,26 @@ from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.formats import Format
-from headrace.dialects.messages import refuse_media, template_variables
+from headrace.dialects.messages import Part, refuse_media, template_variables
 from headrace.dialects.parameters import Alternatives, Parameters, Positive
-from headrace.dialects.tools import FunctionName, ToolChoice, choose_tools, earlier_call
-from headrace.text.request import Chat, Function
+from headrace.dialects.tools import Declaration, ToolChoice, choose_tools, earlier_call
+from headrace.text.request import Chat
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "refusal")
-
-
-class _Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class _Item(Struct):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[_Part] | None = None
+    content: str | list[Part] | None = None
     call_id: str = ""
     name: str | None = None
     arguments: str = ""
-    output: str | list[_Part] = ""
+    output: str | list[Part] = ""
 
 
-class _Tool(Struct):
+class _Tool(Declaration, kw_only=True):
     type: Literal["function"]
-    name: FunctionName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class _Text(Struct):
@@ -65,7 +55,7 @@ class Fields(Parameters, kw_only=True):
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             _add(item, messages)
-        functions = [Function(e.name, e.description or "", e.parameters or {}, bool(e.strict)) for e in self.tools]
+        functions = [each.read() for each in self.tools]
         variables = template_variables(True, False, self.reasoning.effort, self.chat_template_kwargs)
         return Chat(messages, variables, choose_tools(functions, self.tool_choice, self.parallel_tool_calls))
 
@@ -89,7 +79,7 @@ def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
         messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), _joined(item.content)]))
 
 
-def _joined(content: str | list[_Part] | None) -> str:
+def _joined(content: str | list[Part] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     return "\n".join(

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from headrace.backends.weights import download
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading.entry import Entry
+from headrace.loading.hub import download
 
 _KEY = "option.lora_adapters"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
+from headrace.loading.sources import fetch, is_url
 
 _KEY = "option.entryPoint"
 _BUILT_IN = (
@@ -28,6 +29,10 @@ class Entry:
     target: Path | str  # A file, or a module's name.
     handles: bool  # If not, only its formatters count.
     takes_adapters: bool = False  # A handler that defines `register_adapter`.
+
+
+def with_entry_fetched(settings: Settings) -> Settings:
+    return settings.with_value(_KEY, str(fetch(named))) if is_url(named := settings[_KEY] or "") else settings
 
 
 def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:

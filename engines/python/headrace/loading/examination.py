@@ -12,12 +12,13 @@ from headrace.backends.catalog import other_python
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
 from headrace.backends.sizing import paged_capabilities
-from headrace.backends.weights import find_onnx, outline, wants_onnx
+from headrace.backends.weights import find_onnx, wants_onnx
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting, Settings
-from headrace.loading.entry import Entry, find_entry
+from headrace.loading.entry import Entry, find_entry, with_entry_fetched
 from headrace.loading.estimate import estimate
+from headrace.loading.hub import outline
 from headrace.loading.memory import check_memory
 from headrace.loading.model_files import open_model
 from headrace.loading.prepare import plan_model
@@ -47,6 +48,7 @@ def examine(source: str, defaults: Sequence[Setting], overrides: Sequence[Settin
         for key in (each for each in _ELSEWHERE if settings[each]):
             findings.notes.append(f"With {key} it runs elsewhere. This report is for running it here.")
             settings = settings.with_value(key, "")
+        settings = with_entry_fetched(settings)
         entry = find_entry(model_dir, settings)
         if entry:
             _check_syntax(entry)

@@ -26,12 +26,6 @@ def check_memory(model_dir: Path | None, settings: Settings, gpus: Sequence[int]
         )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Also for the errors of libraries that need not be installed."""
-    is_named_so = isinstance(error, MemoryError | NoMemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_named_so or "CUDA out of memory" in str(error) or "CUDA error: out of memory" in str(error)
-
-
 def is_multi_model_endpoint() -> bool:
     return os.environ.get("SAGEMAKER_MULTI_MODEL", "").strip().lower() == "true"
 

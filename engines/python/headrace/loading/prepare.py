@@ -9,20 +9,19 @@ from pathlib import Path
 from headrace.backends.catalog import BACKENDS
 from headrace.backends.choice import name_backend
 from headrace.backends.machine import available_memory_bytes
-from headrace.backends.weights import find_weights
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.lmi import FRAMINGS
 from headrace.loading.adapters import find_adapters
 from headrace.loading.devices import choose_devices, count_gpus
-from headrace.loading.entry import find_entry
+from headrace.loading.entry import find_entry, with_entry_fetched
 from headrace.loading.info import describe_model
 from headrace.loading.interpreter import find_interpreter
 from headrace.loading.model_files import open_model
 from headrace.loading.parallel import backends_ranks, handlers_ranks
 from headrace.loading.requirements import python_for
-from headrace.loading.sources import fetch, is_url
 from headrace.loading.task import generates, with_task
+from headrace.loading.weights import find_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +36,10 @@ def prepare(
 def plan_model(
     model_dir: Path | None, settings: Settings, num_models: int, installs: bool = True
 ) -> tuple[ModelPlan, PoolPlan]:
-    if address := settings["option.worker_address"]:
-        return _plan_attached(address, model_dir, settings, num_models)
-    if settings["option.ray_address"]:
-        return _plan_for_cluster(model_dir, settings, num_models)
-    named_id = settings["option.model_id"]
-    if is_url(entry_point := settings["option.entryPoint"] or ""):
-        settings = settings.with_value("option.entryPoint", str(fetch(entry_point)))
+    given, settings = settings, with_entry_fetched(settings)
     entry = find_entry(model_dir, settings)
+    if settings["option.worker_address"] or settings["option.ray_address"]:
+        return _plan_elsewhere(model_dir, given, num_models, find_adapters(model_dir, settings, entry))
     has_handler = entry is not None and entry.handles
     for warning in settings.warnings(has_handler=entry is not None):
         log.warning("%s", warning)
@@ -62,26 +57,22 @@ def plan_model(
     if adapters and not has_handler and not BACKENDS.get(settings["option.engine"], BACKENDS["native"]).adapts:
         raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
     python = python_for(model_dir, interpreter) if installs else interpreter.python
-    pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, named_id)
+    pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, given["option.model_id"])
     folder = str(model_dir) if model_dir else None
     return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
 
 
-def _plan_attached(
-    address: str, model_dir: Path | None, settings: Settings, num_models: int
+def _plan_elsewhere(
+    model_dir: Path | None, settings: Settings, num_models: int, adapters: dict[str, str] | None
 ) -> tuple[ModelPlan, PoolPlan]:
-    path = (model_dir or Path.cwd()) / Path(address.removeprefix("unix:")).expanduser()
-    adapters = find_adapters(model_dir, settings, find_entry(model_dir, settings))
-    settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
-    pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
-    return ModelPlan(None, [], 0, num_models, None, str(path)), pool
-
-
-def _plan_for_cluster(model_dir: Path | None, settings: Settings, num_models: int) -> tuple[ModelPlan, PoolPlan]:
-    """What depends on the machine is left to each worker's node, which prepares the model again."""
-    adapters = find_adapters(model_dir, settings, find_entry(model_dir, settings))
-    pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
-    return ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None), pool
+    """What depends on the machine is left to the worker's own side, which prepares the model again."""
+    if address := settings["option.worker_address"]:
+        path = (model_dir or Path.cwd()) / Path(address.removeprefix("unix:")).expanduser()
+        plan = ModelPlan(None, [], 0, num_models, None, str(path))
+        settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
+    else:
+        plan = ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None)
+    return plan, _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
 
 
 def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:

@@ -21,6 +21,7 @@ class Work:
     items: Sequence[Any]
     answer: Callable[[list[Any]], Any]  # From the items' results to a JSON value, or an Encoded.
     parameters: dict[str, Any] = field(default_factory=dict)
+    num_tokens: int = 0  # If the task has counted them.
 
     def __post_init__(self) -> None:
         if not 0 < len(self.items) <= MAX_ITEMS:

@@ -59,7 +59,8 @@ class Embedding:
             if not all(request.inputs):
                 raise InvalidRequestError("`input` is empty, or has an empty part.", "input")
             rows = [self._tokenise(each, "input") for each in request.inputs]
-            return Work(rows, lambda got: request.answer(self._scaled(got, self._normalizes), sum(map(len, rows))))
+            count = sum(map(len, rows))
+            return Work(rows, lambda got: request.answer(self._scaled(got, self._normalizes), count), num_tokens=count)
         is_list = isinstance(inputs, list) and not call.header("content-type").lower().startswith("text/plain")
         rows = [self._tokenise(each, "inputs") for each in (inputs if isinstance(inputs, list) else [inputs])]
 
@@ -67,7 +68,7 @@ class Embedding:
             values = [each.tolist() for each in self._scaled(vectors, parameters.get("normalize", self._normalizes))]
             return values if is_list or self._always_lists else values[0]
 
-        return Work(rows, answer)
+        return Work(rows, answer, num_tokens=sum(map(len, rows)))
 
     @torch.inference_mode()
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:

@@ -8,9 +8,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
-from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.contracts.errors import ConfigError, NoModelError, is_out_of_memory
 from headrace.contracts.settings import Settings
-from headrace.loading.memory import is_out_of_memory
 from headrace.worker.attaching import attach
 from headrace.worker.channel import Channel, connect, start_vital_thread
 from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work

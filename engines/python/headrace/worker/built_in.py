@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from headrace.backends import load_runner
 from headrace.backends.catalog import BACKENDS
 from headrace.backends.choice import choose_backend
-from headrace.backends.weights import find_weights
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
 from headrace.loading.task import generates, with_task
+from headrace.loading.weights import find_weights
 from headrace.tasks import load_task
 from headrace.worker.batches import BatchService
 from headrace.worker.channel import Channel

@@ -112,6 +112,7 @@ class End(Frame, frozen=True):
     num_prompt_tokens: int
     num_cached_tokens: int
     phases: Phases
+    late_status: int | None = None  # Of a failure that came after the Head.
 
 
 class Heartbeat(Frame, frozen=True):

@@ -50,31 +50,34 @@ class Job:
         data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
         head = []
         if not reply.is_open and (data or is_finished):
-            head = reply.open_stream(200, self._headers(), self._error_event(GenerationError(WORKER_LOST)))
+            lost = answer.error_event(self._dialect.describe_error(GenerationError(WORKER_LOST))[1])
+            head = reply.open_stream(200, self._headers(), lost)
         return head + self._write(data, choice.last_event) + (self.end() if is_finished else [])
 
     def fail(self, error: HeadraceError) -> list[FromWorker]:
         if not self._reply.is_open:
             return refusal(self._reply, self._dialect, error) + self.end()
-        return self._write(self._error_event(error), RequestFailed(self.transcript.request.id, "")) + self.end()
+        status, body = self._dialect.describe_error(error)
+        progress = self._record(RequestFailed(self.transcript.request.id, ""))
+        return self._reply.fail_stream(status, self._answer.error_event(body), progress) + self.end()
 
     def end(self) -> list[FromWorker]:
         return self._reply.end(self.transcript.num_prompt_tokens, self.transcript.num_cached_tokens)
 
     def _write(self, data: bytes, cause: Event) -> list[FromWorker]:
-        progress = b""
-        if self._opening is not None:
-            progress, self._opening = self._opening + record_of(cause), b""
-        return self._reply.write(data, progress, _num_tokens(cause))
+        return self._reply.write(data, self._record(cause), _num_tokens(cause))
+
+    def _record(self, cause: Event) -> bytes:
+        if self._opening is None:
+            return b""
+        progress, self._opening = self._opening + record_of(cause), b""
+        return progress
 
     def _headers(self) -> dict[str, str]:
         phases = self.stopwatch.read()
         inference = phases.prompt_seconds + phases.decode_seconds + phases.postprocess_seconds
         queue = max(0, time.time() - self._received - phases.preprocess_seconds - inference)
         return self._answer.headers(self.transcript, Times(phases.preprocess_seconds, queue, inference))
-
-    def _error_event(self, error: HeadraceError) -> bytes:
-        return self._answer.error_event(self._dialect.describe_error(error)[1])
 
 
 def _num_tokens(event: Event) -> int:

@@ -1,10 +1,12 @@
 """What the frontend starts in place of a worker that is to run on a Ray cluster."""
 
 import logging
+import math
 import os
 import re
 import socket
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -22,8 +24,10 @@ from headrace.worker.frames import ADAPTER_CALLS, PROTOCOL_VERSION, Load, LoadFa
 if TYPE_CHECKING:
     from headrace.worker.remote_node import RemoteNode
 
+log = logging.getLogger(__name__)
+
 _KEY = "option.ray_address"
-_ADDRESS = re.compile(r"auto|(?:ray://)?\[?([\w.:-]+?)\]?:([0-9]{1,5})")
+_ADDRESS = re.compile(r"auto|\[?([\w.:-]+?)\]?:([0-9]{1,5})")
 _CONNECT_SECONDS = 10
 
 
@@ -35,10 +39,13 @@ def place(frontend: Channel, load: Load) -> None:
 
     from headrace.worker.remote_node import RemoteNode
 
-    nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
-    num_cpus, num_gpus = reservation(nodes, settings, load.num_workers * load.plan.num_models)
+    nodes = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+    num_cpus, num_gpus = reservation([*nodes.values()], settings)
+    able = [key for key, has in nodes.items() if has.get("CPU", 0) >= num_cpus and has.get("GPU", 0) >= num_gpus]
+    # A model's workers take the nodes in turn, and each model starts at its own.
+    turn, num_nodes = zlib.crc32(load.model_name.encode()) + load.place, len(able) or 1
     try:
-        node = RemoteNode(num_cpus, num_gpus)
+        node = RemoteNode(num_cpus, num_gpus, sorted(able)[turn % num_nodes] if able else None)
         prepared = _prepare(node, load, settings, num_gpus)
         if isinstance(prepared, LoadFailed):
             frontend.send([LoadFailed(f"On {node.address}: {prepared.message}", prepared.cause)])
@@ -47,32 +54,39 @@ def place(frontend: Channel, load: Load) -> None:
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise settings.error(_KEY, f"the node failed; it needs this release of Headrace installed: {cause}") from error
-    threads = Setting("option.num_cores", str(max(1, num_cpus // (prepared.plan.num_ranks or 1))), "--ray-address")
-    plan = replace(prepared.plan, settings=[threads, *prepared.plan.settings])
-    device, num_alike = prepared.pool.devices[0], max(1, node.num_cpus // num_cpus)
-    worker.send([msgspec.structs.replace(load, plan=plan, device=device, num_workers=num_alike)])
+    worker.send([_on_node(load, prepared, node, num_nodes)])
     threading.Thread(target=worker.copy_to, args=[frontend], daemon=True).start()
     while frame := frontend.read(Work):
-        worker.send([_with_adapter_shipped(frame, node, Path(load.plan.model_dir or ""))])
+        try:
+            worker.send([_with_adapter_shipped(frame, node, Path(load.plan.model_dir or ""))])
+        except (OSError, ray.exceptions.RayError) as error:
+            log.warning("Sending to %s failed: %s", node.address, error)
+            worker.send([frame])  # If it is alive, it refuses the adapter that it cannot find.
 
 
-def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings, num_workers: int) -> tuple[int, int]:
-    """The CPUs and the GPUs for one of `num_workers`, with all its ranks. They fit on the smallest node."""
+def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings) -> tuple[int, int]:
+    """The CPUs and the GPUs for a worker, with all its ranks. One CPU leaves room for a reload, or another model."""
     gpus_of_node = int(min((each["GPU"] for each in nodes if each.get("GPU")), default=0))
     num_gpus = len(choose_devices(settings, gpus_of_node, prefers_all=False)[0].ids)
-    cpus = [int(each["CPU"]) for each in nodes if each.get("CPU") and (each.get("GPU") or not num_gpus)] or [1]
-    if num_cores := settings["option.num_cores"]:
-        degree = settings["option.tensor_parallel_degree"] or ""
-        return num_cores * (num_gpus or (int(degree) if degree.isdecimal() else 1)), num_gpus
-    share = min(cpus) * num_gpus // gpus_of_node if num_gpus else min(*cpus, sum(cpus) // num_workers)
-    return max(1, share), num_gpus
+    degree = settings["option.tensor_parallel_degree"] or ""
+    num_ranks = num_gpus or (int(degree) if degree.isdecimal() else 1)
+    return (settings["option.num_cores"] or 0) * num_ranks or 1, num_gpus
+
+
+def _on_node(load: Load, prepared: Prepared, node: "RemoteNode", num_nodes: int) -> Load:
+    """The node is shared out among its part of the model's workers, as one machine is among all."""
+    count, plan = math.ceil(load.num_workers / num_nodes), prepared.plan
+    threads = Setting("option.num_cores", str(max(1, node.num_cpus // count // (plan.num_ranks or 1))), "--ray-address")
+    plan = replace(plan, settings=[threads, *plan.settings], memory_bytes=max(plan.memory_bytes, node.memory_bytes))
+    device, place = prepared.pool.devices[0], load.place // num_nodes
+    return msgspec.structs.replace(load, plan=plan, device=device, num_workers=count, place=place)
 
 
 def _join(settings: Settings) -> None:
     """It never starts a cluster. Ray would retry a wrong address for minutes, so that is tried first."""
     address = settings[_KEY]
     if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2] or 0) > 65535:
-        raise settings.error(_KEY, "expected HOST:PORT, ray://HOST:PORT or auto")
+        raise settings.error(_KEY, "expected HOST:PORT or auto")
     if not find_spec("ray"):
         raise settings.error(_KEY, "that needs a library: pip install 'headrace[ray]'")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

@@ -7,11 +7,16 @@ from typing import Any
 
 import msgspec
 
-from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError, NoMemoryError
+from headrace.contracts.errors import (
+    GenerationError,
+    HeadraceError,
+    InvalidRequestError,
+    NoMemoryError,
+    is_out_of_memory,
+)
 from headrace.contracts.stopwatch import Phase
 from headrace.dialects.call import Call, Framing
 from headrace.dialects.routing import dialect_of
-from headrace.loading.memory import is_out_of_memory
 from headrace.tasks.batching import Encoded, Task, run_batch
 from headrace.worker.adapters import change_adapters
 from headrace.worker.formatting import Formatter, Formatting
@@ -49,7 +54,7 @@ class Predictions:
                 if isinstance(outcome, Exception):
                     raise outcome
                 answer = outcome if isinstance(outcome, Encoded) else _as_json(outcome, formattings[request_id])
-                frames += reply.whole(200, answer.headers, answer.body) + reply.end()
+                frames += reply.whole(200, answer.headers, answer.body) + reply.end(works[request_id].num_tokens)
             except Exception as error:
                 frames += _refuse(reply, calls[request_id], error)
         return frames

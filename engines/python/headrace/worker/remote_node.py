@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.contracts.caches import stamp
 from headrace.worker.channel import Channel
@@ -32,8 +33,9 @@ _SILENCE_SECONDS = 8  # A machine that loses its power closes no connection.
 class RemoteNode:
     """Ray ends the actor, and so all that it has started, when this process ends."""
 
-    def __init__(self, num_cpus: int, num_gpus: int) -> None:
-        self._actor = ray.remote(Node).options(num_cpus=num_cpus, num_gpus=num_gpus).remote()
+    def __init__(self, num_cpus: int, num_gpus: int, preferred_id: str | None) -> None:
+        where = preferred_id and NodeAffinitySchedulingStrategy(preferred_id, soft=True, _spill_on_unavailable=True)
+        self._actor = ray.remote(Node).options(num_cpus=num_cpus, num_gpus=num_gpus, scheduling_strategy=where).remote()
         description = self._actor.describe.remote()
         if not ray.wait([description], timeout=_PLACEMENT_SECONDS)[0]:
             log.warning("Waiting for a node with %d CPUs and %d GPUs free. See option.num_cores", num_cpus, num_gpus)
@@ -41,6 +43,7 @@ class RemoteNode:
         (node,) = (each for each in ray.nodes() if each["NodeID"] == node_id)
         self.address: str = node["NodeManagerAddress"]
         self.num_cpus = int(node["Resources"]["CPU"])
+        self.memory_bytes = int(node["Resources"].get("memory", 0))  # What was free before it had any workers.
 
     def ship(self, path: Path) -> str:
         """Where that file or folder is on the node. It is sent again only once it has changed."""

@@ -14,6 +14,7 @@ class Reply:
     def __init__(self, request_id: int) -> None:
         self._request_id = request_id
         self.is_open = False
+        self._late_status: int | None = None
         self.stopwatch = Stopwatch()
 
     def whole(
@@ -29,5 +30,9 @@ class Reply:
     def write(self, data: bytes, progress: bytes = b"", num_tokens: int = 0) -> list[FromWorker]:
         return [Chunk(self._request_id, data, progress, num_tokens)] if data or progress or num_tokens else []
 
+    def fail_stream(self, status: int, data: bytes, progress: bytes = b"") -> list[FromWorker]:
+        self._late_status = status
+        return self.write(data, progress)
+
     def end(self, num_prompt_tokens: int = 0, num_cached_tokens: int = 0) -> list[FromWorker]:
-        return [End(self._request_id, num_prompt_tokens, num_cached_tokens, self.stopwatch.read())]
+        return [End(self._request_id, num_prompt_tokens, num_cached_tokens, self.stopwatch.read(), self._late_status)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from headrace.backends.native.cpu_adapter import pack_adapter
 from headrace.backends.native.cpu_model import CpuModel
 from headrace.backends.native.cpu_operations import Operations
 from headrace.contracts.adapter import Factors
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits, logit_rows
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.cpu.lora import PackedAdapter
 from headrace.kernels.cpu.program import Program, Threads
@@ -43,7 +43,8 @@ class CpuRunner:
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         operations, model = self._operations, self.model
         token_ids = np.array([token_id for chunk in batch for token_id in chunk.token_ids], np.int32)
-        num_rows, wanted = len(token_ids), [*chain(*logit_rows(batch))]
+        num_rows, ends = len(token_ids), accumulate(len(chunk.token_ids) for chunk in batch)
+        wanted = [row for chunk, end in zip(batch, ends, strict=True) for row in range(end - chunk.num_logits, end)]
         np.multiply(
             model.embedding.rows(token_ids), model.architecture.embedding_scale, out=operations.hidden[:num_rows]
         )

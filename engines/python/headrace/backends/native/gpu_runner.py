@@ -22,13 +22,7 @@ _TOLERANCE = 0.1  # Of the logits' spread. Padding changes the order of the prod
 
 
 class GpuRunner:
-    def __init__(
-        self,
-        model: GpuModel,
-        tokenizer: Tokenizer,
-        capabilities: Capabilities,
-        rotations: Rotations,
-    ) -> None:
+    def __init__(self, model: GpuModel, tokenizer: Tokenizer, capabilities: Capabilities, rotations: Rotations) -> None:
         self.tokenizer = tokenizer
         self.capabilities = capabilities
         self.vocab_size = model.architecture.vocab_size

@@ -54,7 +54,8 @@ final class Access {
                 && (!isRebound || launch.managementKey() != null);
         boolean mayRead = request.method() == HttpMethod.GET && launch.corsOrigins().contains("*");
         if (origin != null && !isConsole && !launch.corsOrigins().contains(origin) && !mayRead) {
-            throw Refusal.FORBIDDEN.because("A web page may use this route only if cors_allowed_origin names it.");
+            throw Refusal.FORBIDDEN.because("A web page may use this route only if cors_allowed_origin names it."
+                    + " The console, under a name other than localhost, needs a management_key.");
         } else if (launch.managementKey() != null && !has(request, launch.managementKey())) {
             refuseKey(context, "management");
         } else if (!isTrusting && (isLocal ? isRebound : request.method() != HttpMethod.GET)) {

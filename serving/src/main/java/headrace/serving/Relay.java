@@ -11,6 +11,7 @@ import io.vertx.core.Future;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerResponse;
 import io.vertx.ext.web.RoutingContext;
+import java.util.Objects;
 import java.util.Optional;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -20,6 +21,7 @@ final class Relay implements Job.Listener {
     /** The key under which a request's context has its Receipt. */
     static final String RECEIPT = "receipt";
 
+    private static final int CUT_SHORT = 503;
     private static final Logger LOG = LoggerFactory.getLogger(Relay.class);
 
     private final RoutingContext context;
@@ -95,7 +97,7 @@ final class Relay implements Job.Listener {
         if (finish()) {
             client.send(wholeBody.length, opened().end(Buffer.buffer(wholeBody)));
         }
-        receipt.close(status(), end, null);
+        receipt.close(status(end.lateStatus()), end, null);
     }
 
     @Override
@@ -107,11 +109,12 @@ final class Relay implements Job.Listener {
                 refuse(failure);
             }
         }
-        receipt.close(status(), End.NOTHING, failure);
+        receipt.close(status(isStream() ? CUT_SHORT : null), End.NOTHING, failure);
     }
 
-    private int status() {
-        return hasClientLeft ? Receipt.CLIENT_LEFT : response.getStatusCode();
+    /** A stream that fails is reported with its failure's status, though its client was told another. */
+    private int status(Integer late) {
+        return hasClientLeft ? Receipt.CLIENT_LEFT : Objects.requireNonNullElse(late, response.getStatusCode());
     }
 
     private boolean isStream() {

@@ -1,18 +1,12 @@
 package headrace.serving;
 
-import headrace.serving.reports.Receipt;
 import headrace.serving.reports.Reports;
 import headrace.wlm.Registry;
-import headrace.wlm.frames.FromWorker.End;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpMethod;
-import io.vertx.core.http.HttpServerResponse;
-import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.Router;
 import io.vertx.ext.web.RoutingContext;
 import java.util.List;
-import java.util.UUID;
-import java.util.regex.Pattern;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -25,10 +19,8 @@ final class Routes {
     private static final String ADAPTER = ADAPTERS + "/(?<adapter>.+)";
     private static final List<String> V1_ROUTES =
             List.of("completions", "chat/completions", "responses", "embeddings", "messages", "messages/count_tokens");
-    private static final Pattern WHILE_STOPPING = Pattern.compile("/(v2/health/live|(server/)?metrics)");
 
     private final Vertx vertx;
-    private final Launch launch;
     private final Reports reports;
     private final Inference inference;
     private final Status status;
@@ -36,15 +28,13 @@ final class Routes {
     private final Listing listing;
     private final AdapterRoutes adapters;
     private final OpenApi openApi;
-    private final Clients clients;
+    private final Reception reception;
     private final Access access;
-    private boolean isStopping;
 
-    Routes(Vertx vertx, Launch launch, Registry registry, Clients clients, Reports reports) {
-        this.clients = clients;
+    Routes(Vertx vertx, Launch launch, Registry registry, Reception reception, Reports reports) {
+        this.reception = reception;
         this.access = new Access(launch);
         this.vertx = vertx;
-        this.launch = launch;
         this.reports = reports;
         this.inference = new Inference(launch, registry);
         this.status = new Status(registry, launch.ignoresFailedModels());
@@ -58,14 +48,9 @@ final class Routes {
         return management;
     }
 
-    /** From now on new work is refused. */
-    void close() {
-        isStopping = true;
-    }
-
     Router create(boolean infers, boolean manages) {
         Router router = Router.router(vertx);
-        router.route().handler(this::begin);
+        router.route().handler(reception);
         router.route("/ping").handler(status::ping);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
@@ -127,36 +112,5 @@ final class Routes {
         router.putWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::resize));
         router.deleteWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::unregister));
         router.post("/server/logging").handler(Parameters.read(management::setLogLevel));
-    }
-
-    /** What every response has. */
-    private void begin(RoutingContext context) {
-        clients.begin(context);
-        String given = context.request().getHeader(launch.requestIdHeader());
-        given = given == null ? context.request().getHeader("x-amzn-sagemaker-inference-id") : given;
-        boolean isUsable = given != null && given.matches("\\p{Print}{1,256}");
-        HttpServerResponse response = context.put(Refusal.STATUSES, launch.statuses()).response();
-        String id = isUsable ? given : UUID.randomUUID().toString();
-        response.putHeader(launch.requestIdHeader(), id).putHeader("cache-control", "no-cache");
-        Receipt receipt = reports.open(context.request(), id);
-        context.put(Relay.RECEIPT, receipt).addEndHandler(ending -> {
-            if (!receipt.hasModel()) { // Else its Relay waits for the worker's account.
-                receipt.close(ending.succeeded() ? response.getStatusCode() : Receipt.CLIENT_LEFT, End.NOTHING, null);
-            }
-        });
-        String origin = context.request().getHeader("origin");
-        if (launch.corsOrigins().size() == 1 || launch.corsOrigins().contains(origin)) {
-            String allowed = launch.corsOrigins().size() == 1 ? launch.corsOrigins().get(0) : origin;
-            response.putHeader("access-control-allow-origin", allowed).putHeader("vary", "origin");
-        }
-        launch.corsHeaders().forEach((name, value) -> response.putHeader("access-control-allow-" + name, value));
-        if (context.request().method() == HttpMethod.OPTIONS) {
-            context.json(new JsonObject());
-        } else if (isStopping && !WHILE_STOPPING.matcher(context.request().path()).matches()) {
-            response.putHeader("retry-after", "1");
-            Refusal.UNAVAILABLE.send(context, "The server is shutting down.");
-        } else {
-            context.next();
-        }
     }
 }

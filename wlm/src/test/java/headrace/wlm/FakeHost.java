@@ -152,7 +152,7 @@ final class FakeHost implements Clock {
 
         void end(long id) {
             held.remove(id);
-            onFrame.accept(new FromWorker.End(id, 0, 0, FromWorker.End.NOTHING.phases()));
+            onFrame.accept(new FromWorker.End(id, 0, 0, FromWorker.End.NOTHING.phases(), null));
         }
 
         void exit() {

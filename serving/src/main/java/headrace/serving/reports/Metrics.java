@@ -28,9 +28,7 @@ public final class Metrics {
     }
 
     public void scrape(RoutingContext context) {
-        for (String gone : byModel.keySet().stream().filter(name -> !registry.names().contains(name)).toList()) {
-            byModel.remove(gone).forEach(Meters::remove);
-        }
+        forgetUnloaded();
         registry.names().forEach(this::of);
         Set<String> wanted = Set.copyOf(context.queryParam("name[]"));
         context.response().putHeader("content-type", FORMAT)
@@ -45,7 +43,16 @@ public final class Metrics {
         of(receipt.model).forEach(each -> each.onEnd(receipt));
     }
 
+    private void forgetUnloaded() {
+        for (String gone : byModel.keySet().stream().filter(name -> !registry.names().contains(name)).toList()) {
+            byModel.remove(gone).forEach(Meters::remove);
+        }
+    }
+
     private List<Meters> of(String name) {
+        if (!byModel.containsKey(name) && registry.names().contains(name)) {
+            forgetUnloaded(); // Also where nobody scrapes.
+        }
         return byModel.computeIfAbsent(name, ignored -> {
             List<Meters> all = new ArrayList<>(List.of(new OwnMeters(meters, registry, name)));
             if (plan.hasTgiMetrics()) {

@@ -41,10 +41,11 @@ public sealed interface FromWorker {
     /** Part of an answer's body, which may be empty, the worker's record of how it came about, and its new tokens. */
     record Chunk(long requestId, byte[] data, byte[] progress, int numTokens) implements FromWorker {}
 
-    /** Comes exactly once for each Submit, cancelled or not. */
-    record End(long requestId, int numPromptTokens, int numCachedTokens, Phases phases) implements FromWorker {
+    /** Comes exactly once for each Submit, cancelled or not. {@code lateStatus} is null unless a stream failed. */
+    record End(long requestId, int numPromptTokens, int numCachedTokens, Phases phases, Integer lateStatus)
+            implements FromWorker {
         /** For a request that no worker has reported on. */
-        public static final End NOTHING = new End(0, 0, 0, new Phases(0, 0, 0, 0));
+        public static final End NOTHING = new End(0, 0, 0, new Phases(0, 0, 0, 0), null);
     }
 
     /** Where a request's time in a worker went. For the rest of its time it waited. */

@@ -1,0 +1,119 @@
+"""Fetches a model's files from the Hugging Face Hub."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from headrace.backends.weights import (
+    FILE_KEY,
+    MODEL_KEY,
+    ONNX_FOLDERS,
+    ONNX_NAMES,
+    has_pytorch_weights,
+    onnx_files,
+    read_config,
+    wants_onnx,
+)
+from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.contracts.settings import Settings
+
+_PYTORCH_FORMS = ("*.safetensors", "*_model*.bin")
+
+
+def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -> Path:
+    """Takes one form of the weights: a repository may have many."""
+    with _hub_errors(model_id, settings):
+        return _fetch(model_id, settings, _PYTORCH_FORMS[:: -1 if prefers_pickles else 1])
+
+
+def outline(model_id: str, settings: Settings, folder: Path) -> Path:
+    """Fills a folder with a repository's configuration, and with empty files of the others' names and sizes."""
+    from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
+
+    if constants.HF_HUB_OFFLINE:
+        return download(model_id, settings)
+    (repository, named), revision = _split(model_id, settings), settings["option.revision"]
+    with _hub_errors(model_id, settings):
+        for entry in HfApi().list_repo_tree(repository, revision=revision, recursive=True):
+            if isinstance(entry, RepoFile) and ".." not in (file := folder / entry.path.lstrip("/")).parts:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                if file.name == "config.json":
+                    shutil.copyfile(hf_hub_download(repository, entry.path, revision=revision), file)
+                else:
+                    file.touch()
+                    os.truncate(file, entry.size)
+    if named.lower().endswith(".gguf") and not (folder / named).is_file():
+        raise settings.error(MODEL_KEY, f"{repository} has no {named}")
+    return folder / named if named.lower().endswith(".gguf") else folder
+
+
+def _split(model_id: str, settings: Settings) -> tuple[str, str]:
+    """The repository, and the file in it that is named, if any."""
+    in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
+    return (in_id[1], in_id[2]) if in_id else (model_id, settings[FILE_KEY] or "")
+
+
+@contextmanager
+def _hub_errors(model_id: str, settings: Settings) -> Iterator[None]:
+    from huggingface_hub import errors  # Slow to import, and local models do without.
+
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise NoModelError(str(settings.error(MODEL_KEY, "there is no such folder, and it is not a Hub id"))) from error
+    except errors.RevisionNotFoundError as error:
+        raise settings.error("option.revision", f"{model_id} has no such revision") from error
+    except OSError as error:
+        cause = str(error).strip().partition("\n")[0]
+        what = f"it at option.revision={settings['option.revision']}" if settings["option.revision"] else "it"
+        problem = f"there is no such folder, and the Hub did not supply {what} (a private model needs HF_TOKEN)"
+        kind = (
+            NoModelError
+            if isinstance(error, errors.RepositoryNotFoundError | errors.LocalEntryNotFoundError)
+            else ConfigError
+        )
+        raise kind(str(settings.error(MODEL_KEY, f"{problem}: {cause}"))) from error
+
+
+def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, named = _split(model_id, settings)
+
+    def fetch(*patterns: str, ignored: tuple[str, ...] = ("[!0-9]*/*", "consolidated*")) -> Path:
+        """Of the folders, only the numbered ones of sentence-transformers are usually needed."""
+        options = {"allow_patterns": [*patterns], "ignore_patterns": [*ignored]}
+        return Path(snapshot_download(repository, revision=settings["option.revision"], **options))  # type: ignore[call-overload]
+
+    def fetch_onnx() -> None:
+        for name in [named] if named else [f"{each}.onnx" for each in ONNX_NAMES]:
+            files = [f"{place}{each}" for place in ONNX_FOLDERS for each in (f"{name}*", "model.data")]
+            fetch(*files, "deployment/*.json", "deployment/*.txt", "deployment/*.model", ignored=())
+            if onnx_files(folder):
+                return
+
+    if named.lower().endswith(".gguf"):
+        file = fetch(named.replace("-00001-of-", "-*-of-"), ignored=()) / named
+        if not file.is_file():
+            raise settings.error(MODEL_KEY, f"{repository} has no {named}")
+        return file
+    code = ["*.py"] if settings["option.trust_remote_code"] else []
+    folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *code)
+    has_other_head = bool(re.search("For(?!CausalLM)", str(read_config(folder).get("architectures"))))
+    has_other_head = has_other_head and not (folder / "modules.json").exists()  # An embedding drops its head.
+    if named or (wants_onnx(folder, settings) and not has_other_head):
+        fetch_onnx()
+        if onnx_files(folder):
+            return folder
+    for pattern in forms:
+        if has_pytorch_weights(fetch(pattern)) or (folder / "adapter_model.bin").exists():
+            return folder
+    fetch_onnx()
+    if not onnx_files(folder):
+        raise settings.error(
+            MODEL_KEY, f"it has no safetensors, PyTorch or ONNX weights; for a GGUF file, set {FILE_KEY}"
+        )
+    return folder
