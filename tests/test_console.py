@@ -199,6 +199,8 @@ def test_the_theme_follows_the_system_unless_one_is_chosen(visit, smol):
     assert not is_dark()
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.locator("main").evaluate("main => main.scrollWidth") == 360
+    page.get_by_role("link", name="Models").click()
+    expect(page.get_by_role("button", name="Unload")).to_be_in_viewport(ratio=1)
 
 
 def test_only_the_consoles_own_origin_may_manage(smol):

@@ -1,6 +1,7 @@
 """`headrace.Server`, which drives the frontend through py4j."""
 
 import logging
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def test_models_are_loaded_scaled_and_unloaded(tiny_dir, tmp_path, caplog, monke
         scaled = server.scale("org/hello/2", min_workers=2)
         assert (scaled.max_workers, [each.state for each in scaled.workers]) == (2, ["READY"] * 2)
         processes = [psutil.Process(each.pid) for each in (worker, *scaled.workers)]
-        assert not any("GATEWAY" in str(each.environ()) or "gateway" in str(each.environ()) for each in processes)
+        assert not any(re.search("(?i)gateway|SERVING_API_KEY", str(each.environ())) for each in processes)
         server.unload("org/hello")
         assert (server.models(), [*map(is_gone, processes)]) == ([tiny], [False, True, True])
     assert is_gone(processes[0])
@@ -44,6 +45,12 @@ def test_models_are_loaded_scaled_and_unloaded(tiny_dir, tmp_path, caplog, monke
     server.close()
     with pytest.raises(headrace.HeadraceError, match="has stopped"):
         server.models()
+
+
+def test_it_listens_where_it_is_told(tmp_path):
+    with headrace.Server(inference_address=f"unix:{tmp_path}/s") as server:
+        http = httpx.Client(transport=httpx.HTTPTransport(uds=f"{tmp_path}/s"))
+        assert (server.url, http.get("http://any/ping").status_code) == (f"unix:{tmp_path}/s", 200)
 
 
 def test_faults_are_python_exceptions_and_the_gateway_needs_its_secret(tmp_path):
@@ -62,6 +69,8 @@ def test_faults_are_python_exceptions_and_the_gateway_needs_its_secret(tmp_path)
             (lambda: server.load(folder, name="a\nb"), invalid, "one line"),
             (lambda: server.scale("b", min_workers=1), invalid, "There is no model 'b'"),
             (lambda: server.scale("a", min_workers=3, max_workers=2), invalid, "max_worker"),
+            (lambda: server.scale("a", min_workers=-1), invalid, "from 0 up"),
+            (lambda: headrace.Server(port="abc"), config, "expected a port"),
             (lambda: server.scale("a"), invalid, "required"),
             (lambda: server.unload("b"), invalid, "There is no model 'b'"),
             (lambda: headrace.Server(port=httpx.URL(server.url).port), config, "Cannot listen"),

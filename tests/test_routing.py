@@ -1,6 +1,7 @@
 """Requests with one `prompt_cache_key` find their history in one worker's cache."""
 
 import random
+import re
 
 from harness import TEXT, Server, at_once
 
@@ -28,6 +29,10 @@ def test_later_turns_find_their_history_only_if_they_have_a_key(tiny_dir):
         assert all(hits(True))
         assert all(hits(True, "/invocations"))
         assert not any(hits(False))
+        for key in (1, 1, 2, 2):
+            server.json("/generate", inputs="a", parameters={"stop": [], "max_new_tokens": 1, "prompt_cache_key": key})
+        server.wait_for_log(r"(?s)(path=/generate .*){4}\n")
+        assert re.findall(r"path=/generate .* worker=(\d)", server.log) in ([*"1122"], [*"2211"])
         lone = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "prompt_cache_key": "crowd"}
         at_once(*[lambda: server.json(TEXT, **lone)] * 12)
         lines = [each for each in server.log.splitlines() if "generated_tokens=2000" in each]

@@ -6,6 +6,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -111,6 +112,19 @@ def test_bench_counts_what_the_server_counts(run, smol, tmp_path):
     assert "Time between tokens" in (tmp_path / "c.svg").read_text()
 
 
+def test_ctrl_c_ends_bench_while_its_streams_run(smol):
+    flags = ["--streams", "2", "--output-tokens", "8000"]
+    without_warm_up = (
+        "from headrace.cli import app, workload as w; s = w.send; w.send = lambda *_: setattr(w, 'send', s)"
+    )
+    with subprocess.Popen([sys.executable, "-c", f"{without_warm_up}; app()", "bench", smol.url, *flags]) as process:
+        left = smol.metric("requests_total", status="499")
+        smol.wait_until_running(2)
+        process.send_signal(signal.SIGINT)
+    smol.wait_until_idle()
+    assert (process.returncode, smol.metric("requests_total", status="499") - left) == (130, 2)
+
+
 def test_bench_measures_another_kind_of_server_and_reports_its_failures(run, other, tmp_path):
     flags = ["bench", other, "--chat", "--model", "m", "--streams", 1, "--json", tmp_path / "r"]
     status, output = run(*flags, "--api-key", "k")
@@ -157,6 +171,8 @@ def test_check_agrees_with_the_server_and_downloads_no_weights(smol, tmp_path):
     ("lines", "status", "words"),
     [
         (["option.dtype=fp7", "batch_size=x", "option.quantise=1"], 1, ["fp7", "batch_size=x", "mean option.quantize"]),
+        (["option.task=text-embeding"], 1, ["no such task"]),
+        (["option.chat_template=none.jinja"], 1, ["option.chat_template=none.jinja"]),
         (["option.max_model_len=999999"], 1, ["positions"]),
         (["option.engine=transformers", "option.quantize=int4"], 1, ["only native"]),
         (["option.max_batch_total_tokens=999999999"], 1, ["the weights leave"]),

@@ -53,8 +53,8 @@ class Server:
     """
 
     def __init__(self, *, port: int | None = None, **settings: Any) -> None:
-        if not 0 <= (port or 0) <= 65535:
-            raise ConfigError(f"Server(): port={port}: expected a port")
+        if (port or 0) not in range(65536):
+            raise ConfigError(f"Server(): port={port!r}: expected a port")
         keywords = read_keywords(settings, "Server()", SERVER_DECLARATIONS)
         Settings(keywords, SERVER_DECLARATIONS).check()
         secret = secrets.token_hex(32)
@@ -100,12 +100,14 @@ class Server:
 
     def scale(self, name: str, *, min_workers: int | None = None, max_workers: int | None = None) -> ModelStatus:
         """Returns when the new minimum is running. `name` may be NAME/VERSION."""
-        self._call("scale", name, {"min_worker": min_workers, "max_worker": max_workers})
+        if any(each is not None and not (isinstance(each, int) and each >= 0) for each in (min_workers, max_workers)):
+            raise InvalidRequestError("min_workers and max_workers must be whole numbers, from 0 up.")
+        self._call("scale", str(name), {"min_worker": min_workers, "max_worker": max_workers})
         return self._describe(name)[0]
 
     def unload(self, name: str) -> None:
         """It waits up to 10 s for its open requests, which are answered in any case. `name` may be NAME/VERSION."""
-        self._call("unload", name)
+        self._call("unload", str(name))
 
     def models(self) -> list[ModelStatus]:
         return self._describe(None)

@@ -42,8 +42,11 @@ def configured_template(settings: Settings) -> str | None:
     given: str | None = settings["option.chat_template"]
     if not given or "{" in given:
         return given
-    text = Path(given).read_text(encoding="utf-8-sig")
-    return json.loads(text).get("chat_template") if given.lower().endswith(".json") else text
+    try:
+        text = Path(given).read_text(encoding="utf-8-sig")
+        return json.loads(text).get("chat_template") if given.lower().endswith(".json") else text
+    except (OSError, ValueError, AttributeError) as error:
+        raise settings.error("option.chat_template", f"that file cannot be read: {error}") from error
 
 
 @contextmanager

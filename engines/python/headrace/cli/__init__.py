@@ -17,7 +17,7 @@ _CONTEXT = {"help_option_names": ["-h", "--help"]}
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _example = "Example: headrace {}".format
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, context_settings=_CONTEXT)
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, context_settings=_CONTEXT)
 app.command(cls=TgiCommand, epilog=_example("serve my-model/ --port 8080 -o option.quantize=int8"))(serve)
 app.command(epilog=_example(f"chat {_MODEL}"))(chat)
 app.command(cls=TgiCommand, epilog=_example("check my-model/"))(check)
@@ -25,7 +25,7 @@ app.command(epilog=_example("bench http://localhost:8080 --streams 1,4,16 --char
 app.command(epilog=_example(f"download-weights {_MODEL}"))(download_weights)
 app.command(cls=TgiCommand, epilog=_example("worker my-model/ --uds-path /tmp/worker.sock"))(worker)
 
-djl_serving = typer.Typer(add_completion=False)
+djl_serving = typer.Typer(add_completion=False, rich_markup_mode=None)
 djl_serving.command(cls=TgiCommand, context_settings=_CONTEXT)(serve)
 
 

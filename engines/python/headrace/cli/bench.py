@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,7 @@ from headrace.contracts.errors import ConfigError
 
 _MAX_STREAMS = 4096
 _REQUESTS_A_STREAM = 4
+_INTERRUPTED = 130
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -29,7 +31,13 @@ def bench(
         str, typer.Option(metavar="N,N...", help="Requests at a time. Each number is a round.")
     ] = "1,4,16",
     requests: Annotated[
-        int | None, typer.Option(min=1, max=100_000, help="Requests in each round.", show_default="4 for each stream")
+        int | None,
+        typer.Option(
+            min=1,
+            max=100_000,
+            help="Requests in each round, and at least one for each stream.",
+            show_default="4 for each stream",
+        ),
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=1_000_000, help="Random words in a prompt.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=1, help="Tokens in an answer.")] = 128,
@@ -56,17 +64,19 @@ def bench(
 
         workload.send(client, route, body())  # It warms the server up, and a refusal ends the run here.
         rounds = []
-        with bench_report.progress_bar() as progress:
+        with suppress(KeyboardInterrupt), bench_report.progress_bar() as progress:
             for count in counts:
-                bodies = [body() for _ in range(requests or _REQUESTS_A_STREAM * count)]
+                bodies = [body() for _ in range(max(count, requests or _REQUESTS_A_STREAM * count))]
                 task = progress.add_task(bench_report.streams_name(count), total=len(bodies))
                 rounds.append(workload.run(client, route, bodies, count, partial(progress.advance, task)))
+        if not rounds:
+            sys.exit(_INTERRUPTED)
         results = {"url": client.label, "model": fields["model"], "rounds": [each.summary() for each in rounds]}
         _write(results, json_file, chart)
     errors = Counter(error for each in rounds for error in each.errors)
     for message, count in errors.most_common(3):
         warn(f"{count} failed: {as_text(message)}")
-    sys.exit(1 if errors else 0)
+    sys.exit(_INTERRUPTED if len(rounds) < len(counts) else 1 if errors else 0)
 
 
 def _read_streams(text: str) -> list[int]:

@@ -33,11 +33,12 @@ class Client:
         self.label = without_secrets(self._base)
 
     def first_model(self) -> str:
+        """One with a context, if there is any: the others may not generate."""
         with self._call("models") as response:
             models = json.load(response)["data"]
             if not models:
                 raise ConfigError(f"{self.label} has no model loaded.")
-            return str(models[0]["id"])
+            return str(min(models, key=lambda each: not each.get("max_model_len"))["id"])
 
     def stream(self, route: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """The answer's events. Closing the iterator cancels the request."""

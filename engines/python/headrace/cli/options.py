@@ -18,11 +18,14 @@ ConfigFile = Annotated[
 ]
 ApiKey = Annotated[str | None, typer.Option(metavar="KEY", envvar="HEADRACE_API_KEY", help="The server's key.")]
 ServedModel = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", help="Which of the server's models.", show_default="its first")
+    str | None,
+    typer.Option(
+        "--model", metavar="NAME", help="Which of the server's models.", show_default="its first language model"
+    ),
 ]
 Options = Annotated[
     list[str] | None,
-    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set a key of the server, or of every model."),
+    typer.Option("--option", "-o", metavar="KEY=VALUE", help="Set any key of docs/settings.md. Repeat it for more."),
 ]
 
 

@@ -30,7 +30,7 @@ def serve(
     context: typer.Context,
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="A model directory, an archive, a URL or a Hugging Face Hub id."),
+        typer.Argument(metavar="MODEL", help="A model directory, an archive, a URL or a Hugging Face Hub id."),
     ] = None,
     named_models: Annotated[
         list[str] | None,
@@ -43,7 +43,9 @@ def serve(
         typer.Option("--model-store", "-s", metavar="DIR", help="Serve the models in a folder, and watch it."),
     ] = None,
     config_file: ConfigFile = None,
-    host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
     port: Annotated[
         int | None,
         typer.Option("--port", "-p", min=0, max=65535, help="The port. 0 takes any free one.", show_default="8080"),
@@ -62,7 +64,7 @@ def serve(
     ] = None,
     install: Annotated[list[str] | None, typer.Option("--install", "-i", hidden=True)] = None,
 ) -> None:
-    """Serve models over HTTP. The flags of TGI's launcher, such as --model-id, work too."""
+    """Serve models over HTTP. The flags of TGI's launcher, such as --model-id, work too: see docs/tgi.md."""
     if install:
         raise typer.BadParameter("engines that run inside DJL's JVM are not supported", param_hint="-i")
     flags = [Setting("model_store", os.path.abspath(model_store), "command line")] if model_store else []  # noqa: PTH100

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from headrace.backends.catalog import other_python
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
+from headrace.backends.pretrained_tokenizer import configured_template
 from headrace.backends.sizing import paged_capabilities
 from headrace.backends.weights import find_onnx, wants_onnx
 from headrace.contracts.errors import ConfigError
@@ -22,7 +23,7 @@ from headrace.loading.hub import outline
 from headrace.loading.memory import check_memory
 from headrace.loading.model_files import open_model
 from headrace.loading.prepare import plan_model
-from headrace.loading.task import generates
+from headrace.loading.task import EMBEDDING, QUESTIONS, RANKING, TENSORS, check_pipeline_task, generates
 
 _ELSEWHERE = ("option.worker_address", "option.ray_address")
 _AMONG_THE_FACTS = ("Backend ", "The KV cache ")
@@ -75,6 +76,11 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
     settings, facts, gpus = Settings(model.settings, are_tidy=True), findings.facts, pool.devices[0].ids
     weights, does_generate = settings["option.model_id"], generates(settings["option.task"])
     share = replace(share_out(settings, pool.max_workers), device="cuda:0" if gpus else "cpu")
+    if does_generate:
+        with chdir(model_dir or "."):
+            configured_template(settings)
+    elif settings["option.task"] not in (EMBEDDING, RANKING, TENSORS, QUESTIONS):
+        check_pipeline_task(settings["option.task"], settings)
     if not does_generate:
         is_onnx = wants_onnx(Path(weights), settings) and find_onnx(Path(weights), settings)
         plan = LoadPlan(weights, "onnxruntime" if is_onnx else "transformers", None, share)
@@ -99,7 +105,9 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
     if plan.backend == "accelerate":
         return  # It offloads what does not fit.
     if needs.weight_bytes > share.memory_bytes:
-        raise ConfigError("The weights do not fit in the free memory. See option.quantize.")
+        raise ConfigError(
+            "The weights do not fit in a worker's share of the free memory. See option.quantize and maxWorkers."
+        )
     if needs.token_bytes and needs.max_model_len:
         paged_capabilities(share, settings, needs.max_model_len, 1, needs.token_bytes, needs.weight_bytes)
 

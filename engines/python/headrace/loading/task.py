@@ -8,6 +8,7 @@ from headrace.contracts.settings import Settings
 EMBEDDING = "text-embedding"
 RANKING = "text-ranking"
 TENSORS = "tensors"
+QUESTIONS = "question-answering"
 
 _GENERATING = ("text-generation", "text2text-generation", "summarization", "translation")
 _SYNONYMS = {
@@ -22,7 +23,7 @@ _BY_SUFFIX = {
     **dict.fromkeys(("MTModel", "EncoderDecoderModel"), "text-generation"),
     "TapasForQuestionAnswering": "table-question-answering",
     "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
+    "ForQuestionAnswering": QUESTIONS,
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
     "ForObjectDetection": "object-detection",
@@ -49,6 +50,13 @@ def with_task(weights_dir: Path, settings: Settings) -> Settings:
     if task == "text-generation" and config.get("is_encoder_decoder"):
         task = "text2text-generation"
     return settings.with_value("option.task", task)
+
+
+def check_pipeline_task(task: str, settings: Settings) -> None:
+    from transformers.pipelines import get_supported_tasks
+
+    if task not in get_supported_tasks():
+        raise settings.error("option.task", "there is no such task; docs/tasks.md lists them")
 
 
 def _infer(weights_dir: Path) -> str | None:

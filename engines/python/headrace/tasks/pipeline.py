@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from transformers import pipeline
-from transformers.pipelines import get_supported_tasks
 
 from headrace.backends.transformers.pretrained import detach_from_files, loading_options
 from headrace.contracts.errors import InvalidRequestError
@@ -12,6 +11,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import quote
+from headrace.loading.task import check_pipeline_task
 from headrace.tasks.batching import MAX_ROWS, Work, limit_text, read_inputs
 
 _TEXT_TASKS = ("text-classification", "token-classification", "ner", "fill-mask", "zero-shot-classification")
@@ -21,8 +21,7 @@ _SERVERS_PARAMETERS = ("batch_size", "num_workers")
 class Pipeline:
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
         self._task = self._pipeline_task(settings)
-        if self._task not in get_supported_tasks():
-            raise settings.error("option.task", "there is no such task; docs/tasks.md lists them")
+        check_pipeline_task(self._task, settings)
         self._pipeline = pipeline(self._task, weights_dir, **loading_options(settings, share))
         self.model, self.tokenizer = detach_from_files(self._pipeline.model), self._pipeline.tokenizer
 

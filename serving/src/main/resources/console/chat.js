@@ -13,6 +13,7 @@ let running = null;
 
 export async function refresh() {
   const { data } = await get("v1/models");
+  data.sort((a, b) => !a.max_model_len - !b.max_model_len); // Those without a context may not generate.
   setOptions(form.elements.model, data.map(({ id }) => [id, id]));
   showSnippet();
   if (!data.length) throw new Error("No model is loaded. Load one under Models.");

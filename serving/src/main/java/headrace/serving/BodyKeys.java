@@ -35,8 +35,13 @@ record BodyKeys(Optional<String> model, long priority, Optional<Integer> cacheKe
                     model = Optional.of(parser.getText());
                 } else if ("priority".equals(key) && value == JsonToken.VALUE_NUMBER_INT) {
                     priority = parser.getLongValue();
-                } else if ("prompt_cache_key".equals(key) && value == JsonToken.VALUE_STRING) {
-                    cacheKey = Optional.of(parser.getText()).filter(text -> !text.isEmpty()).map(String::hashCode);
+                } else if ("parameters".equals(key) && value == JsonToken.START_OBJECT) {
+                    while (parser.nextValue() != JsonToken.END_OBJECT) {
+                        cacheKey = cacheKeyAt(parser, cacheKey);
+                        parser.skipChildren();
+                    }
+                } else {
+                    cacheKey = cacheKeyAt(parser, cacheKey);
                 }
                 isOpenAi |= ("messages".equals(key) || "prompt".equals(key)) && value != JsonToken.VALUE_NULL;
                 parser.skipChildren();
@@ -45,5 +50,11 @@ record BodyKeys(Optional<String> model, long priority, Optional<Integer> cacheKe
             return new BodyKeys(model, priority, cacheKey, isOpenAi); // Malformed JSON is for the worker to describe.
         }
         return new BodyKeys(model, priority, cacheKey, isOpenAi);
+    }
+
+    private static Optional<Integer> cacheKeyAt(JsonParser parser, Optional<Integer> otherwise) throws IOException {
+        boolean isKey = "prompt_cache_key".equals(parser.currentName()) && parser.currentToken().isScalarValue();
+        String text = isKey ? parser.getValueAsString("") : "";
+        return text.isEmpty() ? otherwise : Optional.of(text.hashCode());
     }
 }

@@ -30,6 +30,9 @@ public final class Log extends PatternLayout {
     @Override
     public String doLayout(ILoggingEvent event) {
         String text = super.doLayout(event);
+        if (event.getLoggerName().startsWith("io.opentelemetry") && event.getThrowableProxy() != null) {
+            text = text.lines().findFirst().orElseThrow() + " " + event.getThrowableProxy().getMessage();
+        }
         Stream<KeyValuePair> fields = Stream.ofNullable(event.getKeyValuePairs())
                 .flatMap(List::stream)
                 .filter(field -> field.value != null);
