@@ -47,7 +47,10 @@ def test_a_model_is_registered_described_and_listed_as_in_djl(server, tmp_path):
     }
     (described,) = server.http.get("/models/m/v1").json()
     (worker,) = described["models"][0]["workerGroups"][0].pop("workers")
-    assert (set(worker), worker["status"]) == ({"id", "startTime", "status"}, "READY")
+    assert (set(worker), worker["status"]) == (
+        {"id", "startTime", "status", "answers", "requests", "pid", "node"},
+        "READY",
+    )
     groups = [{"device": {"deviceType": "cpu", "deviceId": -1}, "minWorkers": 1, "maxWorkers": 3}]
     settings = {"batchSize": 1, "maxBatchDelayMillis": 100, "maxIdleSeconds": 7, "queueSize": 1000}
     state = {"requestInQueue": 0, "status": "Healthy", "loadedAtStartup": False, "workerGroups": groups}

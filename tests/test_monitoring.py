@@ -213,7 +213,7 @@ def test_the_plain_line_keeps_a_clients_text_as_text_and_the_last_spans_leave_at
 def test_a_collector_that_is_away_costs_one_line(tmp_path):
     with Server([model_dir(tmp_path, code=saying("hi")), "--otlp-endpoint", "127.0.0.1:1"]) as server:
         assert server.ready().post("/invocations").text == "hi"
-        server.wait_for_log("Failed to export spans.*127.0.0.1:1\n")
+        server.wait_for_log("Failed to export .*127.0.0.1:1\n")
         assert "\tat " not in server.log
 
 

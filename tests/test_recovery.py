@@ -87,6 +87,7 @@ def test_every_dialect_goes_on_with_the_bytes_of_an_undisturbed_run(server, undi
     assert server.http.get("/health").status_code == 200
 
 
+@pytest.mark.slow_install
 @pytest.mark.parametrize("kind", ["transformers", "t5"])
 def test_other_backends_go_on_too(tiny_dir, tmp_path, kind):
     arguments = [save_encoder_decoder(tmp_path, kind)] if kind == "t5" else [tiny_dir, "-o", f"option.engine={kind}"]

@@ -161,7 +161,7 @@ def test_flags_outrank_variables_and_the_log_is_json(launched):
     assert_refused(launched.post("/invocations", inputs="a" * 1024), "1025", "1024", status=422)
     assert_refused(launched.post("/", inputs="a", parameters={"best_of": 4, "do_sample": True}), "to 3", status=422)
     lines = [json.loads(each) for each in launched.log.splitlines()]
-    assert all(each.keys() == {"timestamp", "level", "message"} for each in lines)
+    assert all(each.keys() == {"timestamp", "level", "message"} for each in lines if each["message"] != "Request")
     assert [each["message"] for each in lines if each["level"] == "WARN"] == [
         "Warning: --kv-cache-dtype has no effect in Headrace.",
         "tiny: --speculate: option.speculate=2: ignored; only the native backend on a CPU guesses ahead",

@@ -61,7 +61,7 @@ def test_a_zip_that_unpacks_past_the_stated_size_is_refused_before_it_is_written
     with zipfile.ZipFile(tmp_path / "m.zip", "w") as zipped:
         zipped.writestr("weights", b"")
         zipped.filelist[0].file_size = archives.ALWAYS_ALLOWED_BYTES + 1
-    with pytest.raises(ConfigError, match="limit of 100000 files or 1024 MB"):
+    with pytest.raises(ConfigError, match="limit of 100000 files or 1024 MiB"):
         fetch_folder(str(tmp_path / "m.zip"))
 
 

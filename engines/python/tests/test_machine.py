@@ -65,7 +65,7 @@ def test_the_cache_takes_its_share_of_the_spare_memory_and_bounds_the_context():
     ("options", "spare_bytes", "message"),
     [
         ({"max_model_len": 8192}, 3_200_000, "option.max_model_len=8192: the KV cache holds only 1600 tokens"),
-        ({"max_batch_total_tokens": 99999}, 3_200_000, "option.max_batch_total_tokens=99999: that takes 95 MB"),
+        ({"max_batch_total_tokens": 99999}, 3_200_000, "option.max_batch_total_tokens=99999: that takes 95 MiB"),
         ({}, -5, "no memory for a KV cache"),
     ],
 )

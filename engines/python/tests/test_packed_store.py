@@ -62,7 +62,7 @@ def test_without_room_or_if_it_is_turned_off_nothing_is_written(folder, tiny_lla
     load(tiny_llama, cache_weights=False)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
     get(made := [])
-    assert (made, [*folder.glob("*.pa*")], "MB free" in caplog.text) == (["a"], [], True)
+    assert (made, [*folder.glob("*.pa*")], "MiB free" in caplog.text) == (["a"], [], True)
 
 
 def test_the_least_recently_used_go_when_they_are_old_or_the_disk_is_full(folder, monkeypatch):

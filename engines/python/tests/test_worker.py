@@ -75,7 +75,7 @@ def load_frame(tiny_llama):
 def frontend(load_frame):
     with a_worker(load_frame) as frontend:
         assert frontend.receive() == Ready(
-            capacity=32, max_model_len=256, takes_batches=False, repeats=True, beats=True
+            capacity=32, max_model_len=256, takes_batches=False, repeats=True, beats=True, pid=ANY
         )
         yield frontend
 

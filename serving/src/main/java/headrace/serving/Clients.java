@@ -9,7 +9,7 @@ import io.vertx.core.http.HttpConnection;
 import io.vertx.core.net.impl.ConnectionBase;
 import io.vertx.ext.web.RoutingContext;
 import java.util.Comparator;
-import java.util.HashMap;
+import java.util.LinkedHashMap;
 import java.util.Map;
 import java.util.Optional;
 
@@ -22,7 +22,7 @@ final class Clients {
     private static final int SWEEP_MILLIS = 500;
     private static final int BYTES_A_MILLISECOND = 100; // The slowest rate that never runs out of time.
 
-    private final Map<HttpConnection, Client> open = new HashMap<>();
+    private final Map<HttpConnection, Client> open = new LinkedHashMap<>(); // So that of equals the oldest goes.
     private final Launch launch;
     private final long maxBytes = Runtime.getRuntime().maxMemory() / 4; // The rest is for passing copies.
     private long numBytes;
