@@ -54,7 +54,7 @@ def test_a_model_is_registered_described_and_listed_as_in_djl(server, tmp_path):
     groups = [{"device": {"deviceType": "cpu", "deviceId": -1}, "minWorkers": 1, "maxWorkers": 3}]
     settings = {"batchSize": 1, "maxBatchDelayMillis": 100, "maxIdleSeconds": 7, "queueSize": 1000}
     state = {"requestInQueue": 0, "status": "Healthy", "loadedAtStartup": False, "workerGroups": groups}
-    details = {"modelName": "m", "modelUrl": str(folder), **settings, **state}
+    details = {"modelName": "m", "version": "v1", "modelUrl": str(folder), **settings, **state}
     assert described == {"workflowName": "m", "version": "v1", "models": [details]}
     assert server.http.get("/models?limit=1").json()["nextPageToken"] == "1"
     listed = {"modelName": "m", "version": "v1", "modelUrl": str(folder), "status": "READY"}
