@@ -91,7 +91,7 @@ def test_the_start_stops_without_the_clusters_token(cluster, models, token):
 def test_a_full_set_of_workers_leaves_room_for_another_model(cluster, models):
     (models / "remote.py").write_text(saying("hi"))
     first = model_dir(models / "wide", "minWorkers=2", code=saying("hello"))
-    with Server([first, "--ray-address", ADDRESS]) as server, serving(models) as url:
+    with Server([first, "--ray-address", "auto"]) as server, serving(models) as url:
         server.ready().json("/models", url=str(model_dir(models / "named", f"option.entryPoint={url}/remote.py")))
         assert (server.post("/predictions/named").text, len(dict(nodes_of(server, "wide")))) == ("hi", 2)
 
