@@ -2,18 +2,16 @@
 
 import shutil
 import tempfile
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import TEXT, Server, model_dir, saying, wait_until
+from harness import TEXT, Server, http_site, model_dir, saying, wait_until
 from ray_cluster import ADDRESS, HEAD, Cluster
 from tiny_models import save_adapter, save_model
 
@@ -55,14 +53,6 @@ def cluster(started):
     return started
 
 
-@contextmanager
-def serving(folder):
-    with ThreadingHTTPServer((HEAD, 0), partial(SimpleHTTPRequestHandler, directory=folder)) as listener:
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield f"http://{HEAD}:{listener.server_port}"
-        listener.shutdown()
-
-
 def nodes_of(server, name):
     (model,) = server.http.get(f"/models/{name}").json()[0]["models"]
     return [(e["node"], e["requests"]) for e in model["workerGroups"][0]["workers"] if e["status"] == "READY"]
@@ -90,8 +80,9 @@ def test_the_start_stops_without_the_clusters_token(cluster, models, token):
 
 def test_a_full_set_of_workers_leaves_room_for_another_model(cluster, models):
     (models / "remote.py").write_text(saying("hi"))
+    files = partial(SimpleHTTPRequestHandler, directory=models)
     first = model_dir(models / "wide", "minWorkers=2", code=saying("hello"))
-    with Server([first, "--ray-address", "auto"]) as server, serving(models) as url:
+    with Server([first, "--ray-address", "auto"]) as server, http_site(files, HEAD) as url:
         server.ready().json("/models", url=str(model_dir(models / "named", f"option.entryPoint={url}/remote.py")))
         assert (server.post("/predictions/named").text, len(dict(nodes_of(server, "wide")))) == ("hi", 2)
 

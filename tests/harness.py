@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -121,6 +123,17 @@ def model_dir(folder, *lines, code=None):
     if code:
         (folder / "model.py").write_text(code if "\n" in code else (ROOT / "tests/handlers" / code).read_text())
     return folder
+
+
+@contextmanager
+def http_site(handler, host="127.0.0.1"):
+    """Gives its URL."""
+    with ThreadingHTTPServer((host, 0), handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        try:
+            yield f"http://{host}:{listener.server_port}"
+        finally:
+            listener.shutdown()
 
 
 def program(*names):

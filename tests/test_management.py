@@ -3,7 +3,6 @@
 import functools
 import http.server
 import shutil
-import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from harness import Server, model_dir, saying, wait_until
+from harness import Server, http_site, model_dir, saying, wait_until
 from headrace.backends.machine import allowed_cpus
 
 
@@ -203,14 +202,11 @@ def test_a_model_gives_the_same_text_as_a_folder_and_in_every_kind_of_archive(se
 def test_a_model_and_an_entry_point_come_over_http(server, tmp_path):
     shutil.make_archive(tmp_path / "remote", "gztar", model_dir(tmp_path / "code", code=saying("remote")))
     files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as site:
-        threading.Thread(target=site.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{site.server_port}"
+    with http_site(files) as url:
         register(server, f"{url}/remote.tar.gz?signature=secret")
         register(server, model_dir(tmp_path / "entry", f"option.entryPoint={url}/code/model.py"))
         register(server, f"{url}/absent.zip?signature=secret", 404)
         assert "not a whole zip or tar" in register(server, f"{url}/code/model.py", 500)["message"]
-        site.shutdown()
     assert [server.http.get(f"/predictions/{name}").text for name in ("remote", "entry")] == ["remote"] * 2
     assert "secret" not in server.log + server.http.get("/models").text
 

@@ -5,17 +5,16 @@ import re
 import signal
 import socket
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import grpc
 import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from harness import CHAT, ROOT, TEXT, Server, at_once, model_dir, program, saying, user, wait_until
+from harness import CHAT, ROOT, TEXT, Server, at_once, http_site, model_dir, program, saying, user, wait_until
 
 TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 PHASES = ["preprocess", "queue", "prompt", "decode", "postprocess"]
@@ -55,11 +54,9 @@ def receiving_http():
             self.end_headers()
 
     receiver = Receiver()
-    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
-        receiver.endpoint = f"http://127.0.0.1:{listener.server_port}/v1/traces"
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
+    with http_site(Handler) as url:
+        receiver.endpoint = f"{url}/v1/traces"
         yield receiver
-        listener.shutdown()
 
 
 def attributes(holder):

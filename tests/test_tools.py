@@ -7,14 +7,13 @@ import re
 import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from harness import CHAT, HEADRACE, PATIENCE_SECONDS, ROOT, model_dir, user
+from harness import CHAT, HEADRACE, PATIENCE_SECONDS, ROOT, http_site, model_dir, user
 from headrace.cli import app
 from tiny_models import SMOLLM2, change_config, save_model, save_reciter
 
@@ -52,10 +51,8 @@ def other():
             for choice in choices[: 5 if len(self.bodies) % 4 else 2]:
                 self.wfile.write(f": ping\r\n\r\ndata:{json.dumps({'choices': [choice]})}\r\n\r\n".encode())
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.server_port}/api/v9/"
-        listener.shutdown()
+    with http_site(Handler) as url:
+        yield f"{url}/api/v9/"
 
 
 def test_chat_keeps_the_history_until_it_is_cleared(run, smol):

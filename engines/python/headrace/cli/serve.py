@@ -22,7 +22,7 @@ _MIN_JAVA = 17
 # The frontend only moves bytes. These keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
 _JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # It would otherwise stay up, and answer nobody.
-_NOT_INHERITED = ("HEADRACE_LAUNCH", "SERVING_API_KEY", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
+_SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
 
@@ -83,9 +83,10 @@ def _become_frontend(launch: Any) -> NoReturn:
     """Replacing this process leaves one less in memory, and lets signals reach the frontend directly."""
     java = str(_find_java())
     users_options = [word for name in _JVM_VARIABLES for word in shlex.split(os.environ.get(name, ""))]
+    # The workers would inherit those.
+    environment = {name: each for name, each in os.environ.items() if name.upper() not in _SECRET_VARIABLES}
     # Not an argument, because it may hold a key, and any user can list those.
-    environment = {"HEADRACE_LAUNCH": json.dumps(msgspec.to_builtins(launch))}
-    environment |= {name: each for name, each in os.environ.items() if name.upper() not in _NOT_INHERITED}
+    environment["HEADRACE_LAUNCH"] = json.dumps(msgspec.to_builtins(launch))
     os.execve(java, [java, *_JVM_OPTIONS, *users_options, "-jar", str(_JAR)], environment)
 
 

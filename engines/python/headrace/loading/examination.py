@@ -15,7 +15,7 @@ from headrace.backends.pretrained_tokenizer import configured_template
 from headrace.backends.sizing import paged_capabilities
 from headrace.backends.weights import find_onnx, wants_onnx
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan
+from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading.entry import Entry, find_entry, with_entry_fetched
 from headrace.loading.estimate import estimate
@@ -74,20 +74,9 @@ def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Sett
 def _examine_built_in(findings: Findings, model_dir: Path | None, given: Settings) -> None:
     model, pool = plan_model(model_dir, given, 1, installs=False)
     settings, facts, gpus = Settings(model.settings, are_tidy=True), findings.facts, pool.devices[0].ids
-    weights, does_generate = settings["option.model_id"], generates(settings["option.task"])
+    does_generate = generates(settings["option.task"])
     share = replace(share_out(settings, pool.max_workers), device="cuda:0" if gpus else "cpu")
-    if does_generate:
-        with chdir(model_dir or "."):
-            configured_template(settings)
-    elif settings["option.task"] not in (EMBEDDING, RANKING, TENSORS, QUESTIONS):
-        check_pipeline_task(settings["option.task"], settings)
-    if not does_generate:
-        is_onnx = wants_onnx(Path(weights), settings) and find_onnx(Path(weights), settings)
-        plan = LoadPlan(weights, "onnxruntime" if is_onnx else "transformers", None, share)
-    elif other_python(settings):  # Its libraries are not in this one.
-        plan = LoadPlan(weights, settings["option.engine"], None, share)
-    else:
-        plan = choose_backend(Path(weights), settings, share)
+    plan = _plan_generation(model_dir, settings, share) if does_generate else _plan_task(settings, share)
     facts["Backend"] = ", ".join(filter(None, [plan.backend, plan.quantize]))
     facts |= {"Task": settings["option.task"], "Workers": _workers(model, pool)}
     needs = estimate(plan, settings, does_generate)
@@ -110,6 +99,22 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
         )
     if needs.token_bytes and needs.max_model_len:
         paged_capabilities(share, settings, needs.max_model_len, 1, needs.token_bytes, needs.weight_bytes)
+
+
+def _plan_generation(model_dir: Path | None, settings: Settings, share: Share) -> LoadPlan:
+    with chdir(model_dir or "."):  # As a worker does.
+        configured_template(settings)
+    if other_python(settings):  # Its libraries are not in this one.
+        return LoadPlan(settings["option.model_id"], settings["option.engine"], None, share)
+    return choose_backend(Path(settings["option.model_id"]), settings, share)
+
+
+def _plan_task(settings: Settings, share: Share) -> LoadPlan:
+    weights, task = settings["option.model_id"], settings["option.task"]
+    if task not in (EMBEDDING, RANKING, TENSORS, QUESTIONS):
+        check_pipeline_task(task, settings)
+    is_onnx = wants_onnx(Path(weights), settings) and find_onnx(Path(weights), settings)
+    return LoadPlan(weights, "onnxruntime" if is_onnx else "transformers", None, share)
 
 
 def _check_syntax(entry: Entry) -> None:

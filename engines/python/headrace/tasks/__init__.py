@@ -5,14 +5,14 @@ from importlib import import_module
 from headrace.backends import blaming
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
-from headrace.loading.task import EMBEDDING, RANKING, TENSORS
+from headrace.loading.task import EMBEDDING, QUESTIONS, RANKING, TENSORS
 from headrace.tasks.batching import Task
 
 _CLASSES = {
     EMBEDDING: "embedding.Embedding",
     TENSORS: "tensors.Tensors",
     **dict.fromkeys((RANKING, "text-classification"), "ranking.Classification"),
-    "question-answering": "question_answering.QuestionAnswering",
+    QUESTIONS: "question_answering.QuestionAnswering",
 }
 
 

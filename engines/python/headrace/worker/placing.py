@@ -57,11 +57,7 @@ def place(frontend: Channel, load: Load) -> None:
     worker.send([_on_node(load, prepared, node, num_nodes)])
     threading.Thread(target=worker.copy_to, args=[frontend], daemon=True).start()
     while frame := frontend.read(Work):
-        try:
-            worker.send([_with_adapter_shipped(frame, node, Path(load.plan.model_dir or ""))])
-        except (OSError, ray.exceptions.RayError) as error:
-            log.warning("Sending to %s failed: %s", node.address, error)
-            worker.send([frame])  # If it is alive, it refuses the adapter that it cannot find.
+        worker.send([_with_adapter_shipped(frame, node, Path(load.plan.model_dir or ""))])
 
 
 def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings) -> tuple[int, int]:
@@ -126,4 +122,10 @@ def _with_adapter_shipped(frame: Work, node: "RemoteNode", model_dir: Path) -> W
         return frame
     if frame.route == "unregister_adapter" or not os.path.exists(folder := model_dir / os.path.expanduser(named)):  # noqa: PTH110, PTH111  These never raise.
         return frame
-    return msgspec.structs.replace(frame, headers=frame.headers | {"src": node.ship(folder)})
+    from ray.exceptions import RayError
+
+    try:
+        return msgspec.structs.replace(frame, headers=frame.headers | {"src": node.ship(folder)})
+    except (OSError, RayError) as error:
+        log.warning("Sending to %s failed: %s", node.address, error)
+        return frame  # The worker refuses the adapter that it cannot find.
