@@ -1,11 +1,11 @@
 import json
 import os
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from harness import ROOT, Server, model_dir
+from headrace.contracts.settings import Settings
+from headrace.loading.hub import download
 from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_model
 
 STRICT_TEMPLATE = (
@@ -61,7 +61,7 @@ def zoo(tmp_path_factory, tiny_dir):
         return model_dir(root / name, *lines)
 
     short = model("short", "option.max_model_len=128")
-    for file in Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])).glob("*.*"):
+    for file in download(SMOLLM2, Settings()).glob("*.*"):
         if file.name != "generation_config.json":
             (short / file.name).symlink_to(file)
     (short / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 30]}))

@@ -5,14 +5,20 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from djl_python.inputs import Input
 from djl_python.outputs import Output
-from headrace.dialects.parsing import media_type
+from headrace.dialects.body_limits import FOR_HANDLERS
+from headrace.dialects.parsing import media_type, read_csv_rows
 from headrace.dialects.payloads import read_payload
 
 
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
-    return read_payload(bytes(inputs.get_as_bytes(key) or b""), content_type, require_csv_headers)
+    body = bytes(inputs.get_as_bytes(key) or b"")
+    if media_type(content_type) == "text/csv" and not require_csv_headers:
+        return _numbers(read_csv_rows(body, FOR_HANDLERS))
+    return read_payload(body, content_type, FOR_HANDLERS)
 
 
 def decode_csv(inputs: Input, require_headers: bool = True) -> Any:
@@ -44,3 +50,11 @@ def encode_csv(content: Any) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(row if isinstance(row, list | tuple) else [row] for row in rows)
     return text.getvalue()
+
+
+def _numbers(rows: list[list[str]]) -> Any:
+    """Shaped as by `numpy.genfromtxt`, which DJL uses: a single row or column has one axis."""
+    try:
+        return np.array(rows, np.float64).squeeze()
+    except ValueError as error:
+        raise ValueError(f"A CSV with no header must have only numbers, and rows of one length: {error}") from error

@@ -96,7 +96,7 @@ class HuggingFaceService:
         self._deliver(self._loaded.start(parsed))
         if len(parsed) > 1 or not isinstance(parsed[0], Job):
             return self._gather(submits)
-        if parsed[0].is_whole and not asks_for_rolling_batch(self._settings):
+        if parsed[0].is_whole and not (asks_for_rolling_batch(self._settings) or self._settings["option.async_mode"]):
             return self._gather(submits)
         output = _Pending() if parsed[0].is_whole else Output()
         body = self._read(submits[0].request_id, output)
@@ -125,9 +125,12 @@ class HuggingFaceService:
         body = bytes(item.get_as_bytes() or b"")
         if hasattr(self, "parse_input"):
             body, headers = self._parse_by_hand(item), {"content-type": "application/json"}
-        fresh = Submit(0, "/invocations", "", {}, b"", secrets.randbits(63), uuid.uuid4().hex, time.time_ns() // 10**6)
+        fresh = Submit(0, "/invocations", "", {}, b"", 0, uuid.uuid4().hex, time.time_ns() // 10**6)
         origin = item._submits[0] if item._submits else fresh
-        return msgspec.structs.replace(origin, request_id=next(self._request_ids), headers=headers, body=body)
+        seed = secrets.randbits(63)  # A handler may ask for several samples of one request.
+        return msgspec.structs.replace(
+            origin, request_id=next(self._request_ids), headers=headers, body=body, seed=seed
+        )
 
     def _parse_by_hand(self, item: Input) -> bytes:
         """Before DJL had formatters, users replaced its `parse_input`, which took one argument and later three."""

@@ -13,6 +13,7 @@ from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
+from headrace.contracts.request import count_repeats, nth_seed
 from headrace.contracts.settings import read_keywords
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import finish_reason
@@ -21,6 +22,7 @@ from headrace.dialects.parsing import read_fields
 from headrace.loading.devices import choose_devices, count_gpus
 from headrace.loading.entry import find_entry
 from headrace.loading.model_files import open_model
+from headrace.loading.sampling import read_sampling_defaults
 from headrace.loading.weights import find_weights
 from headrace.text.generator import Generator
 from headrace.text.request import Prompt
@@ -58,8 +60,10 @@ class LLM:
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
         gpus = choose_devices(settings.with_value("option.tensor_parallel_degree", "1"), count_gpus(), False)[0].ids
         share = replace(share_out(settings), device=f"cuda:{gpus[0]}" if gpus else "cpu")
-        plan = choose_backend(find_weights(model_dir, settings), settings, share)
-        self._generator = Generator(load_runner(plan, settings), settings)
+        weights = find_weights(model_dir, settings)
+        plan = choose_backend(weights, settings, share)
+        defaults = read_sampling_defaults(weights, settings)
+        self._generator = Generator(load_runner(plan, settings), settings, defaults)
         self._request_ids = itertools.count()
         self._failures: dict[int, HeadraceError] = {}
         self._abandoned: list[int] = []
@@ -76,7 +80,8 @@ class LLM:
             raise InvalidRequestError(
                 "`prompt` must be a string or a list of strings; for messages use chat().", "prompt"
             )
-        completions = self._complete([self._prepare(each, parameters) for each in prompts])
+        numbered = zip(prompts, count_repeats(prompts), strict=True)
+        completions = self._complete([self._prepare(text, parameters, repeat) for text, repeat in numbered])
         return completions[0] if isinstance(prompt, str) else completions
 
     def chat(self, messages: str | Messages, **parameters: Any) -> Completion:
@@ -88,7 +93,7 @@ class LLM:
         """Yields the text that continues a string, or answers a conversation. Closing the iterator cancels it."""
         return self._stream(self._prepare(prompt, parameters))
 
-    def _prepare(self, given: str | Messages, parameters: Mapping[str, Any]) -> Transcript:
+    def _prepare(self, given: str | Messages, parameters: Mapping[str, Any], repeat: int = 0) -> Transcript:
         # NumPy's and PyTorch's numbers become Python's.
         parameters = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in parameters.items()}
         prompt: Prompt = given if isinstance(given, str) else self._read_chat(given, parameters)
@@ -98,6 +103,7 @@ class LLM:
         text = fields.text_request(
             [prompt], None, max_tokens=fields.max_tokens, default_max_tokens=default, num_alternatives=0, **names
         )
+        text = text if text.seed is None else replace(text, seed=nth_seed(text.seed, repeat))
         return self._generator.prepare(text, next(self._request_ids), secrets.randbits(64))
 
     @staticmethod

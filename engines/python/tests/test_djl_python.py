@@ -110,7 +110,9 @@ def test_decode(body, content_type, expected):
 
 
 def test_a_csv_needs_a_header_unless_it_is_numbers():
-    assert decode(request(b"1,2\n3,4"), "text/csv", require_csv_headers=False) == {"inputs": [[1, 2], [3, 4]]}
+    for text in ("1,2\n3,4\n5,6", "1,2,3", "1\r\n2\r\n\r\n"):
+        numbers = decode(request(text.encode()), "text/csv", require_csv_headers=False)
+        np.testing.assert_array_equal(numbers, np.genfromtxt(text.splitlines(), delimiter=","), strict=True)
     with pytest.raises(InvalidRequestError, match="first row"):
         decode(request(b"1,2"), "text/csv")
 

@@ -16,11 +16,11 @@ SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
 PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3, 2)
 DEVICE = Device("gpu", (2, 3))
 SUBMIT = frames.Submit(
-    5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000, b"p"
+    5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000, b"p", "alice"
 )
 FRAMES = [
-    frames.Prepare(5, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(5, "tiny", None, PLAN, DEVICE, 2, 1),
+    frames.Prepare(6, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(6, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
@@ -46,9 +46,9 @@ FRAMES = [
             {"max_best_of": 2},
         ),
     ),
-    frames.Ready(32, None, True, True, False, 4321, "10.0.0.2"),
+    frames.Ready(32, None, 4, True, True, False, 4321, "10.0.0.2"),
     frames.LoadFailed("No such 🦒", "MISSING"),
-    frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, b"lost\n"),
+    frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, True, b"lost\n", b":\n\n"),
     frames.Chunk(7, b"\x00\xff", b"p", 1),
     frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
@@ -74,4 +74,4 @@ def test_a_stream_that_closes_inside_a_frame_has_ended():
 
 def test_a_frame_of_the_other_direction_is_an_error():
     with pytest.raises(msgspec.ValidationError):
-        frames.read(io.BytesIO(frames.encode(frames.Ready(1, 1, False))), frames.ToWorker)
+        frames.read(io.BytesIO(frames.encode(frames.Ready(1, 1))), frames.ToWorker)

@@ -11,7 +11,8 @@ import pytest
 
 from driving import load, responses_of, settings_of, submit_of
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.parsing import MAX_NESTING, read_json
+from headrace.dialects.body_limits import MAX_NESTING
+from headrace.dialects.parsing import read_json
 from headrace.text.generator import Generator
 from headrace.worker import frames
 from headrace.worker.formatting import unformatted

@@ -74,9 +74,7 @@ def load_frame(tiny_llama):
 @pytest.fixture(scope="module")
 def frontend(load_frame):
     with a_worker(load_frame) as frontend:
-        assert frontend.receive() == Ready(
-            capacity=32, max_model_len=256, takes_batches=False, repeats=True, beats=True, pid=ANY
-        )
+        assert frontend.receive() == Ready(capacity=32, max_model_len=256, repeats=True, beats=True, pid=ANY)
         yield frontend
 
 
@@ -86,7 +84,7 @@ def submit(request_id, **body):
 
 def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
     frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
-    first, head, *chunks, end = frontend.answer()
+    head, first, *chunks, end = frontend.answer()
     assert (head.status, [(type(each), each.num_tokens) for each in chunks]) == (200, [(Chunk, 1)] * 3)
     assert end == End(1, 4, 0, end.phases)
     assert min(astuple(end.phases)) > 0

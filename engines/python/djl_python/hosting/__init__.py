@@ -25,13 +25,21 @@ def load(seat: Seat) -> Service:
     logging.getLogger().setLevel(logging.INFO)
     settings, ranks = seat.settings, seat.ranks
     if not seat.entry.handles:
-        formatter = find_formatters(import_entry(seat.entry.target, seat.model_dir), settings)
+        if not (formatter := find_formatters(import_entry(seat.entry.target, seat.model_dir), settings)):
+            logging.warning(
+                "%s has no effect: no function is marked as an input or output formatter", seat.entry.target
+            )
         return built_in_service(seat, formatter or unformatted)
     if ranks and ranks.count > 1 and seat.share.device == "cpu" and _uses_deepspeed(seat):
         from headrace.backends.deepspeed import use_plain_all_reduce
 
         use_plain_all_reduce()
-    handler = Handler(seat, import_entry(seat.entry.target, seat.model_dir))
+    module = import_entry(seat.entry.target, seat.model_dir)
+    if seat.entry.falls_back:
+        from djl_python.hosting.fallback import with_fallback
+
+        module = with_fallback(module)
+    handler = Handler(seat, module)
     if not hasattr(handler.module, handler.name):
         raise ConfigError(f"{seat.entry.target}: it has no function `{handler.name}`")
     service = _warmed_up(handler)

@@ -31,7 +31,7 @@ class AsyncService:
 
     def run(self, channel: Channel) -> NoReturn:
         self._channel = channel
-        channel.send([Ready(self._capacity, None, takes_batches=False)])
+        channel.send([Ready(self._capacity, None)])
         for number in itertools.count(1):
             self._loop.run_until_complete(asyncio.sleep(HEARTBEAT_SECONDS))
             channel.send([Heartbeat(number)])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from djl_python.hosting.handler import Handler, as_output
@@ -13,11 +14,12 @@ from djl_python.hosting.requests import input_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output, as_bytes, read_envelope
 from djl_python.pair_list import PairList
-from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.stopwatch import Phase
 from headrace.dialects import kserve
 from headrace.dialects.call import Framing
 from headrace.dialects.ndlist import read_ndlist, write_ndlist
+from headrace.loading.secure_mode import check_adapter
 from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
 from headrace.worker.reply import WORKER_LOST, Reply
 
@@ -125,6 +127,11 @@ class Exchange:
         name, inputs = self._submit.route, Input()
         if not hasattr(self._handler.module, name):
             return self._whole(424, {}, f"The entry point has no function `{name}`.".encode())
+        try:
+            if name != "unregister_adapter":
+                check_adapter(Path(self._submit.headers["src"]).expanduser())
+        except ConfigError as error:
+            return self._whole(424, {}, str(error).encode())
         inputs.function_name = name
         inputs.properties = {**self._submit.headers, **self._handler.shared, "handler": name}
         return inputs

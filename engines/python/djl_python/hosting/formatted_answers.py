@@ -75,7 +75,7 @@ class ResponseAnswer(Answer):
 
     def __init__(self, answer: Answer, call: Call, function: Function) -> None:
         self.request = answer.request
-        self.framing = answer.framing
+        self.framing, self.keep_alive = answer.framing, answer.keep_alive
         self._answer = answer
         self._call = call
         self._function = function

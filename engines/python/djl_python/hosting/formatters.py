@@ -16,6 +16,7 @@ from djl_python.inputs import Input
 from djl_python.request_io import TextGenerationOutput, TextInput
 from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
+from headrace.dialects.body_limits import FOR_HANDLERS
 from headrace.dialects.call import Answer, Call
 from headrace.dialects.lmi_older import asks_for_rolling_batch
 from headrace.dialects.payloads import read_payload
@@ -110,7 +111,7 @@ class _UsersFormatting(Formatting):
         with _blamed_on("input", InvalidRequestError):
             vars(request).update(vars(input_of(call)))
             with suppress(InvalidRequestError, ValueError, TypeError):  # The formatter may read the bytes its own way.
-                request.update(read_payload(call.body, call.header("content-type")))
+                request.update(read_payload(call.body, call.header("content-type"), FOR_HANDLERS))
             extras = {
                 "tokenizer": self._tokenizer,
                 "configs": formatters.configs,

@@ -33,7 +33,7 @@ class RollingService:
         self._inbox.put(frame)
 
     def run(self, channel: Channel) -> NoReturn:
-        channel.send([Ready(self._capacity, None, takes_batches=False)])
+        channel.send([Ready(self._capacity, None)])
         steps, last_beat = itertools.count(1), time.monotonic()
         while True:
             while not (self._streams or self._stepped) or not self._inbox.empty():

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from headrace.contracts.caches import stamp
 from headrace.contracts.errors import ConfigError
 from headrace.kernels.bfloat16 import BFLOAT16
 
@@ -51,10 +50,6 @@ class Checkpoint:
 
     def read_integers(self, name: str, *shape: int) -> NDArray[np.int32]:
         return self._map(name, shape, {"I32": np.dtype(np.int32)}, "I32")
-
-    def stamps(self) -> list[object]:
-        """They change whenever the tensors do."""
-        return [stamp(file.resolve()) for file in sorted({file for file, _, _ in self._tensors.values()})]
 
     def _map(self, name: str, shape: tuple[int, ...], dtypes: dict[str, np.dtype[Any]], kind: str) -> NDArray[Any]:
         if name not in self._tensors:

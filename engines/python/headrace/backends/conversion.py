@@ -20,7 +20,9 @@ def convert_pickles(files: Iterable[Path], target: Path) -> None:
     """Each pytorch_model*.bin or adapter_model.bin. They appear together, so that a failure leaves no part."""
     with TemporaryDirectory(prefix=".converting-", dir=target) as work:
         places: dict[str, str] = {}
+        mode = 0o644
         for file in files:
+            mode &= file.stat().st_mode  # No more readable than what they are made from.
             name = file.with_suffix(".safetensors").name.removeprefix("pytorch_")
             try:
                 tensors = torch.load(file, map_location="cpu", weights_only=True)
@@ -32,7 +34,7 @@ def convert_pickles(files: Iterable[Path], target: Path) -> None:
         if any("-of-" in name for name in places.values()):
             Path(work, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
         for file in Path(work).iterdir():
-            file.chmod(0o644)
+            file.chmod(mode | 0o600)
             file.replace(target / file.name)
 
 
@@ -57,6 +59,9 @@ def merge_adapter(adapter_dir: Path, base_dir: Path, target: Path, settings: Set
         AutoTokenizer.from_pretrained(adapter_dir if has_tokenizer else base_dir, **trust).save_pretrained(merged)
         (merged / MERGED_FROM).write_text(adapter_digest(adapter_dir))
         shutil.rmtree(target, ignore_errors=True)
+        weights = [*base_dir.glob("*.safetensors"), *base_dir.glob("*.bin"), *adapter_dir.glob("adapter_model.*")]
+        if not all(file.stat().st_mode & 0o004 for file in weights):  # No more readable than what it is made from.
+            merged.chmod(0o700)
         merged.rename(target)
 
 

@@ -14,8 +14,10 @@ import numpy as np
 
 from headrace.backends.checkpoint import Checkpoint
 from headrace.contracts.adapter import Adaptable, Adapter, Factors
-from headrace.contracts.caches import cache_dir, cached_folder, stamp
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.identity import stamp
 from headrace.kernels.bfloat16 import to_float32
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -35,6 +37,8 @@ _PLAIN_VALUES: dict[str, list[Any]] = {
 def load_adapter(folder: Path, runner: object) -> Adapter:
     if not isinstance(runner, Adaptable):
         raise ConfigError("Adapters need the native or the transformers backend.")
+    if (folder / "model.py").exists():
+        raise ConfigError(f"{folder}: an adapter's model.py is not supported; move its formatters to the model's")
     try:
         factors = read_factors(folder)
         packed = runner.pack_adapter(factors)

@@ -14,7 +14,9 @@ from transformers_neuronx.config import ContinuousBatchingConfig
 
 from headrace.backends import sizing
 from headrace.backends.pretrained_tokenizer import load_tokenizer
-from headrace.contracts.caches import cache_dir, cached_folder, stamp
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import cache_dir
+from headrace.contracts.identity import stamp
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities, Chunk, Logits, Runner
 from headrace.contracts.settings import Settings

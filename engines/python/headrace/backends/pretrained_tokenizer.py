@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
 
+from headrace.backends.control_tokens import PieceEncoder, encode_apart, find_control_tokens
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
@@ -64,6 +65,11 @@ def listed_end_tokens(config: Any) -> tuple[int, ...]:
     return tuple(each for each in (listed if isinstance(listed, list) else [listed]) if each is not None)
 
 
+def _unknown_id(tokenizer: Any) -> int | None:
+    """The token for characters outside the vocabulary, which text does become. Some name a control token as that."""
+    return tokenizer.unk_token_id if re.search("(?i)unk", str(tokenizer.unk_token)) else None
+
+
 class PretrainedTokenizer:
     def __init__(self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "") -> None:
         self.pretrained = tokenizer
@@ -73,13 +79,27 @@ class PretrainedTokenizer:
         self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
         self.max_token_chars = max(map(len, tokenizer.get_vocab()))
         self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
-        self._prefix = prefix
+        unknown_id = _unknown_id(tokenizer)
+        by_text = {str(token): token_id for token_id, token in added.items() if token_id != unknown_id}
+        self.control_tokens: Mapping[str, int] = find_control_tokens(
+            by_text, self.special_token_ids, self.chat_template
+        )
+        self.prompt_prefix = prefix
         self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
+        self._token_bytes = lru_cache(maxsize=65536)(self._token_bytes_uncached)
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._is_byte_level = type(decoder).__name__ == "ByteLevel"  # Then no token depends on the one before it.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(self.pretrained.encode(self._prefix + text, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        return self._piece_encoder(pieces)
 
     def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
+        return self._token_bytes(token_id, None if self._is_byte_level else previous_id)
+
+    def _token_bytes_uncached(self, token_id: int, previous_id: int | None) -> bytes:
         piece = self.pretrained.convert_ids_to_tokens(token_id) or ""  # A model may have more rows than tokens.
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
@@ -94,6 +114,13 @@ class PretrainedTokenizer:
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         with rendering(self.pretrained.chat_template):
             return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
+
+    @cached_property
+    def _piece_encoder(self) -> Callable[[Sequence[str | int]], list[int]]:
+        if backend := getattr(self.pretrained, "backend_tokenizer", None):
+            return PieceEncoder(backend, self.control_tokens)
+        encode = partial(self.encode, add_special_tokens=False)
+        return partial(encode_apart, encode=encode, control_tokens=self.control_tokens)
 
     def _decode_uncached(self, *token_ids: int) -> str:
         return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))

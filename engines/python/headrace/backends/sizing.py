@@ -15,6 +15,7 @@ _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
 _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
+_MOST_FOR_ONE_CONTEXT = 0.9  # Of the spare memory: a context that is asked for may pass the cache's usual share.
 _LENGTH = "option.max_model_len"
 
 
@@ -82,6 +83,8 @@ def paged_capabilities(
         num_blocks = max_idle_blocks = -(-wanted // block_size)
     else:
         affordable = int(spare_bytes * share.cache_share) // (token_bytes * block_size)
+        if settings[_LENGTH] and max_model_len * token_bytes <= spare_bytes * _MOST_FOR_ONE_CONTEXT:
+            affordable = max(affordable, -(-max_model_len // block_size))
         num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
         num_blocks = min(num_blocks, -(-most_tokens // block_size)) if most_tokens else num_blocks
         max_idle_blocks = max(_MIN_IDLE_BYTES, weight_bytes // 2) // (token_bytes * block_size)

@@ -45,9 +45,9 @@ def wants_onnx(weights: Path, settings: Settings) -> bool:
     return is_onnx_only(weights) or "onnxruntime" in (settings["option.engine"], settings["engine"])
 
 
-def read_config(weights: Path) -> dict[str, Any]:
+def read_config(weights: Path, name: str = "config.json") -> dict[str, Any]:
     """The plain config.json, for decisions that should import nothing heavy. Empty if there is none."""
-    file = weights / "config.json"
+    file = weights / name
     try:
         return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else {}
     except (ValueError, TypeError) as error:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from headrace.loading.examination import Findings
 
 _MAX_COLUMN = 44
-_SECRET = re.compile(r"(?i)(key|token|secret|pass(word)?|\.env)$")
+_SECRET = re.compile(r"(?i)(keys?|token|secret|pass(word)?|\.env)$")
 
 
 def check(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from headrace.cli import tgi, variables
 from headrace.cli.addresses import Address, Tls, read_address, read_tls
+from headrace.cli.keys import read_api_keys
 from headrace.cli.model_list import ModelSource, read_model
 from headrace.cli.output import warn
 from headrace.cli.ranking import Ranked, rank_settings, server_settings
@@ -16,6 +17,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
 from headrace.loading.memory import is_multi_model_endpoint
+from headrace.loading.secure_mode import read_controls
 from headrace.loading.sources import is_url
 
 GATEWAY_VARIABLE = "HEADRACE_GATEWAY_SECRET"
@@ -45,7 +47,7 @@ class Launch:
     allows_remote_management: bool
     max_body_bytes: int
     request_id_header: str
-    api_key: str | None
+    api_keys: dict[str, str]  # By name.
     management_key: str | None
     allowed_sources: list[str] | None
     max_connections: int
@@ -68,6 +70,7 @@ def plan_launch(
     host: str | None,
     port: int | None,
 ) -> Launch:
+    read_controls()  # Refuses those that it does not know, even if there is no model yet.
     home = _home()
     ranked, tgi_variables, tgi_model = _rank(arguments, read_config(config_file), flags, tgi_flags)
     server, defaults, overrides = ranked.server, ranked.defaults, ranked.overrides
@@ -92,7 +95,7 @@ def plan_launch(
         allows_remote_management=server["allow_remote_management"],
         max_body_bytes=server["max_request_size"],
         request_id_header=server["request_id_header_key"],
-        api_key=server["api_key"],
+        api_keys=read_api_keys(server),
         management_key=server["management_key"],
         allowed_sources=_allowed_sources(server, home),
         max_connections=server["max_connections"],
@@ -121,7 +124,7 @@ def _rank(
     if not tgi_model:
         tgi_variables.pop("MAX_CONCURRENT_REQUESTS", None)  # DJL's meaning, the queue's size, remains.
     ranked = rank_settings(config, flags, tgi_variables, tgi_flags)
-    if "API_KEY" in passed_over and not ranked.server["api_key"]:
+    if "API_KEY" in passed_over and not read_api_keys(ranked.server):
         warn("API_KEY is left to the models in the store. To protect the server, set SERVING_API_KEY.")
     for key in ("api_key", "management_key"):
         if re.search(r"""^["']|\s#""", ranked.server[key] or ""):

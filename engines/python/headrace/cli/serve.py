@@ -22,7 +22,7 @@ _MIN_JAVA = 17
 # The frontend only moves bytes. These keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
 _JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # It would otherwise stay up, and answer nobody.
-_SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
+_SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_API_KEYS", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
 

@@ -1,11 +1,12 @@
-"""Where Headrace keeps what it can make again."""
+"""Where Headrace keeps what it can make again. No start depends on a cache being whole, or writable."""
 
-import fcntl
 import hashlib
 import os
-import shutil
-from collections.abc import Callable
+import secrets
+from contextlib import suppress
 from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cache_dir(kind: str) -> Path:
@@ -18,31 +19,38 @@ def download_root() -> Path:
     return Path(chosen).absolute() if chosen else cache_dir("models")
 
 
-def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path:
-    """`key` must change whenever the contents would. A folder that was not finished is made again."""
-    home = root / hashlib.sha256(repr(key).encode()).hexdigest()[:20]
-    folder, marker = home / "files", home / "complete"
-    home.mkdir(parents=True, exist_ok=True)
-    with (home / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (marker.exists() and folder.exists()):
-            marker.unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                fill(folder)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            marker.touch()
-    return folder
+def entry_name(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:20]
+
+
+def make_private(folder: Path) -> None:
+    """Creates it for this user alone, since the files that it is filled from may be no more public than that."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # On a read-only volume.
+        folder.chmod(0o700)
+
+
+def read_entry(file: Path) -> bytes | None:
+    """What `write_entry` stored. None if that is missing or damaged."""
+    with suppress(OSError):
+        stored = file.read_bytes()
+        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return data if hashlib.sha256(data).digest() == checksum else None
+    return None
+
+
+def write_entry(file: Path, data: bytes) -> None:
+    """Stores all of it, or on a full or read-only disk nothing."""
+    unfinished = file.with_name(f".{secrets.token_hex(8)}")
+    with suppress(OSError):
+        try:
+            make_private(file.parent)
+            unfinished.write_bytes(hashlib.sha256(data).digest() + data)
+            unfinished.replace(file)
+        finally:
+            unfinished.unlink(missing_ok=True)
 
 
 def source_digest(package: Path) -> str:
     """For the key of what that code makes."""
     return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(package.rglob("*.py")))).hexdigest()
-
-
-def stamp(file: Path) -> tuple[str, int, int]:
-    status = file.stat()
-    return str(file), status.st_size, status.st_ctime_ns

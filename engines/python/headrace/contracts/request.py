@@ -1,12 +1,16 @@
 """What the engine is asked to do."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from headrace.contracts.adapter import Adapter
 
 GREEDY_BELOW = 1e-5
+MODELS_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+"""The fields of Sampling for which a model may have defaults of its own."""
+
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # So that the samples under one seed are unlike those under the next.
 
 
@@ -73,11 +77,27 @@ class Request:
     adapters: tuple[Adapter | None, ...] = ()  # For each prompt, if any has one.
     grammar: Grammar | None = None  # At its start.
     priority: int = 0  # Lower runs first.
-    cache_salt: str = ""  # Prompts share cached blocks only under the same one.
+    cache_salt: str = ""  # Prompts share cached blocks only under the same one,
+    key_name: str = ""  # and the same API key. `priority` ranks a request among that key's alone.
+    noise_numbers: tuple[int, ...] = ()  # For each prompt. Those with the same get the same noise. By default none do.
 
     @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.num_samples
 
     def seed_of(self, choice: int) -> int:
-        return (self.seed + choice % self.num_samples * _SEED_STRIDE) % 2**64
+        prompt, sample = divmod(choice, self.num_samples)
+        number = self.noise_numbers[prompt] if self.noise_numbers else prompt
+        return nth_seed(self.seed, number * self.num_samples + sample)
+
+
+def nth_seed(seed: int, number: int) -> int:
+    return (seed + number * _SEED_STRIDE) % 2**64
+
+
+def count_repeats(prompts: Iterable[Hashable]) -> Iterator[int]:
+    """How often each has come before. Under a client's seed a prompt is sampled as if alone, but its repeats differ."""
+    counts: Counter[Hashable] = Counter()
+    for prompt in prompts:
+        yield counts[prompt]
+        counts[prompt] += 1

@@ -17,7 +17,7 @@ Declarations = list[dict[str, Any]]
 DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())
 # Java's syntax has neither quotes nor comments after a value, but people write both.
 _DECORATED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|(.*?))(?:(?:^|\s+)#.*)?""", re.DOTALL)
-_GUARDS = ("api_key", "management_key", "allowed_model_sources")  # These are the server's, not a model's.
+_GUARDS = ("api_key", "api_keys", "management_key", "allowed_model_sources")  # These are the server's, not a model's.
 _AS_WRITTEN = ("verbatim", "list")
 
 

@@ -21,6 +21,8 @@ _DELTAS = {
 
 
 class AnthropicAnswer(Answer):
+    keep_alive = named_event("ping")
+
     def __init__(self, call: Call, settings: Settings) -> None:
         refuse_unsupported(call.fields, {**UNSUPPORTED, "mcp_servers": ([],), "container": ()})
         conversation, fields = read_fields(call.fields, Conversation), read_fields(call.fields, Fields)

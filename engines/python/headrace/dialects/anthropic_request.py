@@ -85,7 +85,7 @@ class Conversation(Struct, kw_only=True):
 
 class Fields(Parameters, kw_only=True):
     max_tokens: Positive
-    temperature: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
     stop_sequences: Stops = []
     stream: bool = False
     output_format: Format | None = None  # Where `output_config.format` was at first.

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
 
+from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.parsing import looks_like_json, media_type, read_csv_inputs, read_object, read_text
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
@@ -26,9 +26,21 @@ class Call:
     model_name: str
     answer_id: str
     created: int  # Unix seconds.
+    _parsed: list[dict[str, Any] | str] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def fields(self) -> dict[str, Any]:
+        """The body is parsed once, even if that fails."""
+        if not self._parsed:
+            try:
+                self._parsed.append(self._parse())
+            except InvalidRequestError as error:
+                self._parsed.append(str(error))
+        if isinstance(outcome := self._parsed[0], str):
+            raise InvalidRequestError(outcome)
+        return outcome
+
+    def _parse(self) -> dict[str, Any]:
         kind = "" if looks_like_json(self.body) else media_type(self.header("content-type"))
         if kind == "text/plain":
             return {"inputs": read_text(self.body)}
@@ -90,9 +102,10 @@ class Answer(ABC):
 
     request: TextRequest
     framing: Framing
+    keep_alive: bytes | None = None  # For a silent stream. None is the usual one for its content type.
 
     def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:
-        """Asked for when the first bytes are ready."""
+        """Asked for when a stream is accepted, or when a whole answer is ready."""
         return self.framing.headers
 
     def error_event(self, body: dict[str, Any]) -> bytes:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
+from headrace.dialects.body_limits import FOR_MEDIA
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import quote, read_fields, read_object
 
@@ -45,7 +46,7 @@ class Inference:
     def __init__(self, call: Call, model_version: str | None) -> None:
         stated = call.header(_JSON_LENGTH)
         length = int(stated) if stated.isdecimal() and len(stated) < 10 else len(call.body)
-        self._body = read_fields(read_object(call.body[:length]), Body)
+        self._body = read_fields(read_object(call.body[:length], FOR_MEDIA), Body)
         binary = io.BytesIO(call.body[length:])
         self.inputs = [_read_tensor(each, binary) for each in self._body.inputs]
         self.input_names = [each.name for each in self._body.inputs]

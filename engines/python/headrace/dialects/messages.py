@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.parameters import listed
 from headrace.dialects.parsing import quote, read_fields
-from headrace.dialects.tools import ToolFields, earlier_call
+from headrace.dialects.tools import ToolFields, check_arguments, earlier_call
 from headrace.text.request import Chat
 
 # Arguments of `apply_chat_template` itself, which a client must not reach through the template's variables.
@@ -71,6 +71,7 @@ def read_chat(fields: dict[str, Any], is_tgi: bool = False) -> Chat:
     if given.add_generation_prompt and given.continue_final_message:
         message = "`add_generation_prompt` and `continue_final_message` cannot both be true."
         raise InvalidRequestError(message, "continue_final_message")
+    check_arguments((call.function.arguments for each in listed(given.messages) for call in _calls(each)), "messages")
     messages, tools = [_plain(each) for each in listed(given.messages)], given.read_tools()
     last, continues = messages[-1], bool(given.continue_final_message)
     if given.continue_final_message is given.add_generation_prompt is None and (is_tgi or fields.get("model") == "tgi"):
@@ -98,7 +99,7 @@ def _plain(message: _Message) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         raise InvalidRequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
     content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
-    calls = message.tool_calls or ([_Call(message.function_call)] if message.function_call else [])
+    calls = _calls(message)
     extras = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
@@ -107,6 +108,10 @@ def _plain(message: _Message) -> dict[str, Any]:
     }
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     return {"role": role, "content": content or "", **{name: value for name, value in extras.items() if value}}
+
+
+def _calls(message: _Message) -> list[_Call]:
+    return message.tool_calls or ([_Call(message.function_call)] if message.function_call else [])
 
 
 def _text(part: Part) -> str:

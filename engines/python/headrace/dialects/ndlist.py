@@ -1,6 +1,7 @@
 """DJL's binary form of a list of arrays."""
 
 import io
+import math
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -17,10 +18,13 @@ def write_ndlist(arrays: Iterable[Any]) -> bytes:
     return struct.pack(">i", len(parts)) + b"".join(parts)
 
 
-def read_ndlist(data: bytes | bytearray) -> list[NDArray[Any]]:
+def read_ndlist(data: bytes | bytearray, max_unpacked_bytes: float = math.inf) -> list[NDArray[Any]]:
     """Also reads NumPy's .npz. Raises ValueError for anything else."""
     if data.startswith(b"PK"):
-        return list(np.load(io.BytesIO(data)).values())
+        archive = np.load(io.BytesIO(data))
+        if sum(member.file_size for member in archive.zip.infolist()) > max_unpacked_bytes:
+            raise ValueError(f"The arrays unpack to more than the limit of {max_unpacked_bytes} bytes.")
+        return list(archive.values())
     stream = io.BytesIO(data)
     try:
         return [_read_array(stream) for _ in range(_number(stream, "i"))]

@@ -23,7 +23,7 @@ class _StreamOptions(Struct):
 
 class Fields(Parameters):
     model: str = ""  # The frontend routes by it.
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n: Samples = 1

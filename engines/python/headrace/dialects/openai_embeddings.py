@@ -11,17 +11,26 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.call import Call
 from headrace.dialects.openai_text import read_prompts
 from headrace.dialects.parsing import read_fields
+from headrace.text.request import Truncation
 
 
 class Fields(Struct):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's.
+    truncate: bool = False  # TEI's.
+    truncation_side: Literal["left", "right"] | None = None
 
 
 class Embeddings:
-    def __init__(self, call: Call) -> None:
-        self._fields = read_fields(call.fields, Fields)
+    def __init__(self, call: Call, keeps_end: bool) -> None:
+        """`keeps_end` is the model's own way of truncating."""
+        self._fields = fields = read_fields(call.fields, Fields)
+        count = -1 if fields.truncate_prompt_tokens is None and fields.truncate else fields.truncate_prompt_tokens
+        keeps_end = fields.truncation_side == "left" if fields.truncation_side else keeps_end
+        cut = Truncation(None if count == -1 else count, "truncate_prompt_tokens", keeps_end)
+        self.truncation = None if count is None else cut
         self._model_name = call.model_name
         self.inputs = read_prompts(self._fields.input, "input")
 

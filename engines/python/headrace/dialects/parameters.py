@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headrace.contracts.errors import InvalidRequestError
-from headrace.contracts.request import Sampling
+from headrace.contracts.request import MODELS_DEFAULTS, Sampling
 from headrace.dialects.formats import Formats
 from headrace.dialects.parsing import quote
 from headrace.text.request import Constraint, Prompt, TextRequest, Truncation
@@ -35,12 +35,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class Parameters(Formats, kw_only=True):
-    temperature: Temperature = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
-    top_p: _Share = 1.0
-    min_p: _Share = 0.0
-    typical_p: _Share = 1.0
-    repetition_penalty: _Factor = 1.0
+    temperature: Temperature | None = None  # For these six, None is the model's default.
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    typical_p: _Share | None = None
+    repetition_penalty: _Factor | None = None
     repeat_penalty: _Factor | None = None  # llama.cpp's name for it.
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
@@ -69,24 +69,21 @@ class Parameters(Formats, kw_only=True):
         own = self.constraint()
         if own and constraint:
             raise InvalidRequestError(f"`{constraint.field}` and `{own.field}` both constrain the answer.", own.field)
+        given = self.given_sampling()
         sampling = Sampling(
             logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
-            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
             banned_runs=self.bad_words_ids,
             allowed_token_ids=self.allowed_token_ids,
-            temperature=self.temperature,
-            top_k=self.top_k if self.top_k > 0 else None,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
+            **given,
         )
         return TextRequest(
             prompts,
             truncation=self._truncation(),
             sampling=sampling,
+            unset_sampling={*MODELS_DEFAULTS} - given.keys(),
             has_watermark=self.watermark,
             bad_words=self.bad_words,
             constraint=constraint or own,
@@ -102,6 +99,12 @@ class Parameters(Formats, kw_only=True):
             cache_salt=self.cache_salt,
             **rest,
         )
+
+    def given_sampling(self) -> dict[str, Any]:
+        """Those of MODELS_DEFAULTS that are set, as fields of Sampling."""
+        given = {name: value for name in MODELS_DEFAULTS if (value := getattr(self, name)) is not None}
+        given |= {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
+        return given | ({"top_k": None} if given.get("top_k", 1) < 1 else {})
 
     def _truncation(self) -> Truncation | None:
         name = "truncate" if self.truncate else "truncate_prompt_tokens"

@@ -4,22 +4,17 @@ import csv
 import io
 import json
 import re
-from array import array
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
 
 from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
 
 T = TypeVar("T")
 
-MAX_NESTING = 256
-
 _QUOTED_CHARACTERS = 80
-_NO_BRACKET = re.compile(rb'(?s)(?:[^\[\]{}"]++|"(?:[^"\\]++|\\.?)*+"?)++')
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def media_type(content_type: str | None) -> str:
@@ -38,28 +33,32 @@ def read_text(body: bytes) -> str:
         raise InvalidRequestError(f"The body is not UTF-8 text: {error}") from error
 
 
-def read_csv_inputs(body: bytes, needs_header: bool = True) -> list[Any]:
-    """The `inputs` column, or each row as an object, or with no header as numbers."""
+def read_csv_rows(body: bytes, limits: BodyLimits) -> list[list[str]]:
+    limits.check_csv(body)
     try:
-        rows = [row for row in csv.reader(io.StringIO(read_text(body), newline="")) if row]
-        names = [name.strip().lower() for name in (rows[0] if rows else ())]
-        if not {"inputs", "question", "context"} & {*names}:
-            if needs_header:
-                raise ValueError("its first row must name a column `inputs`, or `question` and `context`")
-            return [[float(cell) for cell in row] for row in rows]
-        if any(len(row) != len(names) for row in rows):
-            raise ValueError("its rows differ in length; put quotes around a text that has a comma")
-    except (ValueError, csv.Error) as error:
+        return [row for row in csv.reader(io.StringIO(read_text(body), newline="")) if row]
+    except csv.Error as error:
         raise InvalidRequestError(f"The CSV cannot be read: {error}.") from error
-    records = [dict(zip(names, row, strict=True)) for row in rows[1:]]
-    return [each["inputs"] for each in records] if "inputs" in names else records
 
 
-def read_json(body: bytes) -> Any:
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        steps = _NO_BRACKET.sub(b"", body).translate(_STEPS)
-        if any(depth > MAX_NESTING for depth in accumulate(array("b", steps))):
-            raise InvalidRequestError(f"The JSON is nested more than {MAX_NESTING} deep.")
+def read_csv_inputs(body: bytes, limits: BodyLimits = FOR_TEXT) -> list[Any]:
+    """The `inputs` column, or else each row as an object."""
+    header, *rows = read_csv_rows(body, limits) or [[]]
+    names, problem = [name.strip().lower() for name in header], None
+    if not {"inputs", "question", "context"} & {*names}:
+        problem = "its first row must name a column `inputs`, or `question` and `context`"
+    elif any(len(row) != len(names) for row in rows):
+        problem = "its rows differ in length; put quotes around a text that has a comma"
+    if problem:
+        raise InvalidRequestError(f"The CSV cannot be read: {problem}.")
+    if "inputs" in names:
+        column = names.index("inputs")
+        return [row[column] for row in rows]
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def read_json(body: bytes, limits: BodyLimits = FOR_TEXT) -> Any:
+    limits.check_json(body)
     try:
         # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
         value = json.loads(body)
@@ -69,8 +68,8 @@ def read_json(body: bytes) -> Any:
     return value
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    if not isinstance(value := read_json(body), dict):
+def read_object(body: bytes, limits: BodyLimits = FOR_TEXT) -> dict[str, Any]:
+    if not isinstance(value := read_json(body, limits), dict):
         raise InvalidRequestError("The body must be a JSON object.")
     return value
 

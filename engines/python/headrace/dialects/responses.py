@@ -22,7 +22,7 @@ _UNSUPPORTED = {
 }
 _ECHOED = {
     **dict.fromkeys(("instructions", "max_output_tokens", "reasoning")),
-    **{"temperature": 1.0, "top_p": 1.0, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []},
+    **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []},
     **{"text": {"format": {"type": "text"}}, "metadata": {}},
 }
 _STREAMS = {Kind.REASONING: "reasoning_text", Kind.CONTENT: "output_text", Kind.CALL: "function_call_arguments"}
@@ -140,6 +140,8 @@ class ResponsesAnswer(Answer):
                 name: default if call.fields.get(name) is None else call.fields[name]
                 for name, default in _ECHOED.items()
             },
+            "temperature": transcript.request.sampling.temperature,
+            "top_p": transcript.request.sampling.top_p,
             "store": False,
             "status": status,
             "error": None,

@@ -8,10 +8,11 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.formats import Format
 from headrace.dialects.messages import Part, refuse_media, template_variables
 from headrace.dialects.parameters import Alternatives, Parameters, Positive
-from headrace.dialects.tools import Declaration, ToolChoice, choose_tools, earlier_call
+from headrace.dialects.tools import Declaration, ToolChoice, check_arguments, choose_tools, earlier_call
 from headrace.text.request import Chat
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "refusal")
+_ANSWERS_TEXTS = {"content", "reasoning_content"}
 
 
 class _Item(Struct):
@@ -40,7 +41,7 @@ class Fields(Parameters, kw_only=True):
     input: str | Annotated[list[_Item], Meta(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_logprobs: Alternatives = 0
     include: list[str] = []
     stream: bool = False
@@ -53,15 +54,19 @@ class Fields(Parameters, kw_only=True):
 
     def chat(self) -> Chat:
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+        items = [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        check_arguments((item.arguments for item in items), "input")
+        for item in items:
             _add(item, messages)
+        for answer in (message for message in messages if message["role"] == "assistant"):
+            answer |= {key: "\n".join(filter(None, answer[key])) for key in answer.keys() & _ANSWERS_TEXTS}
         functions = [each.read() for each in self.tools]
         variables = template_variables(True, False, self.reasoning.effort, self.chat_template_kwargs)
         return Chat(messages, variables, choose_tools(functions, self.tool_choice, self.parallel_tool_calls))
 
 
 def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
-    """The items of one answer become one message again."""
+    """The items of one answer become one message again. Its texts are left as lists, to be joined once."""
     if item.type == "function_call_output":
         messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
         return
@@ -71,12 +76,12 @@ def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
         messages.append({"role": "user" if item.role == "user" else "system", "content": _joined(item.content)})
         return
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
+        messages.append({"role": "assistant", "content": []})
     if item.type == "function_call":
         messages[-1].setdefault("tool_calls", []).append(earlier_call(item.call_id, item.name or "", item.arguments))
     else:
         key = "reasoning_content" if item.type == "reasoning" else "content"
-        messages[-1][key] = "\n".join(filter(None, [messages[-1].get(key), _joined(item.content)]))
+        messages[-1].setdefault(key, []).append(_joined(item.content))
 
 
 def _joined(content: str | list[Part] | None) -> str:

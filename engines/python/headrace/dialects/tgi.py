@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.events import Finish
+from headrace.contracts.request import Sampling
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Answer, Call, Framing, Times
 from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Parameters, Positive, Samples, listed
@@ -55,8 +56,9 @@ class TgiAnswer(Answer):
         self._has_details = fields.details or fields.decoder_input_details
         streams = body.stream or call.asks_to_stream if self._is_listed else call.route == "/generate_stream"
         self.framing = Framing.EVENTS if streams else Framing.JSON
-        filters = fields.top_k > 0 or min(fields.top_p, fields.typical_p) < 1 or fields.min_p > 0
-        if not (fields.do_sample or filters or fields.temperature != 1):
+        given = Sampling(**fields.given_sampling())
+        filters = given.top_k or min(given.top_p, given.typical_p) < 1 or given.min_p > 0
+        if not (fields.do_sample or filters or given.temperature != 1):
             fields.temperature = 0.0
         request = fields.text_request(
             [body.inputs],
@@ -124,7 +126,7 @@ class TgiAnswer(Answer):
         for (name, count), key in zip(counts.items(), ("best_of", "stop_sequences", "top_n_tokens"), strict=True):
             if (limit := settings[f"option.max_{key}"]) is not None and count > limit:
                 raise InvalidRequestError(f"`{name}` is limited to {limit}. It was {count}.", name)
-        if fields.best_of > 1 and (streams or fields.seed is not None or not fields.temperature):
+        if fields.best_of > 1 and (streams or fields.seed is not None or fields.temperature == 0):
             raise InvalidRequestError("`best_of` above 1 needs sampling, with no `seed` and no stream.", "best_of")
         if streams and fields.decoder_input_details:
             raise InvalidRequestError("`decoder_input_details` cannot be streamed.", "decoder_input_details")

@@ -12,9 +12,11 @@ from headrace.dialects.call import Call
 from headrace.dialects.messages import read_chat
 from headrace.dialects.parsing import read_fields
 from headrace.text.chat import render_chat
-from headrace.text.prompts import spans
+from headrace.text.escaping import unescaped
+from headrace.text.lengths import clip, max_characters
+from headrace.text.prompts import counting_encoder, encode_prompt, spans
 
-MAX_CHARACTERS = 1 << 21
+MAX_TOKENS = 1 << 16  # Or twice the context, if that is more.
 
 
 class Text(Struct):
@@ -28,16 +30,24 @@ class Text(Struct):
     return_token_strs: bool = False
 
 
+class _Token(Struct, gc=False):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
 def tokenize(call: Call, runner: Runner) -> Any:
     given, tokenizer = read_fields(call.fields, Text), runner.tokenizer
     if given.inputs is not None:
-        return _listed(given.inputs, tokenizer, given.add_special_tokens is not False)
+        return _listed(given.inputs, _encode(given.inputs, runner, given.add_special_tokens is not False), tokenizer)
     if given.content is not None:
-        return {"tokens": _encode(given.content, tokenizer, given.add_special)}
+        return {"tokens": _encode(given.content, runner, given.add_special)}
     if given.prompt is not None:
-        ids = _encode(given.prompt, tokenizer, given.add_special_tokens is not False)
+        ids = _encode(given.prompt, runner, given.add_special_tokens is not False)
     elif "messages" in call.fields:
-        ids = _encode(render_chat(tokenizer, read_chat(call.fields)), tokenizer, bool(given.add_special_tokens))
+        text = render_chat(tokenizer, read_chat(call.fields))
+        ids = _encode(text, runner, bool(given.add_special_tokens), is_chat=True)
     else:
         raise InvalidRequestError("The body needs `inputs`, `prompt`, `messages` or `content`.", "inputs")
     spelled = (tokenizer.token_bytes(each, each).decode(errors="replace") for each in ids)
@@ -46,24 +56,26 @@ def tokenize(call: Call, runner: Runner) -> Any:
 
 
 def tokenize_chat(call: Call, runner: Runner) -> Any:
-    text = render_chat(runner.tokenizer, read_chat(call.fields))
-    return {"tokenize_response": _listed(text, runner.tokenizer, adds_special=False), "templated_text": text}
+    escaped = render_chat(runner.tokenizer, read_chat(call.fields))
+    text, ids = unescaped(escaped), _encode(escaped, runner, adds_special=False, is_chat=True)
+    return {"tokenize_response": _listed(text, ids, runner.tokenizer), "templated_text": text}
 
 
 def count_tokens(call: Call, runner: Runner) -> Any:
-    chat = read_fields(call.fields, anthropic_request.Conversation).chat()
-    return {"input_tokens": len(_encode(render_chat(runner.tokenizer, chat), runner.tokenizer, adds_special=False))}
+    text = render_chat(runner.tokenizer, read_fields(call.fields, anthropic_request.Conversation).chat())
+    return {"input_tokens": len(_encode(text, runner, adds_special=False, is_chat=True))}
 
 
-def _encode(text: str, tokenizer: Tokenizer, adds_special: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise InvalidRequestError(f"The text has {len(text)} characters; the limit is {MAX_CHARACTERS}.")
-    return tokenizer.encode(text, add_special_tokens=adds_special)
+def _encode(text: str, runner: Runner, adds_special: bool, is_chat: bool = False) -> list[int]:
+    """Clients count a text to learn that it is too long, so the limit lies beyond the context."""
+    limit = max(MAX_TOKENS, 2 * runner.capabilities.max_model_len)
+    if len(clip(text, limit, counting_encoder(runner.tokenizer))) < len(text):
+        raise InvalidRequestError(
+            f"The text is over the limit of {limit} tokens or {max_characters(limit)} characters."
+        )
+    return encode_prompt(text, runner.tokenizer, adds_special, is_chat)
 
 
-def _listed(text: str, tokenizer: Tokenizer, adds_special: bool) -> list[dict[str, Any]]:
-    ids, data = _encode(text, tokenizer, adds_special), text.encode()
-    places = zip(ids, spans(text, ids, tokenizer), strict=True)
-    return [
-        {"id": each, "text": data[start:stop].decode(), "start": start, "stop": stop} for each, (start, stop) in places
-    ]
+def _listed(text: str, ids: list[int], tokenizer: Tokenizer) -> list[_Token]:
+    data, places = text.encode(), zip(ids, spans(text, ids, tokenizer), strict=True)
+    return [_Token(token_id, data[start:stop].decode(), start, stop) for token_id, (start, stop) in places]

@@ -1,7 +1,7 @@
 """Functions that a model may call, as OpenAI's chat declares them, and what the other dialects share with it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.parsing import quote, read_object
+from headrace.text.lengths import MAX_CHAT_CHARACTERS, check_characters
 from headrace.text.request import Function, Tools
 
 FunctionName = Annotated[str, Meta(pattern=r"^[\w.:/-]+( [\w.:/-]+)*$(?!\n)", max_length=128)]
@@ -91,6 +92,11 @@ def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> di
     """As templates take it. Clients do send back calls that were cut short."""
     given = arguments_object(arguments) if isinstance(arguments, str) else arguments
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": given or {}}}
+
+
+def check_arguments(texts: Iterable[object], field: str) -> None:
+    """Earlier calls' arguments are JSON inside strings, which the limits on a body do not see."""
+    check_characters(sum(len(text) for text in texts if isinstance(text, str)), MAX_CHAT_CHARACTERS, field)
 
 
 def arguments_object(text: str) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import Any
 
 from headrace.contracts.errors import GenerationError, InvalidRequestError
 from headrace.contracts.runner import Runner
+from headrace.contracts.turns import standing_aside
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_COMPILE_SECONDS = 30
@@ -67,25 +68,26 @@ class Grammars:
         self._slow: set[Future[Any]] = set()
         self._started = lru_cache(maxsize=32)(self._start)
 
-    def compile(self, lark: str, field: str) -> Matcher:
-        """`field` is the one that errors name."""
+    def compile(self, lark: str, field: str, owner: Hashable = None) -> Matcher:
+        """`field` is the one that errors name. Speed would show that another `owner` had sent the same grammar."""
         if len(lark) > MAX_GRAMMAR_CHARACTERS:
             raise _refusal(field, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
         if not self._runner.tokenizer.end_token_ids:
             raise _refusal(field, "this model has no end token")
         with self._lock:
-            thread_id, built, deadline = self._started(lark)
-        if not wait([built], _QUICK_SECONDS).done:  # It cannot be stopped, but it can give way to the model's threads.
-            self._slow.add(built)
-            built.add_done_callback(self._slow.discard)
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread_id, 19)
-        if not wait([built], max(0, deadline - time.monotonic())).done:
-            raise _refusal(field, f"it did not compile within {MAX_COMPILE_SECONDS} s")
+            thread_id, built, deadline = self._started(lark, owner)
+        with standing_aside():
+            if not wait([built], _QUICK_SECONDS).done:  # It cannot be stopped, but it can give way to the model.
+                self._slow.add(built)
+                built.add_done_callback(self._slow.discard)
+                with suppress(OSError):
+                    os.setpriority(os.PRIO_PROCESS, thread_id, 19)
+            if not wait([built], max(0, deadline - time.monotonic())).done:
+                raise _refusal(field, f"it did not compile within {MAX_COMPILE_SECONDS} s")
         _check(built.result(), field)
         return Matcher(built.result(), field, _Credit())
 
-    def _start(self, lark: str) -> tuple[int, Future[Any], float]:
+    def _start(self, lark: str, owner: Hashable) -> tuple[int, Future[Any], float]:
         from llguidance import LLMatcher, LLParserLimits
 
         def build() -> Any:

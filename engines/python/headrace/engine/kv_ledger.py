@@ -18,15 +18,19 @@ class KvLedger:
 
     def admit(self, sequence: Sequence, num_spare_blocks: int) -> bool:
         """Gives a sequence blocks for all its tokens, cached ones first. If too few are free, changes nothing."""
-        keys, found = self._longest_match(sequence)
+        found = self._longest_match(sequence)
         num_shared = sum(map(self.pool.is_used, found))
         if self._num_blocks_for(sequence) - num_shared + num_spare_blocks > self.pool.num_free_blocks:
             return False
         for block_id in found:  # Before any is taken, which could evict one of these.
             self.pool.share(block_id)
-        sequence.block_ids, sequence.block_keys = found, keys
+        sequence.block_ids, sequence.num_published_blocks = found, len(found)
         sequence.num_computed_tokens = len(found) * self._block_size
         return self.grow(sequence)
+
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        """What a waiting sequence would have to compute, if it were admitted now."""
+        return len(sequence.token_ids) - len(self._longest_match(sequence)) * self._block_size
 
     def grow(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
         """Adds blocks for the tokens that a sequence has gained. If too few are free, changes nothing."""
@@ -39,30 +43,30 @@ class KvLedger:
     def publish(self, sequence: Sequence) -> None:
         """Lets other sequences find the blocks that this one has filled."""
         if self._shares_blocks:
-            for number in range(len(sequence.block_keys), sequence.num_computed_tokens // self._block_size):
-                sequence.block_keys.append(self._next_key(sequence, sequence.block_keys))
-                self.pool.publish(sequence.block_ids[number], sequence.block_keys[number])
+            for number in range(sequence.num_published_blocks, sequence.num_computed_tokens // self._block_size):
+                self.pool.publish(sequence.block_ids[number], self._key(sequence, number))
+                sequence.num_published_blocks += 1
 
     def release(self, sequence: Sequence) -> None:
         for block_id in reversed(sequence.block_ids):  # A tail is of use to fewer prompts, so it is evicted first.
             self.pool.release(block_id)
-        sequence.block_ids, sequence.block_keys, sequence.num_computed_tokens = [], [], 0
+        sequence.block_ids, sequence.num_published_blocks, sequence.num_computed_tokens = [], 0, 0
 
     def _num_blocks_for(self, sequence: Sequence, num_draft_tokens: int = 0) -> int:
         return -(-(len(sequence.token_ids) + num_draft_tokens) // self._block_size)
 
-    def _longest_match(self, sequence: Sequence) -> tuple[list[bytes], list[int]]:
-        keys: list[bytes] = []
+    def _longest_match(self, sequence: Sequence) -> list[int]:
         found: list[int] = []
-        for _ in range(sequence.first_logit_position // self._block_size):
-            key = self._next_key(sequence, keys)
-            if (block_id := self.pool.find(key)) is None:
+        for number in range(sequence.first_logit_position // self._block_size):
+            if (block_id := self.pool.find(self._key(sequence, number))) is None:
                 break
-            keys.append(key)
             found.append(block_id)
-        return keys, found
+        return found
 
-    def _next_key(self, sequence: Sequence, keys: list[bytes]) -> bytes:
-        start = len(keys) * self._block_size
-        tokens = array("i", sequence.token_ids[start : start + self._block_size])
-        return hashlib.sha256((keys[-1] if keys else sequence.root_key) + tokens.tobytes()).digest()
+    def _key(self, sequence: Sequence, number: int) -> bytes:
+        """Of the sequence's block with that number. The caller has asked for the earlier ones."""
+        keys = sequence.block_keys
+        if number == len(keys):
+            tokens = array("i", sequence.token_ids[number * self._block_size : (number + 1) * self._block_size])
+            keys.append(hashlib.sha256((keys[-1] if keys else sequence.root_key) + tokens.tobytes()).digest())
+        return keys[number]

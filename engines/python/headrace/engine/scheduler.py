@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from math import inf
 
 from headrace.contracts.runner import Capabilities, Chunk
@@ -17,6 +17,7 @@ _FREE_ROWS = 8
 class Scheduler:
     """By priority and then by age, except that a request with many choices cannot keep its equals out of the batch.
 
+    A priority counts only among the requests of one API key. Each key's best is level with every other key's.
     When blocks run out the last sequence in that order gives way, to be computed again later.
     """
 
@@ -36,6 +37,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """The chunks to run next. All but drafts count as computed from now on, so the caller must run them."""
+        self._rank()
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if self._capabilities.mixes_prompts_with_decoding:
@@ -49,6 +51,14 @@ class Scheduler:
         """Its newest token is the draft that has just run, so that one is computed."""
         sequence.num_computed_tokens += 1
         self.ledger.publish(sequence)
+
+    def _rank(self) -> None:
+        sequences, best = [*self.running, *self.waiting], dict[str, int]()
+        for request in (sequence.request for sequence in sequences):
+            best[request.key_name] = min(request.priority, best.get(request.key_name, request.priority))
+        for sequence in sequences:
+            sequence.rank = sequence.request.priority - best[sequence.request.key_name]
+        self.running.sort(key=_priority)
 
     def _draft_limit(self, num_sequences: int) -> int:
         """Rows are nearly free only while a step waits for memory, so all sequences share one stream's allowance."""
@@ -65,7 +75,7 @@ class Scheduler:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
             seats = self._seats()
             greediest = max(reversed(self.running), key=lambda each: seats[each.request.id])
-            newcomer = self._first_of(self.waiting)
+            newcomer = min(self.waiting, key=self._admission_order())
             is_due = not seats[newcomer.request.id] and _priority(newcomer) <= _priority(greediest)
             if is_due and seats[greediest.request.id] > 1:
                 self._preempt(greediest)
@@ -83,9 +93,9 @@ class Scheduler:
     def _seats(self) -> Counter[int]:
         return Counter(sequence.request.id for sequence in self.running)
 
-    def _first_of(self, waiting: Iterable[Sequence]) -> Sequence:
-        seats = self._seats()
-        return min(waiting, key=lambda each: (_priority(each), seats[each.request.id]))
+    def _admission_order(self) -> Callable[[Sequence], tuple[int, int, int]]:
+        seats, keys_seats = self._seats(), Counter(sequence.request.key_name for sequence in self.running)
+        return lambda sequence: (_priority(sequence), keys_seats[sequence.request.key_name], seats[sequence.request.id])
 
     def _plan_prompts(self, budget: int) -> Plan:
         """Short prompts pass long ones. Those that are passed keep a quarter of the budget, and each gets a token."""
@@ -114,15 +124,17 @@ class Scheduler:
         if len(self.running) == self._capabilities.max_sequences:
             return None
         least = min(((_priority(each), each.num_pending_tokens / 2) for each in reading), default=(inf, inf))
-        if not (passing := [each for each in self.waiting if (_priority(each), len(each.token_ids)) < least]):
+        in_order = sorted(self.waiting, key=self._admission_order())
+        passing = (each for each in in_order if (_priority(each), self.ledger.num_uncached_tokens(each)) < least)
+        if not (sequence := next(passing, None)):
             return None
-        sequence = self._first_of(passing)
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
         if not self.ledger.admit(sequence, num_spare_blocks=1 if grows else 0):
             return None
         self.waiting.remove(sequence)
-        sequence.num_cached_tokens = sequence.num_computed_tokens
+        # After a preemption it finds the blocks that it has computed itself, which saved nothing.
+        sequence.num_cached_tokens = min(sequence.num_cached_tokens, sequence.num_computed_tokens)
         insort(self.running, sequence, key=_priority)
         return sequence
 
@@ -136,4 +148,4 @@ class Scheduler:
 
 
 def _priority(sequence: Sequence) -> int:
-    return sequence.request.priority
+    return sequence.rank

@@ -26,10 +26,12 @@ class Sequence:
         self.prompt_scores: list[ScoredToken] = []
         self.is_prompt_read = False
         self.num_computed_tokens = 0
-        self.num_cached_tokens = 0
+        self.num_cached_tokens = len(self.prompt)  # The fewest that it has found in the cache when it was admitted.
+        self.rank = request.priority  # The scheduler's: lower runs first.
         self.drafter = Drafter()
         self.block_ids: list[int] = []
-        self.block_keys: list[bytes] = []  # Of the full blocks that the prefix cache knows.
+        self.block_keys: list[bytes] = []  # Of its first full blocks, as far as they have been needed.
+        self.num_published_blocks = 0
 
     @cached_property
     def grammar(self) -> Grammar | None:
@@ -39,7 +41,8 @@ class Sequence:
     @cached_property
     def root_key(self) -> bytes:
         """Everything but the tokens that decides whether cached blocks may be shared."""
-        return hashlib.sha256(repr((self.adapter and self.adapter.key, self.request.cache_salt)).encode()).digest()
+        adapter = self.adapter and self.adapter.key
+        return hashlib.sha256(repr((adapter, self.request.key_name, self.request.cache_salt)).encode()).digest()
 
     @property
     def num_pending_tokens(self) -> int:

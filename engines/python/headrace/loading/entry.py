@@ -1,6 +1,7 @@
 """Finds the user's Python code in a model directory."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from headrace.contracts.settings import Settings
 from headrace.loading.sources import fetch, is_url
 
 _KEY = "option.entryPoint"
+_ASYNC_SERVICES = ("lmi_vllm.vllm_async_service", "lmi_trtllm.trtllm_async_service")
 _BUILT_IN = (
     "huggingface",
     "deepspeed",
@@ -19,9 +21,11 @@ _BUILT_IN = (
     "tensorrt_llm",
     "tensorrt_llm_python",
     "sentence_transformer",
-    "lmi_vllm.vllm_async_service",
-    "lmi_trtllm.trtllm_async_service",
+    *_ASYNC_SERVICES,
 )
+_SAGEMAKER_FUNCTIONS = ("model_fn", "input_fn", "predict_fn", "output_fn", "transform_fn")
+_WRAPS_BUILT_IN = re.compile(b"|".join(name.encode() for name in _BUILT_IN))
+_USUAL_SCRIPTS = ("model.py", "inference.py", "handler.py", "code/model.py", "code/inference.py")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,7 @@ class Entry:
     target: Path | str  # A file, or a module's name.
     handles: bool  # If not, only its formatters count.
     takes_adapters: bool = False  # A handler that defines `register_adapter`.
+    falls_back: bool = False  # A request for which the handler returns None goes on to the built-in service.
 
 
 def with_entry_fetched(settings: Settings) -> Settings:
@@ -44,7 +49,7 @@ def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
     if named.startswith("djl_python."):
         if named.removeprefix("djl_python.") not in _BUILT_IN:
             raise settings.error(_KEY, "Headrace has no such built-in handler; load the model in a model.py")
-        return Entry(default, handles=False) if default and b"_formatter" in default.read_bytes() else None
+        return _beside_built_in(default, named) if default else None
     if not named.endswith(".py"):
         return Entry(named, handles=True)
     file = (model_dir or Path.cwd()) / named
@@ -53,17 +58,54 @@ def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
     return _file_entry(file, settings)
 
 
+def unused_code(model_dir: Path | None, settings: Settings, entry: Entry | None) -> Iterator[str]:
+    """A warning for each piece of the user's code that is not run. DJL does not run it either."""
+    target = entry.target if entry else None
+    source = target.read_bytes() if isinstance(target, Path) else b""
+    for file in filter(Path.is_file, (model_dir / name for name in _USUAL_SCRIPTS) if model_dir else ()):
+        if file != target and not isinstance(target, str) and not _imports(source, file.stem):
+            yield f"{file} is not run, because the entry point is {settings[_KEY] or target or 'the built-in service'}."
+    if entry and isinstance(target, Path):
+        if not entry.handles and "handle" in (_names_in(source) or ()):
+            yield f"{target}: its `handle` is not called, because the entry point is {settings[_KEY]}."
+        has_formatters = re.search(rb"(?m)^@(in|out)put_formatter", source)
+        if has_formatters and entry.handles and not entry.falls_back and not _WRAPS_BUILT_IN.search(source):
+            yield f"{target}: its formatters are not applied, because `{settings['option.handler']}` answers."
+
+
+def _beside_built_in(file: Path, entry_point: str) -> Entry | None:
+    """LMI's async services call a model.py's `handle` first. The others take only its formatters."""
+    source = file.read_bytes()
+    names = _names_in(source)
+    if entry_point.endswith(_ASYNC_SERVICES):
+        if names is None or names & {"handle", "*"}:
+            return Entry(file, handles=True, takes_adapters=True, falls_back=True)
+        if (hooks := names & {*_SAGEMAKER_FUNCTIONS}) and b"_formatter" not in source:
+            raise ConfigError(f"{file}: `{min(hooks)}` is not supported; write a `handle`, or formatters")
+    return Entry(file, handles=False) if b"_formatter" in source else None
+
+
 def _file_entry(file: Path, settings: Settings) -> Entry:
     """Judged from its text, because that decides how many processes import it."""
     source, name = file.read_bytes(), settings["option.handler"]
-    try:
-        names = set(_names_bound(ast.parse(source)))
-    except (SyntaxError, ValueError):  # The import will say what is wrong.
+    if (names := _names_in(source)) is None:
         return Entry(file, handles=True)
     handles = name in names or ("*" in names and b"_formatter" not in source)
     if not handles and b"_formatter" not in source:
         raise ConfigError(f"{file}: it has no function `{name}`, and no input or output formatter")
     return Entry(file, handles, "register_adapter" in names)
+
+
+def _imports(source: bytes, module: str) -> bool:
+    return bool(re.search(rb"(?m)^\s*(from|import) .*\b%s\b" % module.encode(), source))
+
+
+def _names_in(source: bytes) -> set[str] | None:
+    """None if it does not parse. The import will say what is wrong."""
+    try:
+        return set(_names_bound(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return None
 
 
 def _names_bound(node: ast.AST) -> Iterator[str]:

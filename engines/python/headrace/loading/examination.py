@@ -17,12 +17,14 @@ from headrace.backends.weights import find_onnx, wants_onnx
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading.embedding_recipe import read_recipe
 from headrace.loading.entry import Entry, find_entry, with_entry_fetched
 from headrace.loading.estimate import estimate
 from headrace.loading.hub import outline
 from headrace.loading.memory import check_memory
 from headrace.loading.model_files import open_model
 from headrace.loading.prepare import plan_model
+from headrace.loading.sampling import read_sampling_defaults
 from headrace.loading.task import EMBEDDING, QUESTIONS, RANKING, TENSORS, check_pipeline_task, generates
 
 _ELSEWHERE = ("option.worker_address", "option.ray_address")
@@ -79,6 +81,10 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
     plan = _plan_generation(model_dir, settings, share) if does_generate else _plan_task(settings, share)
     facts["Backend"] = ", ".join(filter(None, [plan.backend, plan.quantize]))
     facts |= {"Task": settings["option.task"], "Workers": _workers(model, pool)}
+    if does_generate and not other_python(settings):
+        defaults = read_sampling_defaults(Path(plan.weights), settings)
+        listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
+        facts["Sampling defaults"] = listed or "none of its own"
     needs = estimate(plan, settings, does_generate)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
     if needs.token_bytes and needs.max_model_len:
@@ -113,6 +119,8 @@ def _plan_task(settings: Settings, share: Share) -> LoadPlan:
     weights, task = settings["option.model_id"], settings["option.task"]
     if task not in (EMBEDDING, RANKING, TENSORS, QUESTIONS):
         check_pipeline_task(task, settings)
+    if task == EMBEDDING:
+        read_recipe(Path(weights))
     is_onnx = wants_onnx(Path(weights), settings) and find_onnx(Path(weights), settings)
     return LoadPlan(weights, "onnxruntime" if is_onnx else "transformers", None, share)
 

@@ -40,7 +40,10 @@ def outline(model_id: str, settings: Settings, folder: Path) -> Path:
         for entry in HfApi().list_repo_tree(repository, revision=revision, recursive=True):
             if isinstance(entry, RepoFile) and ".." not in (file := folder / entry.path.lstrip("/")).parts:
                 file.parent.mkdir(parents=True, exist_ok=True)
-                if file.name == "config.json":
+                if file.name.endswith("config.json") or file.name in (
+                    "modules.json",
+                    "config_sentence_transformers.json",
+                ):
                     shutil.copyfile(hf_hub_download(repository, entry.path, revision=revision), file)
                 else:
                     file.touch()
@@ -78,15 +81,26 @@ def _hub_errors(model_id: str, settings: Settings) -> Iterator[None]:
         raise kind(str(settings.error(MODEL_KEY, f"{problem}: {cause}"))) from error
 
 
+def _pinned(repository: str, revision: str | None) -> str | None:
+    """The commit that config.json comes from, so that a push between two downloads cannot mix two versions."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # The download says what is wrong, if anything is.
+        return revision
+
+
 def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, named = _split(model_id, settings)
+    revision = _pinned(repository, settings["option.revision"])
 
     def fetch(*patterns: str, ignored: tuple[str, ...] = ("[!0-9]*/*", "consolidated*")) -> Path:
         """Of the folders, only the numbered ones of sentence-transformers are usually needed."""
         options = {"allow_patterns": [*patterns], "ignore_patterns": [*ignored]}
-        return Path(snapshot_download(repository, revision=settings["option.revision"], **options))  # type: ignore[call-overload]
+        return Path(snapshot_download(repository, revision=revision, **options))  # type: ignore[call-overload]
 
     def fetch_onnx() -> None:
         for name in [named] if named else [f"{each}.onnx" for each in ONNX_NAMES]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace.backends.catalog import other_python
-from headrace.contracts.caches import cache_dir, cached_folder
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import cache_dir
 from headrace.contracts.settings import Settings
 
 _KEY = "option.pythonExecutable"
 _PACKAGES = [Path(__file__).parents[2] / name for name in ("headrace", "djl_python")]
-_FOR_ANY_WORKER = ("msgspec", "numpy", "psutil", "javaproperties")
+_FOR_ANY_WORKER = ("msgspec", "numpy", "psutil", "javaproperties", "xxhash")
 _FOR_BUILT_IN = ("transformers", "accelerate", "numba", "jinja2", "llguidance")
 _PROBE = """
 import importlib.util, json, site, sys

@@ -8,6 +8,7 @@ from headrace.backends.catalog import BACKENDS
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
+from headrace.loading.secure_mode import check_model
 from headrace.loading.sources import fetch, fetch_folder, is_url, without_secrets
 
 DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime")
@@ -46,6 +47,7 @@ def open_model(source: str, defaults: Sequence[Setting], overrides: Sequence[Set
         own = [Setting(_MODEL_ID, zoo[1] if zoo else source, "the model's name")]
     settings = Settings([*defaults, *own, *overrides])
     _refuse_what_is_left_out(model_dir, settings)
+    check_model(model_dir, settings)
     if model_id := settings[_MODEL_ID]:
         if zoo := _ZOO.fullmatch(model_id):
             settings = settings.with_value(_MODEL_ID, zoo[1])

@@ -14,7 +14,7 @@ from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.lmi import FRAMINGS
 from headrace.loading.adapters import find_adapters
 from headrace.loading.devices import choose_devices, count_gpus
-from headrace.loading.entry import find_entry, with_entry_fetched
+from headrace.loading.entry import find_entry, unused_code, with_entry_fetched
 from headrace.loading.info import describe_model
 from headrace.loading.interpreter import find_interpreter
 from headrace.loading.model_files import open_model
@@ -41,7 +41,7 @@ def plan_model(
     if settings["option.worker_address"] or settings["option.ray_address"]:
         return _plan_elsewhere(model_dir, given, num_models, find_adapters(model_dir, settings, entry))
     has_handler = entry is not None and entry.handles
-    for warning in settings.warnings(has_handler=entry is not None):
+    for warning in (*settings.warnings(has_handler=entry is not None), *unused_code(model_dir, settings, entry)):
         log.warning("%s", warning)
     if has_handler:
         devices = choose_devices(settings, count_gpus(), prefers_all=False)

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from headrace.contracts.caches import cache_dir, cached_folder, stamp
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.identity import Stamp, stamp
 from headrace.loading.interpreter import Interpreter
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
         raise ConfigError("\n  ".join([f"{file}: pip could not install it:", *ending]))
 
 
-def _local_files(model_dir: Path) -> Iterator[tuple[str, int, int]]:
+def _local_files(model_dir: Path) -> Iterator[Stamp]:
     """The wheels, packages and further lists that the requirements may draw on."""
     words = re.split(r"[\s=]+", (model_dir / "requirements.txt").read_text(errors="replace"))
     for word in dict.fromkeys(["requirements", *filter(re.compile(r"(\.{1,2}/)?\w[\w./+-]{0,200}").fullmatch, words)]):

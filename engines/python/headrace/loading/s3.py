@@ -4,7 +4,8 @@ import logging
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from headrace.contracts.caches import cached_folder, download_root
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import download_root
 from headrace.contracts.errors import ConfigError, NoModelError
 
 log = logging.getLogger(__name__)

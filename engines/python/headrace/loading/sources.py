@@ -3,16 +3,20 @@
 import hashlib
 import http.client
 import logging
+import os
 import re
 import shutil
 import tempfile
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from headrace.contracts.caches import cached_folder, download_root, stamp
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import download_root
 from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.contracts.identity import stamp
 from headrace.loading.archives import SUFFIXES, is_archive, unpack
 
 log = logging.getLogger(__name__)
@@ -62,8 +66,9 @@ def _download(url: str) -> Path:
     label, root = without_secrets(url), download_root()
     name = Path(urlsplit(url).path).name.lstrip(".") or "download"
     log.info("Downloading %s", label)
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=root) as file:
+    with suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=root if os.access(root, os.W_OK) else None) as file:
         try:
             with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
                 shutil.copyfileobj(response, file)

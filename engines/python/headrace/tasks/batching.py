@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
 from headrace.dialects.call import Call
 from headrace.dialects.payloads import read_payload
 
 MAX_ITEMS = 2048  # In one request, as at OpenAI.
 MAX_CHARACTERS = 1_000_000  # In one request, for the tasks that do not cut their texts first.
-MAX_ROWS = 32  # In one forward pass.
+MAX_TEXT_CHARACTERS = 200_000  # In one text of those.
+
+_MAX_ROWS = 32
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +28,7 @@ class Work:
     num_tokens: int = 0  # If the task has counted them.
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.items) <= MAX_ITEMS:
-            raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {len(self.items)}.")
+        check_count(len(self.items))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +46,7 @@ class Task(Protocol):
     def read(self, call: Call) -> Work: ...
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        """One result for each item."""
+        """One result for each item. It calls `checkpoint` before each forward pass."""
         ...
 
 
@@ -55,11 +58,21 @@ def run_batch(task: Task, works: dict[int, Work]) -> dict[int, Any]:
     return {key: outcome for group in groups.values() for key, outcome in _run_together(task, group).items()}
 
 
-def read_inputs(call: Call) -> tuple[Any, dict[str, Any]]:
+def rows_in_a_pass(num_tokens: int, device: str) -> int:
+    """How many rows of that length go into one forward pass. Other requests get their turn only between two."""
+    return max(1, min(_MAX_ROWS, (_CPU_PASS_TOKENS if device == "cpu" else _GPU_PASS_TOKENS) // max(1, num_tokens)))
+
+
+def check_count(num_items: int) -> None:
+    if not 0 < num_items <= MAX_ITEMS:
+        raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {num_items}.")
+
+
+def read_inputs(call: Call, limits: BodyLimits = FOR_TEXT) -> tuple[Any, dict[str, Any]]:
     """The `inputs` and `parameters` of DJL's pipeline schema. Without the first, the whole body is the input."""
     if call.route not in ("/invocations", "/predictions", "/"):
         raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")
-    payload = read_payload(call.body, call.header("content-type"))
+    payload = read_payload(call.body, call.header("content-type"), limits)
     if not isinstance(payload, dict):
         return payload, {}
     parameters = payload.pop("parameters", None) or {}
@@ -69,8 +82,13 @@ def read_inputs(call: Call) -> tuple[Any, dict[str, Any]]:
 
 
 def limit_text(texts: Iterable[str]) -> None:
-    if (count := sum(map(len, texts))) > MAX_CHARACTERS:
-        raise InvalidRequestError(f"The request has {count} characters; the limit is {MAX_CHARACTERS}.", "inputs")
+    lengths = [*map(len, texts)]
+    if sum(lengths) > MAX_CHARACTERS:
+        raise InvalidRequestError(
+            f"The request has {sum(lengths)} characters; the limit is {MAX_CHARACTERS}.", "inputs"
+        )
+    if (longest := max(lengths, default=0)) > MAX_TEXT_CHARACTERS:
+        raise InvalidRequestError(f"A text has {longest} characters; the limit is {MAX_TEXT_CHARACTERS}.", "inputs")
 
 
 def _run_together(task: Task, works: dict[int, Work]) -> dict[int, Any]:

@@ -1,37 +1,47 @@
 """The tasks that a `transformers` pipeline does."""
 
-import os
+import json
 from typing import Any
 
 from transformers import pipeline
+from transformers.pipelines import SUPPORTED_TASKS
 
 from headrace.backends.transformers.pretrained import detach_from_files, loading_options
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.turns import checkpoint
+from headrace.dialects.body_limits import FOR_MEDIA, FOR_TEXT
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import quote
 from headrace.loading.task import check_pipeline_task
-from headrace.tasks.batching import MAX_ROWS, Work, limit_text, read_inputs
+from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, rows_in_a_pass
+from headrace.tasks.media import with_media_decoded
 
 _TEXT_TASKS = ("text-classification", "token-classification", "ner", "fill-mask", "zero-shot-classification")
 _SERVERS_PARAMETERS = ("batch_size", "num_workers")
+_MAX_PARAMETER_CHARACTERS = 32_768  # Each of a zero-shot task's labels is a forward pass.
+_MAX_FILLED_MASKS = 1000
+_TOKENS_OF_AN_IMAGE = 200
 
 
 class Pipeline:
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
-        self._task = self._pipeline_task(settings)
+        self._task, self._device = self._pipeline_task(settings), share.device
         check_pipeline_task(self._task, settings)
         self._pipeline = pipeline(self._task, weights_dir, **loading_options(settings, share))
+        self._takes_media = SUPPORTED_TASKS.get(self._task, {"type": "text"})["type"] != "text"
         self.model, self.tokenizer = detach_from_files(self._pipeline.model), self._pipeline.tokenizer
+        self.model.register_forward_pre_hook(lambda *_: checkpoint())
 
     def read(self, call: Call) -> Work:
-        return self._work(*read_inputs(call))
+        return self._work(*read_inputs(call, FOR_MEDIA if self._takes_media else FOR_TEXT))
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
         if len(items) > 1:
             can_pad = self.tokenizer is None or self.tokenizer.pad_token is not None
-            return list(self._pipeline(items, **parameters, batch_size=min(len(items), MAX_ROWS) if can_pad else 1))
+            num_rows = rows_in_a_pass(max(map(self._guess_tokens, items)), self._device) if can_pad else 1
+            return list(self._pipeline(items, **parameters, batch_size=min(len(items), num_rows)))
         result = self._pipeline(items[0], **parameters)  # Pipelines disagree on what a list of one gives.
         is_wrapped = self._task == "text-classification" and isinstance(items[0], str) and "top_k" not in parameters
         return result if is_wrapped else [result]
@@ -42,14 +52,23 @@ class Pipeline:
     def _work(self, inputs: Any, parameters: dict[str, Any]) -> Work:
         parameters = {name: value for name, value in parameters.items() if name not in _SERVERS_PARAMETERS}
         items = inputs if isinstance(inputs, list) else [inputs]
-        if self._task not in _TEXT_TASKS:
-            _refuse_locations([items, parameters])
-        elif wrong := [each for each in items if not self._is_text(each)]:
-            raise InvalidRequestError(f"`inputs` must be text, or a list of texts. It has {quote(wrong[0])}.", "inputs")
-        else:
-            limit_text(text for each in items for text in (each.values() if isinstance(each, dict) else [each]))
+        check_count(len(items))
+        self._check_parameters(parameters)
+        if self._takes_media:
+            items, parameters = with_media_decoded(items, parameters)
+        elif self._task in _TEXT_TASKS:
+            if wrong := [item for item in items if not self._is_text(item)]:
+                message = f"`inputs` must be text, or a list of texts. It has {quote(wrong[0])}."
+                raise InvalidRequestError(message, "inputs")
+            limit_text(text for item in items for text in _texts(item))
         is_list = isinstance(inputs, list) or (self._task == "text-classification" and "top_k" not in parameters)
         return Work(items, lambda results: results if is_list else results[0], parameters)
+
+    def _check_parameters(self, parameters: dict[str, Any]) -> None:
+        if not self._takes_media and len(json.dumps(parameters, ensure_ascii=False)) > _MAX_PARAMETER_CHARACTERS:
+            raise InvalidRequestError(f"`parameters` may have {_MAX_PARAMETER_CHARACTERS} characters.", "parameters")
+        if self._task == "fill-mask" and (parameters.get("top_k") or 0) > _MAX_FILLED_MASKS:
+            raise InvalidRequestError(f"`top_k` is limited to {_MAX_FILLED_MASKS}.", "top_k")
 
     def _is_text(self, item: Any) -> bool:
         if isinstance(item, dict) and self._task == "text-classification":
@@ -58,11 +77,11 @@ class Pipeline:
             )
         return isinstance(item, str)
 
+    def _guess_tokens(self, item: Any) -> int:
+        if self._task not in _TEXT_TASKS:
+            return _TOKENS_OF_AN_IMAGE
+        return int(min(sum(map(len, _texts(item))) // 2, self.tokenizer.model_max_length))
 
-def _refuse_locations(value: Any) -> None:
-    """The pipelines for images and sound would fetch a URL, or read a file of the server's."""
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            _refuse_locations(each)
-    elif isinstance(value, str) and (value.startswith(("http://", "https://")) or os.path.exists(value)):  # noqa: PTH110  It never raises.
-        raise InvalidRequestError("Send the image or sound itself, not its URL or path.", "inputs")
+
+def _texts(item: str | dict[str, str]) -> list[str]:
+    return [*item.values()] if isinstance(item, dict) else [item]

@@ -11,10 +11,12 @@ from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.turns import checkpoint
 from headrace.dialects.call import Call
 from headrace.dialects.parsing import read_fields
-from headrace.tasks.batching import MAX_ROWS, Work, limit_text, read_inputs
+from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, rows_in_a_pass
 
+_CHARACTERS_AT_ONCE = 50_000
 _Text = Annotated[str, Meta(pattern=r"\S")]
 
 
@@ -33,6 +35,7 @@ class _Parameters(Struct):
 
 class QuestionAnswering:
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
+        self._device = share.device
         trusted = settings["option.trust_remote_code"]
         self.tokenizer = AutoTokenizer.from_pretrained(weights_dir, trust_remote_code=trusted)
         self.model = load_pretrained(AutoModelForQuestionAnswering, weights_dir, settings, share)
@@ -42,13 +45,21 @@ class QuestionAnswering:
         objects = inputs if isinstance(inputs, list) else [inputs]
         if not all(isinstance(each, dict) for each in objects):
             raise InvalidRequestError('`inputs` must be {"question", "context"}, or a list of those.', "inputs")
+        check_count(len(objects))
         items = [read_fields(each, _Question) for each in objects]
         limit_text(text for each in items for text in (each.question, each.context))
         return Work(items, lambda results: results if isinstance(inputs, list) else results[0], parameters)
 
     @torch.inference_mode()
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
+        """Long contexts are tokenised one at a time."""
         options = read_fields(parameters, _Parameters)
+        size = max(1, _CHARACTERS_AT_ONCE // max(len(item.question) + len(item.context) for item in items))
+        groups = (items[first : first + size] for first in range(0, len(items), size))
+        return [answer for group in groups for answer in self._answer(group, options)]
+
+    def _answer(self, items: list[_Question], options: _Parameters) -> list[Any]:
+        checkpoint()
         length = min(options.max_seq_len, self.tokenizer.model_max_length)
         questions = [each.question for each in items]
         room = length - max(map(len, self.tokenizer(questions, [""] * len(items), verbose=False).input_ids)) - 1
@@ -72,11 +83,10 @@ class QuestionAnswering:
 
     def _logits(self, windows: Any) -> Iterator[torch.Tensor]:
         """For each window, [start or end, token]."""
-        for first in range(0, len(windows.input_ids), MAX_ROWS):
-            names = self.tokenizer.model_input_names
-            output = self.model(
-                **{name: windows[name][first : first + MAX_ROWS].to(self.model.device) for name in names}
-            )
+        names, size = self.tokenizer.model_input_names, rows_in_a_pass(windows.input_ids.shape[1], self._device)
+        for first in range(0, len(windows.input_ids), size):
+            checkpoint()
+            output = self.model(**{name: windows[name][first : first + size].to(self.model.device) for name in names})
             yield from torch.stack([output.start_logits, output.end_logits], 1).float().cpu()
 
 

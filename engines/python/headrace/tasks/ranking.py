@@ -8,7 +8,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Call
 from headrace.loading.task import RANKING
-from headrace.tasks.batching import Work, limit_text, read_inputs
+from headrace.tasks.batching import Work, check_count, limit_text, read_inputs
 from headrace.tasks.pipeline import Pipeline
 
 _SHAPES = '{"query", "texts"}, {"text", "text_pair"} or {"key", "value"}, or a list of pairs'
@@ -43,6 +43,7 @@ class Classification(Pipeline):
             rows = [[each["score"] for each in self._by_label(row)] for row in results]
             return rows if is_list else rows[0]
 
+        check_count(len(pairs))
         limit_text(text for pair in pairs for text in pair.values())
         return Work(pairs, answer, {"top_k": None, "function_to_apply": self._activation, "truncation": True})
 

@@ -10,7 +10,9 @@ from headrace.backends.weights import find_onnx
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.turns import checkpoint
 from headrace.dialects import kserve
+from headrace.dialects.body_limits import FOR_MEDIA
 from headrace.dialects.call import Call
 from headrace.dialects.ndlist import write_ndlist
 from headrace.dialects.parsing import media_type
@@ -35,13 +37,14 @@ class Tensors:
             given = dict(zip(request.input_names, request.inputs, strict=True))
             feed = self._feed(given if given.keys() == self._dtypes.keys() else request.inputs)
             return Work([feed], lambda results: Encoded(*request.answer([*results[0].values()], self._names)))
-        inputs, _ = read_inputs(call)
+        inputs, _ = read_inputs(call, FOR_MEDIA)
         if media_type(call.header("content-type")).startswith(("tensor/", "application/x-npy")):
             headers = {"content-type": "tensor/ndlist"}
             return Work([self._feed(inputs)], lambda results: Encoded(headers, write_ndlist(results[0].values())))
         return Work([self._feed(inputs if isinstance(inputs, dict) else [inputs])], lambda results: results[0])
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
+        checkpoint()
         try:
             return [dict(zip(self._names, self.model.run(None, feed), strict=True)) for feed in items]
         except Exception as error:  # The library's errors have no common base.

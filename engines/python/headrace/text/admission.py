@@ -1,20 +1,24 @@
 """Tokenises a request, and refuses it if this model cannot run it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
 
 from headrace.contracts.adapter import Adapter
 from headrace.contracts.errors import ContextLengthError, InvalidRequestError
-from headrace.contracts.request import Request, Sampling, Watermark
+from headrace.contracts.request import Request, Sampling, Watermark, count_repeats
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
 from headrace.engine.grammar import Grammars
 from headrace.text.constraints import write_grammar
+from headrace.text.lengths import check_request_tokens
 from headrace.text.markup import Markup
 from headrace.text.prompts import check_ids, read_prompt
 from headrace.text.request import MAX_CHOICES, TextRequest
 from headrace.text.transcript import Transcript
 
-MAX_PROMPT_LOGPROBS = 1_000_000
+MAX_PROMPT_LOGPROBS = 1 << 18
 
 _Rows = tuple[tuple[int, ...], ...]
 
@@ -22,9 +26,10 @@ _Rows = tuple[tuple[int, ...], ...]
 class Admission:
     """Safe to call from any thread."""
 
-    def __init__(self, runner: Runner, settings: Settings) -> None:
+    def __init__(self, runner: Runner, settings: Settings, sampling_defaults: Mapping[str, Any]) -> None:
         self.adapters: dict[str, Adapter] = {}
         self._runner = runner
+        self._sampling_defaults = sampling_defaults
         self._grammars = Grammars(runner)
         context = runner.capabilities.max_model_len
         self._max_prompt_tokens: int = min(context, settings["option.max_input_tokens"] or context)
@@ -49,7 +54,9 @@ class Admission:
             message = f"Scoring `{field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
             raise InvalidRequestError(message, field)
         max_tokens = tuple(_max_tokens(len(prompt), text, runner.capabilities.max_model_len) for prompt in prompts)
-        written = write_grammar(text.constraint, markup, runner.tokenizer)
+        owner = text.key_name, text.cache_salt
+        written = write_grammar(text.constraint, markup, runner.tokenizer, owner)
+        repeats = () if text.seed is None else tuple(count_repeats(zip_longest(sources or prompts, adapters)))
         request = Request(
             id=request_id,
             prompts=prompts,
@@ -64,19 +71,24 @@ class Admission:
             scores_prompt=text.scores_prompt,
             scores_as_sampled=text.scores_as_sampled,
             adapters=adapters,
-            grammar=self._grammars.compile(*written) if written else None,
+            grammar=self._grammars.compile(*written, owner) if written else None,
             priority=text.priority,
             cache_salt=text.cache_salt,
+            key_name=text.key_name,
+            noise_numbers=repeats,
         )
         return Transcript(text, request, runner.tokenizer, markup)
 
     def _sampling(self, text: TextRequest) -> Sampling:
         runner, sampling = self._runner, text.sampling
+        if not sampling.is_greedy:
+            defaults = self._sampling_defaults
+            sampling = replace(sampling, **{name: defaults[name] for name in text.unset_sampling if name in defaults})
         check_ids(sampling.logit_bias, runner, "logit_bias")
         check_ids(sampling.allowed_token_ids, runner, "allowed_token_ids")
         spellings = (space + word.strip() for word in text.bad_words for space in ("", " ") if word.strip())
         runs = [*sampling.banned_runs, *(runner.tokenizer.encode(each, add_special_tokens=False) for each in spellings)]
-        check_ids((token_id for run in runs for token_id in run), runner, "bad_words_ids")
+        check_ids([token_id for run in runs for token_id in run], runner, "bad_words_ids")
         watermark = self._watermark if text.has_watermark else None
         allowed = sorted(set(sampling.allowed_token_ids))
         return replace(sampling, banned_runs=list(filter(None, runs)), allowed_token_ids=allowed, watermark=watermark)
@@ -102,12 +114,14 @@ class Admission:
 
     def _read_prompts(self, text: TextRequest) -> tuple[_Rows, _Rows, Markup | None]:
         """What an encoder reads, and what the decoder continues. A chat is never one of several."""
-        limit, field = self._max_prompt_tokens, text.prompt_field
-        rows, markups = zip(*(read_prompt(each, text, self._runner, limit) for each in text.prompts), strict=True)
-        if (longest := max(map(len, rows))) > limit:
-            raise ContextLengthError(f"The {longest} tokens in `{field}` exceed context limit {limit}.", field)
+        rows, markup, num_tokens = [], None, 0
+        for prompt in text.prompts:
+            row, markup = read_prompt(prompt, text, self._runner, self._max_prompt_tokens)
+            rows.append(row)
+            num_tokens += len(row) * text.num_samples  # Each sample keeps a copy.
+            check_request_tokens(num_tokens, text.prompt_field)
         start = self._runner.capabilities.decoder_prompt
-        return (rows, (start,) * len(rows), markups[0]) if start else ((), rows, markups[0])
+        return (tuple(rows), (start,) * len(rows), markup) if start else ((), tuple(rows), markup)
 
 
 def _max_tokens(num_prompt_tokens: int, text: TextRequest, limit: int) -> int:

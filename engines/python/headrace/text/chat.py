@@ -1,20 +1,61 @@
-"""Renders a conversation, keeping its system text under templates that have no place for it."""
+"""Renders a conversation with its model's chat template."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message, Tokenizer
+from headrace.contracts.turns import checkpoint
+from headrace.text.escaping import escaping_for, unescaped, with_breaks_restored
+from headrace.text.lengths import MAX_CHAT_CHARACTERS, MAX_MESSAGES, check_characters
 from headrace.text.request import Chat
 from headrace.text.tool_prompt import with_tools
 
 _MARK = "\ue000system\ue000"  # Private-use characters, which neither a template nor a user writes.
+_INDENT = 4
 
 
-def render_chat(tokenizer: Tokenizer, chat: Chat) -> str:
+def render_chat(tokenizer: Tokenizer, chat: Chat, field: str = "messages") -> str:
+    """The client's part of the text is escaped: see escaping.py for how to encode or show it."""
+    _check_size(chat, field)
+    escaping = escaping_for(tokenizer)
+    if (escaped_chat := escaping.escape(chat)) == chat:
+        return _render(tokenizer, chat)
+    escaped = with_breaks_restored(_render(tokenizer, escaped_chat))
+    with suppress(InvalidRequestError):  # A template may treat escaped text differently, as when it looks for a tag.
+        plain = _render(tokenizer, chat)
+        if plain != unescaped(escaped) and escaping.control_ids(plain) == escaping.control_ids(escaped):
+            return plain
+    return escaped
+
+
+def _check_size(chat: Chat, field: str) -> None:
+    """Before the template runs, since that cannot be interrupted."""
+    if len(chat.messages) > MAX_MESSAGES:
+        raise InvalidRequestError(f"`{field}` has {len(chat.messages)} messages; the limit is {MAX_MESSAGES}.", field)
+    tools = [[function.description, function.parameters] for function in chat.tools.functions]
+    level: list[Any] = [*chat.messages, *tools, chat.variables]
+    num_characters = depth = 0
+    while level:  # A template may write any of it as indented JSON.
+        num_characters += sum(len(value) for value in level if isinstance(value, str)) + _INDENT * depth * len(level)
+        check_characters(num_characters, MAX_CHAT_CHARACTERS, field)
+        level, depth = [member for value in level for member in _members(value)], depth + 1
+
+
+def _members(value: Any) -> Sequence[Any]:
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    return value if isinstance(value, list) else ()
+
+
+def _render(tokenizer: Tokenizer, chat: Chat) -> str:
+    """Keeps the system text under templates that have no place for it."""
+    checkpoint()
     chat = with_tools(tokenizer, chat)
     messages = chat.messages
-    if any(each["role"] == "system" for each in messages) and not _keeps_system_text(tokenizer, chat):
+    if any(message["role"] == "system" for message in messages) and not _keeps_system_text(tokenizer, chat):
         messages = _fold_system_text(messages)
     return tokenizer.render_chat(messages, chat.variables)
 
@@ -24,8 +65,7 @@ def _keeps_system_text(tokenizer: Tokenizer, chat: Chat) -> bool:
     marks = {number: f"{_MARK}{number}." for number, each in enumerate(chat.messages) if each["role"] == "system"}
     marked = [{**each, "content": marks.get(number, each["content"])} for number, each in enumerate(chat.messages)]
     with suppress(InvalidRequestError):
-        text = tokenizer.render_chat(marked, chat.variables)
-        return all(mark in text for mark in marks.values())
+        return {*marks.values()} <= {*re.findall(rf"{_MARK}\d+\.", tokenizer.render_chat(marked, chat.variables))}
     return False
 
 

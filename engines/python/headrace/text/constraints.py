@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -21,20 +21,26 @@ _ANY_TEXT = "/(?s:.*)/"
 _KEEPS_OPEN = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "$ref"}
 
 
-def write_grammar(constraint: Constraint | None, markup: Markup | None, tokenizer: Tokenizer) -> tuple[str, str] | None:
-    """With the field that is to blame if it does not compile. None if the answer may be anything."""
+def write_grammar(
+    constraint: Constraint | None, markup: Markup | None, tokenizer: Tokenizer, owner: Hashable = None
+) -> tuple[str, str] | None:
+    """With the field that is to blame if it does not compile. None if the answer may be anything.
+
+    What is cached for one `owner` is not for another, or speed would show who has sent what.
+    """
     tools = markup.tools if markup and markup.tools.functions else None
     if not (constraint or (tools and (tools.needs_call or any(each.is_strict for each in tools.functions)))):
         return None
     field = constraint.field if constraint and not (tools and tools.needs_call) else "tools"
     try:
-        return _Writer(tokenizer).write(constraint, markup), field
+        return _Writer(tokenizer, owner).write(constraint, markup), field
     except RecursionError as error:
         raise InvalidRequestError(f"`{field}` is nested too deeply.", field) from error
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, owner: Hashable) -> None:
+        self._owner = owner
         self._tokenizer = tokenizer
         self._rules: list[str] = []
 
@@ -43,7 +49,7 @@ class _Writer:
         if markup and markup.tools.functions:
             answers = self._with_calls(markup, allows_any_text=not constraint)
         if constraint and not (markup and markup.tools.needs_call):
-            answers.append(self._rule(_expression(constraint)))
+            answers.append(self._rule(_expression(constraint, self._owner)))
         thought = self._thought(markup.thinking) if markup else ""
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
 
@@ -89,9 +95,12 @@ class _Writer:
         return name
 
 
-def _expression(constraint: Constraint) -> str:
+def _expression(constraint: Constraint, owner: Hashable) -> str:
     import llguidance
 
+    if isinstance(constraint.value, str) and len(constraint.value) > MAX_GRAMMAR_CHARACTERS:
+        message = f"`{constraint.field}` cannot be enforced: it has more than {MAX_GRAMMAR_CHARACTERS} characters"
+        raise InvalidRequestError(message, constraint.field)
     if constraint.kind == "json":
         return _json(constraint.value)
     if constraint.kind == "choice":
@@ -100,22 +109,22 @@ def _expression(constraint: Constraint) -> str:
     if constraint.kind == "regex":
         return f"/{llguidance.regex_to_lark(constraint.value, 'dw')}/" if constraint.value else '""'
     try:
-        return f"%lark {{\n{_as_lark(constraint.value)}\n}}"
+        return f"%lark {{\n{_as_lark(constraint.value, owner)}\n}}"
     except Exception as error:  # The converter raises all kinds.
         cause = " ".join(str(error).split())[:300]
         raise InvalidRequestError(f"`{constraint.field}` cannot be read as GBNF: {cause}", constraint.field) from error
 
 
 @lru_cache(maxsize=32)
-def _as_lark(grammar: str) -> str:
+def _as_lark(grammar: str, owner: Hashable) -> str:
     """The converter is Python, which holds up the step, and takes time by the square of the rules."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     grammar = grammar.removeprefix("\ufeff")
     if not (num_rules := len(_GBNF_RULE.findall(grammar))):
         return grammar
-    if num_rules > MAX_GBNF_RULES or len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"the limits are {MAX_GBNF_RULES} rules and {MAX_GRAMMAR_CHARACTERS} characters")
+    if num_rules > MAX_GBNF_RULES:
+        raise ValueError(f"the limit is {MAX_GBNF_RULES} rules")
     return gbnf_to_lark(grammar)
 
 

@@ -1,7 +1,8 @@
 """The engine, in terms of text."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from headrace.contracts.events import Event, RequestFailed, TokenSampled
 from headrace.contracts.request import Sampling
@@ -17,9 +18,11 @@ from headrace.text.transcript import Choice, Transcript
 class Generator:
     """`prepare` may be called from any thread, the rest from one at a time."""
 
-    def __init__(self, runner: Runner, settings: Settings | None = None) -> None:
+    def __init__(
+        self, runner: Runner, settings: Settings | None = None, sampling_defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self.runner = runner
-        self.admission = Admission(runner, settings or Settings())
+        self.admission = Admission(runner, settings or Settings(), sampling_defaults or {})
         self.engine = Engine(runner)
         self._live: dict[int, tuple[Transcript, Stopwatch]] = {}
 

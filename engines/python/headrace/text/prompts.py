@@ -1,38 +1,55 @@
 """Turns prompts into token ids that fit the model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from headrace.contracts.errors import ContextLengthError, InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.tokenizer import Tokenizer
+from headrace.contracts.turns import checkpoint
 from headrace.text.chat import render_chat
+from headrace.text.escaping import escaping_for, unescaped
+from headrace.text.lengths import clip
 from headrace.text.markup import Markup, markup_of
 from headrace.text.request import Chat, Prompt, TextRequest
 
 
 def read_prompt(prompt: Prompt, text: TextRequest, runner: Runner, limit: int) -> tuple[tuple[int, ...], Markup | None]:
     """`limit` is the most tokens that a prompt may have. The markup is a chat's."""
+    checkpoint()
     field, tokenizer, markup = text.prompt_field, runner.tokenizer, None
     adds_special = not isinstance(prompt, Chat) if text.adds_special_tokens is None else text.adds_special_tokens
     if isinstance(chat := prompt, Chat):
-        prompt = render_chat(tokenizer, chat)
+        prompt = render_chat(tokenizer, chat, field)
         markup = markup_of(chat, prompt, tokenizer.chat_template)
     assert not isinstance(prompt, Chat)
+    num_kept = _num_kept_tokens(text, runner, limit)
     if isinstance(prompt, str) and prompt:
-        most = limit * tokenizer.max_token_chars  # Known without the seconds that tokenising would take.
-        if text.truncation:
-            prompt = prompt[-2 * most :] if text.truncation.keeps_end else prompt[: 2 * most]
-        elif len(prompt) > most:
-            raise ContextLengthError(f"The {len(prompt)} characters in `{field}` exceed context limit {limit}.", field)
-        prompt = tokenizer.encode(prompt, add_special_tokens=adds_special)
+        prompt = _enough_of(tokenizer.prompt_prefix + prompt, text, tokenizer, num_kept or limit)
+        prompt = encode_prompt(prompt, tokenizer, adds_special, is_chat=markup is not None)
     if isinstance(prompt, str) or not prompt:
         raise InvalidRequestError(f"`{field}` is empty.", field)
     check_ids(prompt, runner, field)
-    return tuple(_truncated(prompt, text, runner, limit)), markup
+    if text.truncation and num_kept:
+        prompt = prompt[-num_kept:] if text.truncation.keeps_end else prompt[:num_kept]
+    if len(prompt) > limit:
+        raise ContextLengthError(f"The {len(prompt)} tokens in `{field}` exceed context limit {limit}.", field)
+    return tuple(prompt), markup
 
 
-def check_ids(token_ids: Iterable[int], runner: Runner, field: str) -> None:
-    for token_id in token_ids:
+def encode_prompt(text: str, tokenizer: Tokenizer, adds_special: bool, is_chat: bool) -> list[int]:
+    """A chat is as `render_chat` gave it. Any other text may spell control tokens."""
+    if is_chat:
+        return escaping_for(tokenizer).encode(text, adds_special)
+    return tokenizer.encode(text, add_special_tokens=adds_special)
+
+
+def counting_encoder(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+    """For `clip`. Escaped text has no fewer tokens than this gives."""
+    return lambda window: tokenizer.encode(unescaped(window), add_special_tokens=False)
+
+
+def check_ids(token_ids: Collection[int], runner: Runner, field: str) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < runner.vocab_size:
             message = f"`{field}` has the token id {token_id}; this model's ids are 0 to {runner.vocab_size - 1}."
             raise InvalidRequestError(message, field)
@@ -56,12 +73,26 @@ def spans(text: str, token_ids: Sequence[int], tokenizer: Tokenizer) -> Iterator
         yield start, stop
 
 
-def _truncated(token_ids: Sequence[int], text: TextRequest, runner: Runner, limit: int) -> Sequence[int]:
+def _num_kept_tokens(text: TextRequest, runner: Runner, limit: int) -> int | None:
+    """None unless the request asks for truncation."""
     if not (cut := text.truncation):
-        return token_ids
+        return None
     context = runner.capabilities.max_model_len
     num_reserved = 0 if runner.capabilities.decoder_prompt else 1 if text.max_tokens is None else text.max_tokens
     count = cut.num_tokens or max(1, min(limit, context - num_reserved))
     if count > limit:
         raise InvalidRequestError(f"`{cut.field}` is {count}, but a prompt may have at most {limit} tokens.", cut.field)
-    return token_ids[-count:] if cut.keeps_end else token_ids[:count]
+    return count
+
+
+def _enough_of(prompt: str, text: TextRequest, tokenizer: Tokenizer, num_tokens: int) -> str:
+    """As much as has to be tokenised. A prompt that is clearly too long is refused, unless it is to be truncated."""
+    field, most = text.prompt_field, num_tokens * tokenizer.max_token_chars
+    if cut := text.truncation:
+        prompt = prompt[-2 * most :] if cut.keeps_end else prompt[: 2 * most]
+        return clip(prompt, num_tokens, counting_encoder(tokenizer), cut.keeps_end)
+    num_characters = len(unescaped(prompt))
+    if num_characters > most or len(clip(prompt, num_tokens, counting_encoder(tokenizer))) < len(prompt):
+        message = f"The {num_characters} characters in `{field}` exceed context limit {num_tokens}."
+        raise ContextLengthError(message, field)
+    return prompt

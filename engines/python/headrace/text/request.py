@@ -1,6 +1,6 @@
 """What every dialect, and the Python API, translates a request into."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -65,6 +65,7 @@ class TextRequest:
     min_length: int = 0
     truncation: Truncation | None = None
     sampling: Sampling = field(default_factory=Sampling)
+    unset_sampling: Collection[str] = ()  # Fields of `sampling` that the client left out, for the model's defaults.
     has_watermark: bool = False
     bad_words: Sequence[str] = ()
     constraint: Constraint | None = None
@@ -83,3 +84,4 @@ class TextRequest:
     adapters: Sequence[str] = ()  # One name for all prompts, or one for each. An empty one is the model alone.
     priority: int = 0
     cache_salt: str = ""
+    key_name: str = ""  # Of the API key that it came with.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from headrace.contracts.events import Finish, PromptRead, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
@@ -33,27 +32,29 @@ class PromptText:
         self._tokenizer = tokenizer
         self._skips_special = skips_special
         self._pieces: list[Piece] = []
+        self.scores: Sequence[ScoredToken] = ()  # If the request asks for them, they are set before `pieces` is read.
 
-    @cached_property
+    # Not `cached_property`, whose lock, in Python 3.11, would make every request wait for the longest prompt.
+    @property
     def text(self) -> str:
-        return self._given if isinstance(self._given, str) else "".join(piece.text for piece in self.pieces)
+        if not isinstance(self._given, str):
+            self._given = "".join(piece.text for piece in self.pieces)
+        return self._given
 
     @property
     def pieces(self) -> list[Piece]:
-        self.spell()
+        self._pieces = self._pieces or self._spell()
         return self._pieces
 
-    def spell(self, scores: Sequence[ScoredToken] = ()) -> None:
-        """Only the first call counts."""
-        if self._pieces:
-            return
+    def _spell(self) -> list[Piece]:
         first, *rest = (ScoredToken(token_id) for token_id in self.token_ids)
-        decoder, offset = Decoder(self._tokenizer), 0
-        for number, scored in enumerate((first, *(scores or rest)), start=1):
+        decoder, offset, pieces = Decoder(self._tokenizer), 0, []
+        for number, scored in enumerate((first, *(self.scores or rest)), start=1):
             token = decoder.spell(scored)
             raw = b"" if token.is_special and self._skips_special else token.raw
-            self._pieces.append(Piece(token, decoder.text(raw, is_last=number == len(self.token_ids)), offset))
-            offset += len(self._pieces[-1].text)
+            pieces.append(Piece(token, decoder.text(raw, is_last=number == len(self.token_ids)), offset))
+            offset += len(pieces[-1].text)
+        return pieces
 
 
 class Choice:
@@ -110,8 +111,7 @@ class Choice:
         if isinstance(event, PromptRead):
             self.is_prompt_read = True
             self.num_cached_tokens = event.num_cached_tokens
-            if event.scores:
-                self.prompt.spell(event.scores)
+            self.prompt.scores = self.prompt.scores or event.scores
             return
         token, is_last = self._decoder.spell(event.token), event.finish is not None
         is_hidden = token.is_special and self._request.skips_special_tokens and token.raw.strip() not in self._marks
@@ -120,7 +120,7 @@ class Choice:
         released = self._stops.push(text, may_stop=len(self.pieces) + 1 >= self._request.min_tokens, is_last=is_last)
         if self._stops.found:
             self.finish, self.stop_reason = Finish.STOP_STRING, self._stops.found
-        elif token.id in self._request.stop_token_ids and self.finish is Finish.END_TOKEN:
+        elif self.finish is Finish.END_TOKEN and token.id in self._request.stop_token_ids:
             self.stop_reason = token.id
         self.pieces.append(Piece(token, released, self._num_characters, self._split(released)))
         self._num_characters += len(text)
@@ -173,6 +173,13 @@ class Transcript:
     @property
     def num_generated_tokens(self) -> int:
         return sum(len(choice.pieces) for choice in self.choices)
+
+    @property
+    def num_reported_tokens(self) -> int:
+        """The most that a whole answer may have to describe, with the prompts and the top logprobs."""
+        request = self.request
+        num_tokens = self.num_prompt_tokens * request.num_samples + self.num_generated_tokens
+        return num_tokens * (1 + (request.num_alternatives or 0))
 
     def completed_steps(self, changed: Choice) -> Iterator[list[str]]:
         """The texts, one for each choice, of the positions that every choice has passed since `changed` grew."""

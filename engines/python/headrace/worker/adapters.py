@@ -5,6 +5,7 @@ from pathlib import Path
 
 from headrace.backends.lora import load_adapter
 from headrace.contracts.errors import ConfigError
+from headrace.loading.secure_mode import check_adapter
 from headrace.text.generator import Generator
 from headrace.worker.frames import FromWorker, Submit
 from headrace.worker.reply import Reply
@@ -22,6 +23,7 @@ def change_adapters(submit: Submit, generator: Generator | None) -> list[FromWor
             generator.admission.adapters.pop(name, None)
         else:
             folder = Path(submit.headers["src"]).expanduser()
+            check_adapter(folder)
             generator.admission.adapters[name] = load_adapter(folder, generator.runner)
     except Exception as error:
         if not isinstance(error, ConfigError):

@@ -1,4 +1,4 @@
-"""Serves one dynamic batch at a time, on the main thread."""
+"""Serves a handler one dynamic batch at a time, on the main thread."""
 
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
@@ -12,8 +12,7 @@ Answerer = Callable[[list[Submit], set[int]], Iterable[list[FromWorker]]]
 
 
 class BatchService:
-    def __init__(self, answer: Answerer, batch_size: int, repeats: bool = False) -> None:
-        self._repeats = repeats
+    def __init__(self, answer: Answerer, batch_size: int) -> None:
         self._answer = answer
         self._batch_size = batch_size
         self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
@@ -28,7 +27,7 @@ class BatchService:
             self._inbox.put((frame.submits, cancelled))
 
     def run(self, channel: Channel) -> NoReturn:
-        channel.send([Ready(self._batch_size, None, takes_batches=True, repeats=self._repeats)])
+        channel.send([Ready(self._batch_size, None, self._batch_size, is_serial=True)])
         while True:
             submits, cancelled = self._inbox.get()
             for frames in self._answer(submits, cancelled):

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from headrace.backends import load_runner
 from headrace.backends.catalog import BACKENDS
 from headrace.backends.choice import choose_backend
+from headrace.contracts.identity import check_unchanged, model_identity
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
+from headrace.loading.sampling import read_sampling_defaults
 from headrace.loading.task import generates, with_task
 from headrace.loading.weights import find_weights
 from headrace.tasks import load_task
-from headrace.worker.batches import BatchService
 from headrace.worker.channel import Channel
 from headrace.worker.formatting import Formatter, unformatted
-from headrace.worker.progress import mark_of_weights
 from headrace.worker.seat import Seat
 
 if TYPE_CHECKING:  # They bring Numba, which a handler does without.
@@ -42,6 +42,7 @@ def built_in_service(seat: Seat, formatter: Formatter | None = None) -> Service:
     from headrace.worker.generation import GenerationService
     from headrace.worker.jobs import Jobs
     from headrace.worker.ranked_runner import LeadingRunner, following_service
+    from headrace.worker.task_service import TaskService
 
     settings, ranks = seat.settings, seat.ranks
     if ranks and ranks.rank:
@@ -50,7 +51,7 @@ def built_in_service(seat: Seat, formatter: Formatter | None = None) -> Service:
     model = load_model(seat.model_dir, seat.name, settings, seat.share, formatter, formatter is None, load)
     if isinstance(model, Jobs):
         return GenerationService(model, settings["batch_size"])
-    return BatchService(lambda submits, _: [model.answer(submits)], settings["batch_size"], formatter is None)
+    return TaskService(model, settings["batch_size"], settings["option.max_rolling_batch_size"], formatter is None)
 
 
 def load_model(
@@ -77,10 +78,11 @@ def load_model(
     needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
     if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_optional_libraries()
-    mark = mark_of_weights(weights_dir) if is_repeatable else b""
-    generator = Generator(load(plan, settings), settings)
+    identity, sampling_defaults = model_identity(weights_dir), read_sampling_defaults(weights_dir, settings)
+    generator = Generator(load(plan, settings), settings, sampling_defaults)
+    check_unchanged(weights_dir, identity)
     generator.warm_up()
-    return Jobs(generator, name, settings, formatter or unformatted, mark)
+    return Jobs(generator, name, settings, formatter or unformatted, identity if is_repeatable else b"")
 
 
 def _hide_optional_libraries() -> None:

@@ -10,7 +10,7 @@ from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.dialects.call import Call
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 HEARTBEAT_SECONDS = 0.25
 NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
 ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
@@ -40,6 +40,7 @@ class Load(Frame, frozen=True):
     device: Device
     num_workers: int  # The most that the model may have.
     place: int  # From 0, and unlike that of any other running worker of the model.
+    max_model_len: int | None = None  # That of the model's running workers, which this one must match.
 
 
 class Submit(Frame, frozen=True):
@@ -52,6 +53,7 @@ class Submit(Frame, frozen=True):
     answer_id: str
     received_millis: int  # Unix time.
     progress: bytes = b""  # That of its Chunks from workers that have died.
+    key_name: str = ""  # Of the API key that it came with.
 
     @property
     def submits(self) -> "list[Submit]":
@@ -78,7 +80,8 @@ class Prepared(Frame, frozen=True):
 class Ready(Frame, frozen=True):
     capacity: int  # The frontend submits no more requests than this at a time.
     max_model_len: int | None
-    takes_batches: bool  # If so it gets a Batch, and no other until each of its requests has ended.
+    batch_size: int = 1  # How many the frontend gathers into a Batch, if they come in time.
+    is_serial: bool = False  # If so it gets nothing more until each of its requests has ended.
     repeats: bool = False  # No code of the user's runs, so a request that it dies with may go to another worker.
     beats: bool = False  # Its Heartbeats come whatever it is doing.
     pid: int = msgspec.field(default_factory=os.getpid)
@@ -91,11 +94,15 @@ class LoadFailed(Frame, frozen=True):
 
 
 class Head(Frame, frozen=True):
+    """The frontend holds it back until it has something to send. Until then another may take its place."""
+
     request_id: int
     status: int
     reason: str  # Empty for the status's usual one.
     headers: dict[str, str]
-    abort: bytes | None  # What the frontend ends the stream with if this worker dies. None: the body is one Chunk.
+    is_stream: bool = False  # If not, the body is one Chunk.
+    abort: bytes = b""  # What ends an open stream: if this worker dies, or if this Head is a refusal that is too late.
+    keep_alive: bytes = b""  # What the frontend sends between a stream's events, while there are none.
 
 
 class Chunk(Frame, frozen=True):

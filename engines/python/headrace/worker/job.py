@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    """The status waits for the first bytes, so that a failure before them gets its true one."""
+    """A failure before the first bytes gets its true status, unless the wait was long enough for a keep-alive."""
 
     def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript, reply: Reply, received: float) -> None:
         """The frontend `received` it at that Unix time."""
@@ -28,6 +28,14 @@ class Job:
         self._reply = reply
         self._received = received
         self._opening: bytes | None = None  # None if no record is kept.
+        self._has_written = False
+
+    def open(self) -> list[FromWorker]:
+        """Tells the frontend that a stream is accepted, so that it can keep the connection alive from now on."""
+        if self.is_whole:
+            return []
+        lost = self._answer.error_event(self._dialect.describe_error(GenerationError(WORKER_LOST))[1])
+        return self._reply.open_stream(200, self._headers(), lost, keep_alive=self._answer.keep_alive)
 
     def resume(self, opening: bytes, progress: bytes) -> list[FromWorker]:
         """Starts its record, or goes through the one that it has, dropping the bytes. Frames mean that it is over."""
@@ -48,16 +56,21 @@ class Job:
             body = answer.ending(self.transcript)
             return reply.whole(200, self._headers(), body, num_tokens=_num_tokens(choice.last_event)) + self.end()
         data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
-        head = []
-        if not reply.is_open and (data or is_finished):
-            lost = answer.error_event(self._dialect.describe_error(GenerationError(WORKER_LOST))[1])
-            head = reply.open_stream(200, self._headers(), lost)
-        return head + self._write(data, choice.last_event) + (self.end() if is_finished else [])
+        self._has_written |= bool(data)
+        return self._write(data, choice.last_event) + (self.end() if is_finished else [])
+
+    def finish(self, choice: Choice) -> list[FromWorker]:
+        """`advance` for the last change. Any thread may call it, once the job has left the engine."""
+        try:
+            return self.advance(choice)
+        except Exception as error:
+            return self.fail(reportable(error))
 
     def fail(self, error: HeadraceError) -> list[FromWorker]:
-        if not self._reply.is_open:
-            return refusal(self._reply, self._dialect, error) + self.end()
         status, body = self._dialect.describe_error(error)
+        if not self._has_written:
+            event = b"" if self.is_whole else self._answer.error_event(body)
+            return self._reply.refuse(status, Framing.JSON.frame(body), event) + self.end()
         progress = self._record(RequestFailed(self.transcript.request.id, ""))
         return self._reply.fail_stream(status, self._answer.error_event(body), progress) + self.end()
 
@@ -86,7 +99,7 @@ def _num_tokens(event: Event) -> int:
 
 def refusal(reply: Reply, dialect: Dialect, error: HeadraceError) -> list[FromWorker]:
     status, body = dialect.describe_error(error)
-    return reply.whole(status, Framing.JSON.headers, Framing.JSON.frame(body))
+    return reply.refuse(status, Framing.JSON.frame(body))
 
 
 def reportable(error: Exception) -> HeadraceError:

@@ -7,7 +7,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from headrace.contracts.caches import cached_folder, download_root
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import download_root
 
 _CONNECT_SECONDS = 20
 

@@ -1,9 +1,7 @@
 """What a Chunk says of how it came about. The frontend keeps these end to end, for a worker that takes the job up."""
 
 import hashlib
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
@@ -11,29 +9,13 @@ from headrace.contracts.errors import GenerationError
 from headrace.contracts.events import Event, PromptRead, RequestFailed, TokenSampled
 from headrace.contracts.request import Request
 
-_OF_THE_MODEL = re.compile(r"(config|tokenizer)\.json$|\.(safetensors|bin|onnx|onnx_data|data|model|jinja)$")
 _KINDS: list[type[Event]] = [PromptRead, TokenSampled, RequestFailed]
 
 
-def mark_of_weights(weights: Path) -> bytes:
-    """Changes when a file of the model is written again, but not for a log that lies beside them."""
-    files = (
-        [weights]
-        if weights.is_file()
-        else sorted(each for each in weights.iterdir() if each.is_file() and _OF_THE_MODEL.search(each.name))
-    )
-    return hashlib.sha256(repr([(e.name, e.stat().st_size, _version_of(e)) for e in files]).encode()).digest()
-
-
-def _version_of(file: Path) -> str | int:
-    """The Hub's cache names a file for its contents, which holds on every machine that has downloaded it."""
-    return blob.name if (blob := file.resolve()).parent.name == "blobs" else file.stat().st_mtime_ns
-
-
-def opening(weights_mark: bytes, request: Request) -> bytes:
+def opening(model_identity: bytes, request: Request) -> bytes:
     """The first record. It stands for all but the Submit that the answer depends on."""
     adapters = [each and each.key for each in request.adapters]
-    return hashlib.sha256(weights_mark + repr((adapters, request.max_tokens)).encode()).digest()
+    return hashlib.sha256(model_identity + repr((adapters, request.max_tokens)).encode()).digest()
 
 
 def record_of(event: Event) -> bytes:

@@ -104,7 +104,7 @@ class FollowerService:
         self._inbox.put(frame)
 
     def run(self, channel: Channel) -> NoReturn:
-        channel.send([Ready(1, None, takes_batches=False)])
+        channel.send([Ready(1, None)])
         num_obeyed = 0
         while True:
             self._obey(self._inbox.get())

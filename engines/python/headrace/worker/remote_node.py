@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from headrace.contracts.caches import stamp
+from headrace.contracts.identity import stamp
 from headrace.worker.channel import Channel
 from headrace.worker.frames import NODE_VARIABLE
 from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 
 from headrace.contracts.stopwatch import Stopwatch
+from headrace.dialects.call import Framing
+from headrace.dialects.parsing import media_type
 from headrace.worker.frames import Chunk, End, FromWorker, Head
 
 WORKER_LOST = "The worker stopped before the answer was complete."
+
+_SSE_COMMENT = b": keep-alive\n\n"
 
 
 class Reply:
@@ -20,12 +24,20 @@ class Reply:
     def whole(
         self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "", num_tokens: int = 0
     ) -> list[FromWorker]:
-        return [Head(self._request_id, status, reason, dict(headers), None), *self.write(body, b"", num_tokens)]
+        return [Head(self._request_id, status, reason, dict(headers)), *self.write(body, b"", num_tokens)]
 
-    def open_stream(self, status: int, headers: Mapping[str, str], abort: bytes, reason: str = "") -> list[FromWorker]:
+    def open_stream(
+        self, status: int, headers: Mapping[str, str], abort: bytes, reason: str = "", keep_alive: bytes | None = None
+    ) -> list[FromWorker]:
         self.is_open = True
+        content_type = next((value for name, value in headers.items() if name.lower() == "content-type"), None)
+        usual = _SSE_COMMENT if media_type(content_type) == Framing.EVENTS.value else b""
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
-        return [Head(self._request_id, status, reason, headers, abort)]
+        return [Head(self._request_id, status, reason, headers, True, abort, keep_alive or usual)]
+
+    def refuse(self, status: int, body: bytes, error_event: bytes = b"") -> list[FromWorker]:
+        """If a keep-alive has opened the stream already, the client gets the `error_event` instead."""
+        return [Head(self._request_id, status, "", Framing.JSON.headers, abort=error_event), *self.write(body)]
 
     def write(self, data: bytes, progress: bytes = b"", num_tokens: int = 0) -> list[FromWorker]:
         return [Chunk(self._request_id, data, progress, num_tokens)] if data or progress or num_tokens else []

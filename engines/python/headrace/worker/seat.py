@@ -34,6 +34,8 @@ def take_seat(frame: Load, rank: int, frontend: Channel) -> Seat:
     if ranks and not rank:
         ranks.start_followers(frame, frontend)
     model_dir, settings = Path(plan.model_dir) if plan.model_dir else None, Settings(plan.settings, are_tidy=True)
+    if frame.max_model_len:
+        settings = settings.with_value("option.max_model_len", str(frame.max_model_len))
     entry = find_entry(model_dir, settings)
     share = replace(share_out(settings, frame.num_workers * count, plan.num_models, plan.memory_bytes), num_ranks=count)
     if settings["option.thread_pinning"] == "core":

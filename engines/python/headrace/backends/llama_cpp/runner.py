@@ -35,9 +35,13 @@ def _keep_errors(level: int, text: bytes, _: Any) -> None:
         _errors.append(text.decode(errors="replace").strip())
 
 
-def load(plan: LoadPlan, settings: Settings) -> Runner:
+def start_library() -> None:
     llama.llama_log_set(_keep_errors, ctypes.c_void_p())
     llama.llama_backend_init()
+
+
+def load(plan: LoadPlan, settings: Settings) -> Runner:
+    start_library()
     options = llama.llama_model_default_params()
     options.n_gpu_layers = 0 if plan.share.device == "cpu" else options.n_gpu_layers
     options.load_mode = llama.LLAMA_LOAD_MODE_NONE  # Not mapped, so that the file may be replaced while it serves.

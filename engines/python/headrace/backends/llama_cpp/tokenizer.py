@@ -3,12 +3,13 @@
 import ctypes
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import llama_cpp as llama
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from headrace.backends.control_tokens import encode_apart, find_control_tokens
 from headrace.backends.pretrained_tokenizer import configured_template, rendering
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.settings import Settings
@@ -20,6 +21,8 @@ _MAX_RUN = 8192
 
 
 class GgufTokenizer:
+    prompt_prefix = ""
+
     def __init__(self, model: Any, settings: Settings) -> None:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         token_ids = range(llama.llama_vocab_n_tokens(vocab))
@@ -31,16 +34,27 @@ class GgufTokenizer:
             configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
         )
         self._piece = lru_cache(maxsize=8192)(self._piece_uncached)
+        kinds = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+        added_ids = (token_id for token_id in token_ids if llama.llama_vocab_get_attr(vocab, token_id) & kinds)
+        added = {llama.llama_vocab_get_text(vocab, number).decode(errors="replace"): number for number in added_ids}
+        self.control_tokens: Mapping[str, int] = find_control_tokens(added, self.special_token_ids, self.chat_template)
         marks = {"bos_token": llama.llama_vocab_bos(vocab), "eos_token": llama.llama_vocab_eos(vocab)}
         self._marks = {name: self._piece(each).decode() if each >= 0 else "" for name, each in marks.items()}
         self._adds_space = b"".join(map(self._piece, self.encode("a", add_special_tokens=False))) == b" a"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self._encode(text, add_special_tokens, parses_special=True)
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        encode = partial(self._encode, adds_special=False, parses_special=False)
+        return encode_apart(pieces, encode, self.control_tokens)
+
+    def _encode(self, text: str, adds_special: bool, parses_special: bool) -> list[int]:
         if max(map(len, _RUN.findall(text)), default=0) > _MAX_RUN:
             raise InvalidRequestError(f"The text has more than {_MAX_RUN} letters, spaces or symbols without a break.")
         data = text.encode()
         tokens = (llama.llama_token * (3 * len(data) + 8))()  # A space may become three byte tokens.
-        count = llama.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_special_tokens, True)
+        count = llama.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), adds_special, parses_special)
         return list(tokens[:count])
 
     def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:

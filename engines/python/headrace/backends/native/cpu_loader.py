@@ -18,6 +18,7 @@ from headrace.backends.native.rope import rotations_of
 from headrace.backends.native.store import mapped
 from headrace.backends.native.weights import Weights
 from headrace.contracts.caches import source_digest
+from headrace.contracts.identity import check_unchanged, model_identity
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
@@ -51,16 +52,18 @@ def build(config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadP
 def _model(
     shape: Architecture, checkpoint: Checkpoint, quantization: Any, plan: LoadPlan, settings: Settings
 ) -> CpuModel:
-    weights = Weights(checkpoint, shape, quantization)
+    weights, folder = Weights(checkpoint, shape, quantization), Path(plan.weights)
+    identity = model_identity(folder)
     form = formats.FORMATS[plan.quantize] if plan.quantize else _weight_format(weights.dtype, settings)
 
     def pack() -> Iterator[Any]:
         log.info("Packing the weights for the %s kernels, and compiling those that are not yet cached", ISA.name)
-        return pack_parts(shape, weights, form, plan.share.num_threads)
+        yield from pack_parts(shape, weights, form, plan.share.num_threads)
+        check_unchanged(folder, identity)
 
-    name = Path(plan.weights).resolve(), form.name, TARGET
+    name = folder.resolve(), form.name, TARGET
     made_by = kernels_key(), source_digest(Path(__file__).parent)
-    version = checkpoint.stamps(), replace(shape, ropes=()), quantization, made_by
+    version = identity, replace(shape, ropes=()), quantization, made_by
     num_bytes = shape.num_weights * (formats.INT4 if quantization else form).square_bytes // formats.SQUARE
     parts = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     model = CpuModel.of(shape, parts)

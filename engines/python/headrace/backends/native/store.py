@@ -1,6 +1,7 @@
 """Keeps packed weights in files, which every worker maps, so that they are made once and in memory once.
 
-A file is the arrays' bytes; a pickle of the objects without them; the pickle's length; and its hash with the version.
+A file is the arrays' bytes; an index, which is a pickle of the objects without them and of those bytes' checksums;
+the index's length; and its hash with the version.
 """
 
 import fcntl
@@ -13,17 +14,21 @@ import shutil
 import struct
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from headrace.contracts.caches import cache_dir
+import xxhash
+
+from headrace.contracts.caches import cache_dir, entry_name, make_private
 
 log = logging.getLogger(__name__)
 
 _TRAILER = struct.Struct("<Q32s")
 _ALIGNMENT = 64
+_CHECKED_SPAN_BYTES = 16 << 20
 _ROOM = 1.5  # Others need the disk too.
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 
@@ -33,15 +38,15 @@ def mapped(name: object, version: object, num_bytes: int, make: Callable[[], Ite
 
     `version` must change whenever they would.
     """
-    file = cache_dir("weights") / f"{hashlib.sha256(repr(name).encode()).hexdigest()[:20]}.packed"
+    file = cache_dir("weights") / f"{entry_name(name)}.packed"
     mark = hashlib.sha256(repr(version).encode()).digest()
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError, ValueError):
+        make_private(file.parent)
+        with suppress(OSError, ValueError):
             return _read(file, mark)
         with file.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with suppress(FileNotFoundError, ValueError):  # Another worker may just have made it.
+            with suppress(OSError, ValueError):  # Another worker may just have made it.
                 return _read(file, mark)
             file.unlink(missing_ok=True)
             _evict(file.parent)
@@ -57,8 +62,12 @@ def mapped(name: object, version: object, num_bytes: int, make: Callable[[], Ite
 def _write(file: Path, mark: bytes, objects: Iterable[Any]) -> None:
     unfinished = file.with_suffix(".partial")
     try:
-        with unfinished.open("wb") as stream:
-            index = pickle.dumps([*map(partial(_put, stream), objects)])
+        with unfinished.open("w+b") as stream:
+            unfinished.chmod(0o600)
+            pickles = [*map(partial(_put, stream), objects)]
+            stream.flush()
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as pages:
+                index = pickle.dumps((pickles, _checksums(pages, len(pages))))
             stream.write(index + _TRAILER.pack(len(index), hashlib.sha256(mark + index).digest()))
             stream.flush()
             os.fsync(stream.fileno())
@@ -78,20 +87,34 @@ def _put(stream: IO[bytes], value: Any) -> tuple[bytes, list[slice]]:
 
 
 def _read(file: Path, mark: bytes) -> list[Any]:
-    """Raises ValueError if it is cut short, or of another version."""
+    """Raises ValueError if it is damaged, or of another version."""
     with file.open("rb") as stream:
         pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     length, checksum = _TRAILER.unpack(pages[-_TRAILER.size :].rjust(_TRAILER.size))
     index = pages[-_TRAILER.size - length : -_TRAILER.size] if length < len(pages) else b""
     if hashlib.sha256(mark + index).digest() != checksum:
         raise ValueError(file)
-    with suppress(OSError):
-        os.utime(file)
     with suppress(OSError):  # Huge pages are quicker to stream through, where the file system has them.
         pages.madvise(getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
+    pickles, checksums = pickle.loads(index)
+    if _checksums(pages, len(pages) - _TRAILER.size - length) != checksums:
+        log.warning("%s is damaged, so the weights are packed again", file)
+        raise ValueError(file)
+    with suppress(OSError):
+        os.utime(file)
     log.info("The packed weights are mapped from %s", file)
     view = memoryview(pages)
-    return [pickle.loads(data, buffers=[view[each] for each in places]) for data, places in pickle.loads(index)]
+    return [pickle.loads(data, buffers=[view[each] for each in places]) for data, places in pickles]
+
+
+def _checksums(pages: mmap.mmap, num_bytes: int) -> list[int]:
+    """On several threads. The first step would have had to fault these pages in anyway."""
+    with memoryview(pages) as view, ThreadPoolExecutor() as threads:
+
+        def checksum(first: int) -> int:
+            return xxhash.xxh3_64_intdigest(view[first : min(first + _CHECKED_SPAN_BYTES, num_bytes)])
+
+        return list(threads.map(checksum, range(0, num_bytes, _CHECKED_SPAN_BYTES)))
 
 
 def _evict(folder: Path) -> None:

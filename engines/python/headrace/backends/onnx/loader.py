@@ -14,8 +14,10 @@ from headrace.backends.onnx.runner import OnnxRunner
 from headrace.backends.onnx.session import open_session
 from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.weights import find_onnx
-from headrace.contracts.caches import cache_dir, cached_folder, stamp
+from headrace.contracts.cached_folder import cached_folder
+from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.identity import stamp
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings

@@ -1,16 +1,19 @@
 """Compiles kernels through a disk cache that is keyed on the CPU and on every kernel's source."""
 
-import hashlib
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import pickle
+import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.serialize import dumps
 
-from headrace.contracts.caches import cache_dir, source_digest
+from headrace.contracts.caches import cache_dir, entry_name, read_entry, source_digest, write_entry
 from headrace.kernels.cpu.isa import TARGET
 
 # No reference counts, and IEEE division instead of exceptions. No fast-math either: sums keep their written order.
@@ -24,39 +27,49 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It releases the GIL."""
-    with _cached(function):
-        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS)(_named_for_variant(function))
+    compiled._cache = _DiskCache(function)
+    return compiled
 
 
 def callback(function: Callable[..., Any], signature: Any) -> Any:
     """A function that native code calls through its `.address`."""
-    with _cached(function):
-        return numba.cfunc(signature, cache=True, forceinline=True, **_OPTIONS)(function)
-
-
-@contextmanager
-def _cached(function: Callable[..., Any]) -> Iterator[None]:
-    # Variants of one closure get files of their own: processes that compile at once would mix up a shared index.
-    function.__qualname__ = "-".join([function.__name__, *(str(c.cell_contents) for c in function.__closure__ or ())])
-    users_directory, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_directory())
-    try:
-        yield
-    finally:
-        numba.config.CACHE_DIR = users_directory
+    types = signature.args, signature.return_type
+    compiled: Any = CFunc(_named_for_variant(function), types, locals={}, options={"forceinline": True, **_OPTIONS})
+    compiled._cache = _DiskCache(function)
+    compiled.compile()
+    return compiled
 
 
 @cache
 def kernels_key() -> str:
-    """Numba's own key covers only the file that defines a kernel, not the files it draws on."""
-    key = repr((TARGET, numba.__version__, source_digest(Path(__file__).parents[1])))
-    return hashlib.sha256(key.encode()).hexdigest()[:16]
+    """Covers all the files that a kernel may draw on, not only the one that defines it."""
+    return entry_name((TARGET, numba.__version__, source_digest(Path(__file__).parents[1])))
 
 
-@cache
-def _cache_directory() -> Path:
-    directory = cache_dir("kernels") / kernels_key()
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(tempfile.mkdtemp(prefix="headrace-kernels-"))
-    return directory
+def _named_for_variant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba makes its symbols from this name, and variants of one closure may have been compiled in other processes."""
+    function.__qualname__ = "-".join([function.__name__, *(str(c.cell_contents) for c in function.__closure__ or ())])
+    return function
+
+
+class _DiskCache(NullCache):
+    """In place of Numba's, which fails on a damaged file, a full disk or a read-only folder."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        data = read_entry(self._file(signature, context.codegen()))
+        return CompileResult._rebuild(context, *pickle.loads(data)) if data else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:  # Those are addresses in this process.
+            write_entry(self._file(signature, result.codegen), dumps(result._reduce()))
+
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        function = self._function
+        place = function.__module__, function.__code__.co_firstlineno, function.__qualname__
+        key = place, str(signature), codegen.magic_tuple(), sys.version_info[:2]
+        return cache_dir("kernels") / kernels_key() / f"{function.__name__}-{entry_name(key)}"

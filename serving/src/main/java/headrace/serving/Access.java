@@ -3,6 +3,7 @@ package headrace.serving;
 import static java.nio.charset.StandardCharsets.ISO_8859_1;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import headrace.serving.reports.Receipt;
 import io.vertx.core.http.HttpMethod;
 import io.vertx.core.http.HttpServerRequest;
 import io.vertx.ext.web.RoutingContext;
@@ -11,6 +12,8 @@ import java.io.IOException;
 import java.net.URI;
 import java.nio.file.Path;
 import java.security.MessageDigest;
+import java.util.HashMap;
+import java.util.Map;
 import java.util.Objects;
 import java.util.regex.Pattern;
 import java.util.stream.Stream;
@@ -18,9 +21,7 @@ import java.util.stream.Stream;
 /** Decides who may call what. Loading a model runs its code, so management has the stricter rules. */
 final class Access {
     private static final Pattern WITHOUT_KEY = Pattern.compile("/(health|info|(server/)?metrics|v2/health/\\w+)?");
-    /** Names that no outsider's DNS can point here. */
-    private static final Pattern OWN_HOST = Pattern.compile("(?i)(([\\w.-]+\\.)?localhost|[\\d.]+|\\[.*])?(:\\d+)?");
-
+    private static final String KEY_NAME = "keyName";
     private static final Pattern LEAVES_PREFIX = Pattern.compile("(?i)(\\.|%2e){2}|\\\\|%25");
 
     private final Launch launch;
@@ -31,12 +32,33 @@ final class Access {
         this.isLocal = Listener.isLocal(launch.management());
     }
 
+    /** The name of the key that the request came with. Empty if it has none. */
+    static String keyName(RoutingContext context) {
+        return context.get(KEY_NAME, "");
+    }
+
+    /** Notes whose key a request has. A page that has one was given it, so only the others can be strangers. */
+    void identify(RoutingContext context) {
+        HttpServerRequest request = context.request();
+        Map<String, String> keys = new HashMap<>(launch.apiKeys());
+        keys.put("management", launch.managementKey());
+        keys.forEach((name, key) -> {
+            if (has(request, key)) {
+                context.put(KEY_NAME, name).<Receipt>get(Relay.RECEIPT).onKey(name);
+            }
+        });
+        // The console needs a 401 to ask for the key.
+        boolean needsKey = !launch.apiKeys().isEmpty() && !isOpen(context);
+        if (keyName(context).isEmpty() && !needsKey && Pages.isStranger(request, launch.corsOrigins())) {
+            throw Refusal.FORBIDDEN.because("A web page may call this server only with a key, or if cors_allowed_origin"
+                    + " names its origin. So may the console, under a domain name without https.");
+        }
+        context.next();
+    }
+
     /** The management key opens every route. */
     void checkKey(RoutingContext context) {
-        HttpServerRequest request = context.request();
-        boolean isOpen = request.method() != HttpMethod.POST && WITHOUT_KEY.matcher(context.normalizedPath()).matches();
-        String key = launch.apiKey();
-        if (key == null || isOpen || has(request, key) || has(request, launch.managementKey())) {
+        if (launch.apiKeys().isEmpty() || isOpen(context) || !keyName(context).isEmpty()) {
             context.next();
         } else {
             refuseKey(context, "server's");
@@ -48,7 +70,7 @@ final class Access {
         String origin = request.getHeader("origin");
         boolean isTrusting = launch.managementKey() != null || launch.allowsRemoteManagement();
         String host = Objects.toString(request.getHeader("host"), "");
-        boolean isRebound = !"unix".equals(launch.management().scheme()) && !OWN_HOST.matcher(host).matches();
+        boolean isRebound = !"unix".equals(launch.management().scheme()) && !Pages.isOwnHost(host);
         // A page under a rebound name has the same origin too, but not the key.
         boolean isConsole = origin != null && origin.replaceFirst("^https?://", "").equals(host)
                 && (!isRebound || launch.managementKey() != null);
@@ -72,6 +94,12 @@ final class Access {
             throw Refusal.FORBIDDEN.because(
                     "That place is not among allowed_model_sources. A path must be absolute.");
         }
+    }
+
+    private static boolean isOpen(RoutingContext context) {
+        String path = context.normalizedPath();
+        return path.matches("/ping/?")
+                || (context.request().method() != HttpMethod.POST && WITHOUT_KEY.matcher(path).matches());
     }
 
     private static boolean isIn(String source, String place) {

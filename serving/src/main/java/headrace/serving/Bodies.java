@@ -3,18 +3,22 @@ package headrace.serving;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.http.HttpServerRequest;
 import io.vertx.ext.web.RoutingContext;
+import java.util.ArrayList;
+import java.util.List;
 import java.util.Objects;
 import java.util.function.Consumer;
 
 /** Reads a request's bytes. Vert.x's BodyHandler would parse them as a form whenever curl labels them one. */
 final class Bodies {
     private static final long LINGER_MILLIS = 2000;
+    private static final int PART_BYTES = 64 << 10;
     private static final String NO_MEMORY = "The server has no memory for more requests. Try again shortly.";
 
     private final RoutingContext context;
     private final Clients.Client client;
     private final int limit;
-    private Buffer body = Buffer.buffer(0);
+    private List<Buffer> parts = new ArrayList<>(); // One growing buffer would be copied again and again.
+    private int length;
 
     private Bodies(RoutingContext context, int maxBytes) {
         this.context = context;
@@ -35,14 +39,23 @@ final class Bodies {
     }
 
     private void add(Buffer part) {
-        if (fits((long) body.length() + part.length())) {
-            body.appendBuffer(part);
+        if (fits((long) length + part.length())) {
+            length += part.length();
+            if (parts.isEmpty() || parts.get(parts.size() - 1).length() + part.length() > PART_BYTES) {
+                parts.add(Buffer.buffer(parts.isEmpty() ? part.length() : PART_BYTES));
+            }
+            parts.get(parts.size() - 1).appendBuffer(part);
         }
     }
 
     private void end(Consumer<byte[]> then) {
-        byte[] bytes = body.getBytes();
-        body = null; // The request keeps this reader for as long as it waits.
+        byte[] bytes = new byte[length];
+        int place = 0;
+        for (Buffer part : parts) {
+            part.getBytes(bytes, place);
+            place += part.length();
+        }
+        parts = null; // The request keeps this reader for as long as it waits.
         client.setRefusal(null);
         client.setAwaiting(true);
         try {
@@ -52,15 +65,15 @@ final class Bodies {
         }
     }
 
-    private boolean fits(long length) {
-        if (length > limit) {
+    private boolean fits(long numBytes) {
+        if (numBytes > limit) {
             refuse(Refusal.TOO_LARGE, "The body is larger than this route's limit of " + limit + " bytes.");
         }
-        return length <= limit;
+        return numBytes <= limit;
     }
 
     private void refuse(Refusal refusal, String message) {
-        body = null;
+        parts = null;
         client.setRefusal(null);
         context.request().handler(null).endHandler(null);
         context.response().putHeader("connection", "close");

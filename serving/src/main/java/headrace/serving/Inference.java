@@ -75,7 +75,8 @@ final class Inference {
         } else {
             Optional<String> own = adapter.filter(model.get().adapterNames()::contains);
             long priority = isOpenAi ? keys.priority() : 0; // Elsewhere a key of that name may be a handler's own.
-            new Relay(context, model.get(), submit(context, route, body, own), priority, keys.cacheKey()).start();
+            Optional<Integer> cacheKey = keys.cacheKey().map(key -> Objects.hash(key, Access.keyName(context)));
+            new Relay(context, model.get(), submit(context, route, body, own), priority, cacheKey).start();
         }
     }
 
@@ -111,7 +112,8 @@ final class Inference {
         long seed = ThreadLocalRandom.current().nextLong();
         String answerId = UUID.randomUUID().toString().replace("-", "");
         long now = System.currentTimeMillis();
-        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0]);
+        String keyName = Access.keyName(context);
+        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0], keyName);
     }
 
     /** From the path, else the query, else a header. */

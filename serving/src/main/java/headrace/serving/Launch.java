@@ -22,7 +22,7 @@ record Launch(
         boolean allowsRemoteManagement,
         int maxBodyBytes,
         String requestIdHeader,
-        String apiKey,
+        Map<String, String> apiKeys,
         String managementKey,
         List<String> allowedSources,
         int maxConnections,

@@ -51,7 +51,8 @@ final class Listener {
         return vertx.createHttpServer(options)
                 .connectionHandler(clients::accept)
                 .requestHandler(routes)
-                .exceptionHandler(error -> LOG.debug("A connection failed", error))
+                // Not its message, which may quote a header, and so a key.
+                .exceptionHandler(error -> LOG.debug("A connection failed: {}", error.getClass().getName()))
                 .listen(isUnix ? claim(host) : SocketAddress.inetSocketAddress(address.port(), address.host()))
                 .onSuccess(server -> SOCKET_FILES.addAll(isUnix ? List.of(new File(host)) : List.of()))
                 .map(server -> isUnix ? "unix:" + host : address.scheme() + "://" + host + ":" + server.actualPort())

@@ -32,6 +32,8 @@ final class Relay implements Job.Listener {
     private final Receipt receipt;
     private Head head;
     private byte[] wholeBody = new byte[0];
+    private KeepAlive keepAlive;
+    private Integer lateStatus;
     private boolean isOver;
     private boolean hasClientLeft;
 
@@ -64,7 +66,17 @@ final class Relay implements Job.Listener {
     public void onHead(Head given) {
         if (!response.headWritten()) {
             head = given;
-        } else if (!isOver) { // The worker that was to take the stream up has refused it.
+            wholeBody = new byte[0];
+            stopKeepAlive();
+            if (!isOver && given.keepAlive().length > 0) {
+                keepAlive = new KeepAlive(context.vertx(), given.keepAlive(), this::sendKeepAlive);
+            }
+        } else if (!given.isStream() && given.abort().length > 0) { // A keep-alive has taken the place of its status.
+            lateStatus = given.status();
+            if (finish()) {
+                response.end(Buffer.buffer(given.abort()));
+            }
+        } else if (!given.isStream() && !isOver) { // The worker that was to take the stream up has refused it.
             LOG.warn("{}: a stream cannot carry on: the model or its adapter has changed", model.name());
             model.cancel(job);
             onFailure(Job.Failure.WORKER_LOST);
@@ -80,6 +92,7 @@ final class Relay implements Job.Listener {
             client.drop();
         } else if (!isOver) {
             Future<Void> sent = client.send(data.length, opened().write(Buffer.buffer(data)));
+            Optional.ofNullable(keepAlive).ifPresent(timer -> timer.onSent(data));
             if (waits && client.numUnsentBytes() > Clients.MAX_UNSENT_BYTES) {
                 return sent;
             }
@@ -97,19 +110,20 @@ final class Relay implements Job.Listener {
         if (finish()) {
             client.send(wholeBody.length, opened().end(Buffer.buffer(wholeBody)));
         }
-        receipt.close(status(end.lateStatus()), end, null);
+        receipt.close(status(lateStatus == null ? end.lateStatus() : lateStatus), end, null);
     }
 
     @Override
     public void onFailure(Job.Failure failure) {
+        boolean isOpen = response.headWritten();
         if (finish()) {
-            if (isStream()) {
-                opened().end(Buffer.buffer(head.abort()));
+            if (isOpen) {
+                response.end(Buffer.buffer(head.abort()));
             } else {
                 refuse(failure);
             }
         }
-        receipt.close(status(isStream() ? CUT_SHORT : null), End.NOTHING, failure);
+        receipt.close(status(isOpen ? CUT_SHORT : null), End.NOTHING, failure);
     }
 
     /** A stream that fails is reported with its failure's status, though its client was told another. */
@@ -118,7 +132,7 @@ final class Relay implements Job.Listener {
     }
 
     private boolean isStream() {
-        return head != null && head.abort() != null;
+        return head != null && head.isStream();
     }
 
     private HttpServerResponse opened() {
@@ -148,10 +162,22 @@ final class Relay implements Job.Listener {
         }
     }
 
+    private void sendKeepAlive(byte[] event) {
+        if (client.numUnsentBytes() == 0) {
+            onChunk(event, false);
+        }
+    }
+
+    private void stopKeepAlive() {
+        Optional.ofNullable(keepAlive).ifPresent(KeepAlive::stop);
+        keepAlive = null;
+    }
+
     /** True for the first caller alone. */
     private boolean finish() {
         boolean wasOver = isOver;
         isOver = true;
+        stopKeepAlive();
         return !wasOver;
     }
 }

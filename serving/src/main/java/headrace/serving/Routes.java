@@ -51,12 +51,12 @@ final class Routes {
     Router create(boolean infers, boolean manages) {
         Router router = Router.router(vertx);
         router.route().handler(reception);
-        router.route("/ping").handler(status::ping);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
         router.getWithRegex(Console.FILES).handler(Console::send);
         router.getWithRegex("/console").handler(context -> context.redirect("console/"));
-        router.route().handler(access::checkKey); // For all that follow.
+        router.route().handler(access::identify).handler(access::checkKey); // For all that follow.
+        router.route("/ping").handler(status::ping);
         if (infers) {
             addInference(router);
         }

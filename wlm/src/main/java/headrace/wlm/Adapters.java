@@ -133,7 +133,7 @@ public final class Adapters {
         if (worker.state() == Worker.State.UNLOADING) {
             call.onFailure(Job.Failure.WORKER_LOST);
         } else {
-            Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0, new byte[0]);
+            Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0, new byte[0], "");
             Job job = new Job(submit, 0, Optional.empty(), call);
             job.neverRepeat();
             worker.submit(List.of(job));

@@ -3,6 +3,7 @@ package headrace.wlm;
 import static java.util.stream.Collectors.toSet;
 
 import java.nio.file.Path;
+import java.util.HashMap;
 import java.util.HashSet;
 import java.util.Map;
 import java.util.Objects;
@@ -15,6 +16,7 @@ final class Changes {
     private static final Pattern LITTER = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
     /** An archive is one file, with an empty name. */
     private static final Pattern CODE = Pattern.compile(".*(\\.py|\\.properties|\\.whl|requirements\\.txt)|");
+    private static final Pattern PYTHON = Pattern.compile(".*\\.py");
     private static final Pattern WEIGHTS = Pattern.compile(
             ".*(\\.(safetensors|bin|pt|pth|onnx|gguf|pkl|joblib|jinja)|(config|tokenizer|index)\\.json)");
 
@@ -30,14 +32,16 @@ final class Changes {
 
     /** Takes a stamp for each file. True if the user has changed any since the last call. */
     boolean see(Map<Path, String> files) {
-        Set<Path> sinceLoad = differences(files, tried);
-        if (hasJustLoaded) { // A file that changes during two loads in a row would otherwise cause loads for ever.
-            sinceLoad.stream()
-                    .filter(file -> changedByLastLoad.contains(file) && !is(CODE, file))
-                    .forEach(handlers::add);
-            changedByLastLoad = sinceLoad;
+        if (hasJustLoaded) {
+            Set<Path> changed = differences(files, tried);
+            if (files.keySet().stream().anyMatch(file -> is(PYTHON, file))) { // Nothing else writes among them.
+                changed.stream().filter(file -> changedByLastLoad.contains(file) && !is(CODE, file))
+                        .forEach(file -> blameOnHandler(file, files.get(file)));
+            }
+            changedByLastLoad = differences(files, tried);
             hasJustLoaded = false;
         }
+        Set<Path> sinceLoad = differences(files, tried);
         // While the model's code runs and nothing else is changing, a new file of no model's kind is the handler's.
         if (isInUse && differences(files, tried).stream().allMatch(this::mayBeOutput)) {
             newDuringLoad.addAll(isLoading ? sinceLoad : Set.of());
@@ -75,6 +79,16 @@ final class Changes {
         hasJustLoaded = succeeded;
         if (!succeeded) {
             handlers.removeAll(newDuringLoad);
+        }
+    }
+
+    /** It has changed during two loads in a row, and would cause loads for ever. Weights count again next time. */
+    private void blameOnHandler(Path file, String stamp) {
+        if (is(WEIGHTS, file)) {
+            tried = new HashMap<>(tried);
+            tried.compute(file, (name, old) -> stamp);
+        } else {
+            handlers.add(file);
         }
     }
 

@@ -71,6 +71,10 @@ public final class Job {
         return submit.requestId();
     }
 
+    String keyName() {
+        return submit.keyName();
+    }
+
     long priority() {
         return priority;
     }

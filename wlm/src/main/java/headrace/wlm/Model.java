@@ -8,8 +8,6 @@ import headrace.wlm.frames.ToWorker;
 import headrace.wlm.frames.ToWorker.Prepare;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
-import java.util.Comparator;
-import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
@@ -29,20 +27,14 @@ public final class Model {
         FAILED
     }
 
-    private record Waiting(Job job, long since) {}
-
     private static final Logger LOG = LoggerFactory.getLogger(Model.class);
-    /** And then by age. */
-    private static final Comparator<Job> ORDER =
-            Comparator.comparingInt(Job::numCrashes).reversed().thenComparingLong(Job::priority);
-
     private static final int TICK_MILLIS = 100;
     private static final int QUEUE_SIZE_UNTIL_PREPARED = 1000;
 
     private final ModelSource source;
     private final Host host;
     private final Totals totals;
-    private final Map<Long, Waiting> queue = new LinkedHashMap<>();
+    private final JobQueue queue = new JobQueue();
     private final Promise<Void> started = Promise.promise();
     private final Promise<Void> failed = Promise.promise();
     private final Promise<Void> stopped = Promise.promise();
@@ -100,17 +92,20 @@ public final class Model {
     public void submit(Job job) {
         if (isStopped) {
             job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE);
-        } else if (isQueueFull()) {
-            job.listener().onFailure(Job.Failure.QUEUE_FULL);
-        } else {
-            queue.put(job.id(), new Waiting(job, host.clock().millis()));
+            return;
+        }
+        Optional<Job> refused = isQueueFull() ? queue.evictFor(job, running()).or(() -> Optional.of(job))
+                : Optional.empty();
+        refused.ifPresent(loser -> loser.listener().onFailure(Job.Failure.QUEUE_FULL));
+        if (refused.filter(job::equals).isEmpty()) {
+            queue.add(job, host.clock().millis());
             dispatch();
         }
     }
 
     /** Does nothing if the job has ended. */
     public void cancel(Job job) {
-        if (queue.remove(job.id()) == null) {
+        if (!queue.remove(job)) {
             workers().forEach(worker -> worker.cancel(job));
         } else {
             job.listener().onEnd(FromWorker.End.NOTHING);
@@ -205,9 +200,16 @@ public final class Model {
             stop();
         } else if (!isStopped) {
             dispatch(); // A silent worker may have spoken again.
-            pool.adjust(!queue.isEmpty() && pool.leastBusy().isEmpty());
+            pool.adjust(hasBacklog());
             host.clock().after(TICK_MILLIS, this::tick);
         }
+    }
+
+    /** Jobs wait in the queue because no worker has room, or they wait inside every worker. */
+    private boolean hasBacklog() {
+        return queue.isEmpty()
+                ? running().findAny().isPresent() && workers().allMatch(worker -> worker.load().numWaiting() > 0)
+                : pool.leastBusy().isEmpty();
     }
 
     /** A suspect needs a worker without ordinary jobs, so none of those starts while it waits for one to empty. */
@@ -217,13 +219,12 @@ public final class Model {
             if (worker.isEmpty()) {
                 return;
             }
-            boolean hasSuspect = queue.values().stream().anyMatch(each -> each.job().isSuspect());
+            boolean hasSuspect = queue.jobs().anyMatch(Job::isSuspect);
             Optional<Worker> judge = workers().filter(each -> hasSuspect && each.canTrySuspect()).findFirst();
             boolean isHeld = hasSuspect && workers().allMatch(Worker::hasOrdinaryJobs);
             if (judge.isPresent()) {
                 judge.get().submit(take(1, Job::isSuspect));
-            } else if (isHeld || waitsToFill(worker.get().batchSize())
-                    || queue.values().stream().allMatch(each -> each.job().isSuspect())) {
+            } else if (isHeld || waitsToFill(worker.get().batchSize()) || queue.jobs().allMatch(Job::isSuspect)) {
                 return;
             } else {
                 List<Job> jobs = take(worker.get().batchSize(), job -> !job.isSuspect());
@@ -237,12 +238,12 @@ public final class Model {
         if (isStopped) {
             job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE);
         } else {
-            queue.put(job.id(), new Waiting(job, host.clock().millis()));
+            queue.add(job, host.clock().millis());
         }
     }
 
     private boolean waitsToFill(int batchSize) {
-        long waited = host.clock().millis() - queue.values().iterator().next().since();
+        long waited = host.clock().millis() - queue.oldestMillis();
         long left = pool.plan().batchDelayMillis() - waited;
         if (queue.size() >= batchSize || left <= 0 || isQueueFull()) {
             return false;
@@ -264,8 +265,10 @@ public final class Model {
     }
 
     private List<Job> take(int most, Predicate<Job> isFit) {
-        List<Job> jobs = queue.values().stream().map(Waiting::job).filter(isFit).sorted(ORDER).limit(most).toList();
-        jobs.forEach(job -> queue.remove(job.id()));
-        return jobs;
+        return queue.take(most, isFit, running());
+    }
+
+    private Stream<Job> running() {
+        return workers().flatMap(Worker::jobs);
     }
 }

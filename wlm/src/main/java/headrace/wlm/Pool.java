@@ -198,8 +198,10 @@ final class Pool implements Worker.Owner {
         int place = IntStream.iterate(0, n -> n + 1).filter(n -> workers().noneMatch(each -> each.place() == n))
                 .findFirst()
                 .orElseThrow();
+        // A larger maximum gives each new worker less memory, and a request must fit whichever worker takes it.
+        Integer siblingsLength = workers().anyMatch(Worker::hasLoaded) ? maxModelLen : null;
         ToWorker.Load load = new ToWorker.Load(ToWorker.PROTOCOL_VERSION, source.name(), source.version(),
-                prepared.plan(), group.device(), most, place);
+                prepared.plan(), group.device(), most, place, siblingsLength);
         group.workers.add(new Worker(++lastWorkerId, load, plan, host, totals, this));
     }
 

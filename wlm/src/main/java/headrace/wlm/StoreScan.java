@@ -14,6 +14,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Optional;
 import java.util.Set;
 import java.util.TreeMap;
 import java.util.regex.Pattern;
@@ -52,8 +53,7 @@ final class StoreScan {
             Files.walkFileTree(model, Set.of(FileVisitOption.FOLLOW_LINKS), MAX_DEPTH, new SimpleFileVisitor<>() {
                 @Override
                 public FileVisitResult visitFile(Path file, BasicFileAttributes status) {
-                    String stamp = status.size() + " " + status.lastModifiedTime() + " " + status.fileKey();
-                    stamps.put(model.relativize(file), stamp);
+                    stamp(file, status).ifPresent(stamp -> stamps.put(model.relativize(file), stamp));
                     return FileVisitResult.CONTINUE;
                 }
 
@@ -66,5 +66,15 @@ final class StoreScan {
             throw new UncheckedIOException(e);
         }
         return stamps;
+    }
+
+    /** As in identity.py. The ctime shows a copy that has kept the size and the mtime, as by {@code cp -p}. */
+    private static Optional<String> stamp(Path file, BasicFileAttributes status) {
+        try {
+            Object changed = status.isSymbolicLink() ? "nowhere" : Files.getAttribute(file, "unix:ctime");
+            return Optional.of(status.size() + " " + status.fileKey() + " " + changed);
+        } catch (IOException e) {
+            return Optional.empty(); // It has just been removed.
+        }
     }
 }

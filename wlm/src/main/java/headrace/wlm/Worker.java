@@ -18,6 +18,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.stream.Stream;
 
 /** Tracks the jobs that one worker holds. A job counts until its End, even after it is cancelled. */
 public final class Worker {
@@ -102,6 +103,10 @@ public final class Worker {
         return Optional.ofNullable(ready);
     }
 
+    Stream<Job> jobs() {
+        return jobs.values().stream();
+    }
+
     int place() {
         return place;
     }
@@ -112,7 +117,7 @@ public final class Worker {
 
     boolean hasRoom() {
         return answers()
-                && (ready.takesBatches() ? jobs.isEmpty() : jobs.size() < ready.capacity())
+                && (ready.isSerial() ? jobs.isEmpty() : jobs.size() < ready.capacity())
                 && jobs.values().stream().noneMatch(Job::isSuspect);
     }
 
@@ -126,7 +131,7 @@ public final class Worker {
 
     /** How many jobs it would like to be given at once. */
     int batchSize() {
-        return ready.takesBatches() ? ready.capacity() : 1;
+        return Math.min(ready.batchSize(), ready.capacity() - jobs.size());
     }
 
     boolean isIdleFor(int seconds) {
@@ -224,7 +229,7 @@ public final class Worker {
 
     /** A worker that serves one request at a time can wait for its client. A shared one must not. */
     private void onChunk(Chunk chunk) {
-        boolean waits = ready.capacity() == 1 || (ready.takesBatches() && jobs.size() == 1);
+        boolean waits = ready.capacity() == 1 || (ready.isSerial() && jobs.size() == 1);
         Job job = jobs.get(chunk.requestId());
         if (chunk.numTokens() > 0) {
             job.listener().onTokens(chunk.numTokens());

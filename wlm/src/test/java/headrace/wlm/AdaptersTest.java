@@ -81,7 +81,7 @@ class AdaptersTest {
     }
 
     private static void answer(FakeHost.Process worker, long id, int status) {
-        worker.onFrame.accept(new FromWorker.Head(id, status, "", Map.of(), null));
+        worker.onFrame.accept(new FromWorker.Head(id, status, "", Map.of(), false, new byte[0], new byte[0]));
         worker.end(id);
     }
 }

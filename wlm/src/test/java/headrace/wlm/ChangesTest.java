@@ -40,6 +40,25 @@ class ChangesTest {
     }
 
     @Test
+    void withNoHandlerWeightsThatChangeDuringEveryLoadAreLoadedAgain() {
+        write("config.json", "model.safetensors");
+        for (int count = 0; count < 4; count++) {
+            load(true, "model.safetensors");
+            assertThat(changes.isPending()).isTrue();
+        }
+    }
+
+    @Test
+    void weightsThatAHandlerRewritesStillCountWhenTheUserReplacesThem() {
+        write("model.py", "model.safetensors");
+        load(true, "model.safetensors");
+        load(true, "model.safetensors");
+        assertThat(changes.isPending()).isFalse();
+        write("model.safetensors");
+        assertThat(changes.isPending()).isTrue();
+    }
+
+    @Test
     void afterAFailedLoadAnyNewFileIsTriedAndThenWatched() {
         write("model.py");
         load(true);

@@ -87,7 +87,11 @@ final class FakeHost implements Clock {
     }
 
     Job submit(Model model, long id, long priority, Optional<Integer> cacheKey) {
-        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0]);
+        return submit(model, id, priority, cacheKey, "");
+    }
+
+    Job submit(Model model, long id, long priority, Optional<Integer> cacheKey, String key) {
+        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0], key);
         Job job = new Job(submit, priority, cacheKey, new Job.Listener() {
             @Override
             public void onHead(FromWorker.Head head) {}
@@ -138,11 +142,11 @@ final class FakeHost implements Clock {
         }
 
         void ready(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, false, false, false, 1, null));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, false, false, 1, null));
         }
 
         void readyToGenerate(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, false, true, true, 1, null));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, true, true, 1, null));
         }
 
         void chunk(long id, int number) {

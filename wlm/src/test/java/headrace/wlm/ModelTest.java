@@ -8,6 +8,7 @@ import headrace.wlm.frames.ToWorker;
 import io.vertx.core.Future;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.stream.LongStream;
 import org.junit.jupiter.api.Test;
 
@@ -36,6 +37,38 @@ class ModelTest {
         fake.submit(model, 5, -1);
         LongStream.of(1, 5, 3, 4).forEach(fake.last()::end);
         assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 5", "Submit 3", "Submit 4", "Submit 2");
+    }
+
+    @Test
+    void keysTakeTurnsWhateverTheirPriorities() {
+        fake.prepare(1, 1).ready(1);
+        LongStream.of(1, 2, 3).forEach(id -> fake.submit(model, id, -9, Optional.empty(), "greedy"));
+        LongStream.of(4, 5).forEach(id -> fake.submit(model, id, 0, Optional.empty(), "modest"));
+        LongStream.of(1, 4, 2, 5).forEach(fake.last()::end);
+        assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 4", "Submit 2", "Submit 5", "Submit 3");
+    }
+
+    @Test
+    void theKeyThatHasFilledTheQueueGivesWayDownToAnEqualShare() {
+        fake.prepare(1, 1).ready(1);
+        LongStream.rangeClosed(1, 5).forEach(id -> fake.submit(model, id, 0, Optional.empty(), "greedy"));
+        LongStream.rangeClosed(6, 8).forEach(id -> fake.submit(model, id, 0, Optional.empty(), "modest"));
+        assertThat(fake.heard).containsExactly("5 QUEUE_FULL", "4 QUEUE_FULL", "8 QUEUE_FULL");
+    }
+
+    @Test
+    void aWorkerThatJoinsOthersIsToldTheirContextLength() {
+        fake.prepare(2, 2).ready(1);
+        assertThat(fake.workers).map(worker -> ((ToWorker.Load) worker.first).maxModelLen()).containsExactly(null, 128);
+    }
+
+    @Test
+    void aWorkerIsAddedWhenJobsWaitInsideTheOthers() {
+        fake.prepare(1, 2).ready(8);
+        submit(1, 2);
+        fake.last().onFrame.accept(new FromWorker.Heartbeat(1, 1, 1, 0, 0, 0, 0, 0));
+        fake.pass(100);
+        assertThat(fake.workers).hasSize(2);
     }
 
     @Test
@@ -73,7 +106,7 @@ class ModelTest {
 
     @Test
     void aBatchGoesWhenItIsFullOrItsFirstJobHasWaitedAndTheWorkerIsIdle() {
-        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, true, false, false, 1, null));
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, 3, true, false, false, 1, null));
         submit(1);
         fake.pass(FakeHost.BATCH_DELAY_MILLIS - 1);
         submit(2);

@@ -20,6 +20,7 @@ public final class Receipt {
     final Instant received = Instant.now();
     String route;
     String model; // Null unless it has reached one.
+    String keyName;
     Integer workerId;
     int numResumptions;
     int numGeneratedTokens;
@@ -40,6 +41,10 @@ public final class Receipt {
 
     public boolean hasModel() {
         return model != null;
+    }
+
+    public void onKey(String name) {
+        keyName = name;
     }
 
     public void onQueued(String modelName, String routeName) {

@@ -47,6 +47,7 @@ public final class Reports {
                 .addKeyValue("id", receipt.id)
                 .addKeyValue("method", receipt.request.method().name())
                 .addKeyValue("path", receipt::path)
+                .addKeyValue("key", receipt.keyName)
                 .addKeyValue("status", receipt.status)
                 .addKeyValue("total_ms", millis(receipt.totalSeconds));
         if (receipt.hasModel()) {

@@ -10,14 +10,15 @@ public sealed interface FromWorker {
     record Prepared(ModelPlan plan, PoolPlan pool) implements FromWorker {}
 
     /**
-     * Answers Load. The worker takes {@code capacity} requests at a time: as they come, or as one Batch. If it
-     * {@code repeats}, they have no side effects. If it {@code beats}, its Heartbeats come whatever it is doing.
-     * {@code node} is null unless it is on a cluster.
+     * Answers Load. The worker holds {@code capacity} requests, and likes {@code batchSize} in a Batch. If it
+     * {@code isSerial}, it takes no more until all have ended. If it {@code repeats}, they have no side effects. If it
+     * {@code beats}, its Heartbeats come whatever it is doing. {@code node} is null unless it is on a cluster.
      */
     record Ready(
             int capacity,
             Integer maxModelLen,
-            boolean takesBatches,
+            int batchSize,
+            boolean isSerial,
             boolean repeats,
             boolean beats,
             int pid,
@@ -34,8 +35,18 @@ public sealed interface FromWorker {
         OTHER
     }
 
-    /** Opens an answer. {@code abort} ends a stream if the worker dies. Null means that the body is one Chunk. */
-    record Head(long requestId, int status, String reason, Map<String, String> headers, byte[] abort)
+    /**
+     * Opens an answer, whose body is a stream or one Chunk. {@code abort} ends an open stream: if the worker dies, or
+     * if this Head is a refusal that comes too late. {@code keepAlive}, unless it is empty, fills a stream's silences.
+     */
+    record Head(
+            long requestId,
+            int status,
+            String reason,
+            Map<String, String> headers,
+            boolean isStream,
+            byte[] abort,
+            byte[] keepAlive)
             implements FromWorker {}
 
     /** Part of an answer's body, which may be empty, the worker's record of how it came about, and its new tokens. */

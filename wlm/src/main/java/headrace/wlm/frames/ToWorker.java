@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 5;
+    int PROTOCOL_VERSION = 6;
 
     /** Asks a process of its own for the plans. The model's file ranks between the two lists of settings. */
     record Prepare(
@@ -19,7 +19,10 @@ public sealed interface ToWorker {
             int numModels)
             implements ToWorker {}
 
-    /** A worker's first frame. {@code numWorkers} is the most that the model may have, and {@code place} its own. */
+    /**
+     * A worker's first frame. {@code numWorkers} is the most that the model may have, and {@code place} its own.
+     * {@code maxModelLen} is that of the running workers, or null.
+     */
     record Load(
             int protocolVersion,
             String modelName,
@@ -27,7 +30,8 @@ public sealed interface ToWorker {
             ModelPlan plan,
             Device device,
             int numWorkers,
-            int place)
+            int place,
+            Integer maxModelLen)
             implements ToWorker {}
 
     /** An HTTP request, with the randomness and the time that its answer will use, and its Chunks' progress. */
@@ -40,10 +44,11 @@ public sealed interface ToWorker {
             long seed,
             String answerId,
             long receivedMillis,
-            byte[] progress)
+            byte[] progress,
+            String keyName)
             implements ToWorker {
         public Submit withProgress(byte[] all) {
-            return new Submit(requestId, route, query, headers, body, seed, answerId, receivedMillis, all);
+            return new Submit(requestId, route, query, headers, body, seed, answerId, receivedMillis, all, keyName);
         }
     }
 

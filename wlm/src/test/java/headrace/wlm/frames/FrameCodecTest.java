@@ -26,10 +26,10 @@ class FrameCodecTest {
     private static final Device DEVICE = new Device("gpu", List.of(2, 3));
     private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
             Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000,
-            new byte[] {'p'});
+            new byte[] {'p'}, "alice");
     private static final List<ToWorker> SENT = List.of(
             new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
-            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1),
+            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1, 4096),
             SUBMIT,
             new ToWorker.Batch(List.of(SUBMIT)),
             new ToWorker.Cancel(7));
@@ -37,9 +37,10 @@ class FrameCodecTest {
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
                             null, Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
-            new FromWorker.Ready(32, null, true, true, false, 4321, "10.0.0.2"),
+            new FromWorker.Ready(32, null, 4, true, true, false, 4321, "10.0.0.2"),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
-            new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), "lost\n".getBytes(UTF_8)),
+            new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), true,
+                    "lost\n".getBytes(UTF_8), ":\n\n".getBytes(UTF_8)),
             new FromWorker.Chunk(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
             new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125), 424),
             new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7));

@@ -1,0 +1,36 @@
+"""Reads the recommended sampling values that a GGUF file carries."""
+
+import ctypes
+import json
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+
+from headrace.backends.llama_cpp.runner import start_library
+
+_NAMES = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def read_sampling(file: Path) -> dict[str, Any]:
+    """Under the names of generation_config.json. Empty for a file that cannot be read: its load will say why."""
+    start_library()
+    options = llama.llama_model_default_params()
+    options.vocab_only = True
+    if not (model := llama.llama_model_load_from_file(bytes(file), options)):
+        return {}
+    try:
+        text = ctypes.create_string_buffer(64)
+        return {
+            name: json.loads(text.value)
+            for key, name in _NAMES.items()
+            if llama.llama_model_meta_val_str(model, f"general.sampling.{key}".encode(), text, len(text)) > 0
+        }
+    finally:
+        llama.llama_model_free(model)

@@ -1,0 +1,56 @@
+"""Refuses a body that would take far more memory, or time under the GIL, than its bytes suggest."""
+
+import json
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate
+
+from headrace.contracts.errors import InvalidRequestError
+
+MAX_NESTING = 256
+
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+@dataclass(frozen=True, slots=True)
+class BodyLimits:
+    """Python needs some 40 bytes for a number, and 60 to 200 for a string, an array or an object."""
+
+    num_bytes: int
+    num_values: int
+    num_containers: int  # Strings, arrays and objects.
+
+    def check_json(self, body: bytes) -> None:
+        self._check(len(body), self.num_bytes, "bytes")
+        if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+            body = body.decode(encoding, errors="replace").encode()
+        marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+        num_strings = marks.count(b'"') // 2
+        self._check(num_strings, self.num_containers, "strings, arrays and objects")
+        structure = b"".join(marks.split(b'"')[::2])
+        self._check(structure.count(b","), self.num_values, "values")
+        steps = structure.translate(_DEPTH_STEPS, b",")
+        self._check(num_strings + len(steps) // 2, self.num_containers, "strings, arrays and objects")
+        if max(accumulate(array("b", steps)), default=0) > MAX_NESTING:
+            raise InvalidRequestError(f"The JSON is nested more than {MAX_NESTING} deep.")
+
+    def check_csv(self, body: bytes) -> None:
+        self._check(len(body), self.num_bytes, "bytes")
+        self._check(sum(map(body.count, (b",", b"\n", b"\r"))), self.num_containers, "commas and line breaks")
+
+    def max_unpacked_bytes(self, body: bytes) -> int:
+        """For compressed tensors."""
+        return max(8 * self.num_values, 4 * len(body))
+
+    @staticmethod
+    def _check(count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise InvalidRequestError(f"The body has more than the limit of {limit} {what}.")
+
+
+FOR_TEXT = BodyLimits(num_bytes=16 << 20, num_values=1 << 21, num_containers=1 << 19)
+FOR_MEDIA = BodyLimits(num_bytes=1 << 31, num_values=1 << 23, num_containers=1 << 19)
+"""Also for tensors. `max_request_size` bounds the bytes."""
+FOR_HANDLERS = BodyLimits(1 << 31, 1 << 31, 1 << 31)
+"""What a body may cost is for the handler to say."""
