@@ -29,7 +29,7 @@ test-all: test $(SLOW_BACKENDS)
 	$(BIN)/pytest -n 2 -m slow_install engines/python/gpu_tests $(ARGS)
 
 soak: setup
-	PYTHONPATH=engines/python/tests timeout 1800 $(BIN)/python tests/soak.py $(ARGS)
+	PYTHONPATH=.:engines/python/tests timeout 1800 $(BIN)/python tests/soak.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check
@@ -56,6 +56,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.savings $(ARGS)
 	$(BIN)/python -m benchmarks.routing $(ARGS)
 	$(BIN)/python -m benchmarks.monitoring $(ARGS)
+	$(BIN)/python -m benchmarks.hostile $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 
 bench-large: setup

@@ -9,7 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def save_gguf(
-    source: Path | str, file: Path, quantization: Any = gguf.GGMLQuantizationType.F32, chat_template: str = ""
+    source: Path | str,
+    file: Path,
+    quantization: Any = gguf.GGMLQuantizationType.F32,
+    chat_template: str = "",
+    sampling: dict[str, float] | None = None,
 ) -> Path:
     model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(source)
@@ -24,6 +28,8 @@ def save_gguf(
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     _add_tokenizer(writer, tokenizer, config.vocab_size)
     writer.add_chat_template(chat_template or tokenizer.chat_template)
+    for name, value in (sampling or {}).items():
+        getattr(writer, f"add_sampling_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring pairs, not a head's two halves.

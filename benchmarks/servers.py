@@ -31,9 +31,7 @@ class Server:
         return only
 
     def peak_worker_bytes(self) -> int:
-        """Resident, mapped files included."""
-        status = Path(f"/proc/{self.worker().pid}/status").read_text()
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        return peak_bytes(self.worker())
 
     def private_bytes(self) -> int:
         """Resident and swapped memory that no file backs, over the server and its children."""
@@ -41,6 +39,12 @@ class Server:
         statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True))]
         lines = (line.split() for status in statuses for line in status.splitlines())
         return 1024 * sum(int(words[1]) for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmSwap:"))
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    """Resident, mapped files included."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def headrace(

@@ -3,11 +3,12 @@ import os
 
 import pytest
 
-from harness import ROOT, Server, model_dir
+from harness import ROOT, Server, model_dir, program
 from headrace.contracts.settings import Settings
 from headrace.loading.hub import download
 from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_model
 
+BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 STRICT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('System role not supported') }}"
     "{% elif (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Roles must alternate') }}"
@@ -35,6 +36,22 @@ def aws(monkeypatch, tmp_path):
     }
     for name, value in values.items():
         monkeypatch.setenv(f"AWS_{name}", str(value))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """It resolves only one name, `rebound.example`, which leads to loopback."""
+    from playwright.sync_api import sync_playwright
+
+    names = "MAP rebound.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium", "google-chrome", "chromium-browser"),
+            args=[*BROWSER_FLAGS.split(), "--disable-sync", f"--host-resolver-rules={names}"],
+            chromium_sandbox=os.geteuid() != 0,
+        )
+        yield browser
+        browser.close()
 
 
 @pytest.fixture(scope="session")

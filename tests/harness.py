@@ -22,6 +22,7 @@ import psutil
 ROOT = Path(__file__).parent.parent
 HEADRACE = Path(sys.executable).with_name("headrace")
 PATIENCE_SECONDS = 240  # Only so that a hang ends: no test asserts a speed.
+KEEP_ALIVE, PING = b": keep-alive\n\n", b'event: ping\ndata: {"type":"ping"}\n\n'
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
@@ -74,7 +75,7 @@ class Server:
     def events(self, route, **body):
         response = self.post(route, stream=True, **body)
         assert response.status_code == 200, response.text
-        *events, done, rest = response.content.split(b"\n\n")
+        *events, done, rest = response.content.replace(KEEP_ALIVE, b"").split(b"\n\n")
         assert (done, rest) == (b"data: [DONE]", b"")
         return [strict_json(each.removeprefix(b"data: ")) for each in events]
 
@@ -166,6 +167,11 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.05)
+
+
+def without_keep_alives(response):
+    """When they come depends on the machine's speed."""
+    return response.content.replace(KEEP_ALIVE, b"").replace(PING, b"").decode()
 
 
 def strict_json(data):

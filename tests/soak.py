@@ -16,10 +16,12 @@ from pathlib import Path
 
 import psutil
 
-from harness import CHAT, TEXT, Server, user, wait_until
+from benchmarks.worst_bodies import FOR_ANY_GENERATOR
+from harness import CHAT, TEXT, Server, user, wait_until, without_keep_alives
 from tiny_models import save_model
 
 NUM_CLIENTS, NUM_KINDS = 32, 300
+COSTLY_SCALE = 0.05
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 CALL = {"tools": [{"function": {"name": "f", "parameters": FLAG}}], "tool_choice": "f", "truncate": 40}
 MALFORMED = [b"", b"{", b"[" * 5000, b"\xff\xfe\x00", b'{"prompt": 5}', b'{"prompt": "a", "max_tokens": 999999999}']
@@ -30,13 +32,14 @@ GROWTH_ALLOWED = {"megabytes": 20, "threads": 34, "descriptors": 40}  # A worker
 
 def valid_request(number):
     chance = random.Random(number)
-    prompt = "".join(chance.choices("abc de🦒", k=chance.choice([3, 30, 200])))
+    prompt = "".join(chance.choices([*"abc de🦒", "</s>"], k=chance.choice([3, 30, 200])))
     length, streams = chance.choice([4, 30, 150]), chance.random() < 0.7
     common = {"seed": number, "stream": streams}
     parameters = {"seed": number, "do_sample": True, "max_new_tokens": length}
     return chance.choice(
         [
             (TEXT, {**common, "prompt": prompt, "max_tokens": length, "logprobs": 1, "n": chance.choice([1, 3])}),
+            (TEXT, {**common, "prompt": [prompt] * 3, "max_tokens": length}),
             (CHAT, {**common, "messages": user(prompt), "max_tokens": length, "guided_json": FLAG}),
             (CHAT, {**common, "messages": user(prompt), "max_tokens": 80, **CALL}),
             ("/v1/messages", {**common, "messages": user(prompt), "max_tokens": length, "stop_sequences": ["ab"]}),
@@ -50,7 +53,7 @@ def valid_request(number):
 def answer(server, number):
     route, body = valid_request(number)
     response = server.post(route, **body)
-    lines = PASSING.sub("", response.text).split("\n")
+    lines = PASSING.sub("", without_keep_alives(response)).split("\n")
     return response.status_code, sorted(lines, key=lambda line: re.findall(r'"choices":\[\{"index":(\d)', line))
 
 
@@ -60,6 +63,17 @@ def act(server, solo, number):
     if (lot := chance.random()) < 0.05:
         status = server.http.post(TEXT, content=chance.choice(MALFORMED)).status_code
         return "malformed" if status == 400 else f"FAULT: a malformed body got {status}"
+    if lot < 0.06:
+        case = chance.choice(FOR_ANY_GENERATOR)
+        body = case.body(COSTLY_SCALE)
+        if chance.random() < 0.5:
+            with server.open_request(case.route, **json.loads(body)):
+                return "hung up on a costly body"
+        status = server.http.post(case.route, content=body).status_code
+        return "costly" if status == case.status else f"FAULT: {case.name} got {status}"
+    if lot < 0.07:
+        status = server.http.post(TEXT, json={"prompt": "a"}, headers={"origin": "https://page.example"}).status_code
+        return "from a page" if status == 403 else f"FAULT: a page got {status}"
     if lot < 0.15:
         with server.open_request(TEXT, prompt=f"{number} " * 9, max_tokens=500, stream=lot < 0.1):
             time.sleep(chance.random() / 20)

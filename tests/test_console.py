@@ -8,29 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from harness import PATIENCE_SECONDS, Server, model_dir, program, saying
+from harness import PATIENCE_SECONDS, Server, model_dir, saying
 from tiny_models import save_reciter
 
 KEY = "clé secrète"
 MARKUP = '<img src=x onerror="document.title=1"></p><script>alert(1)</script> 🦒 &amp;'
 NAME = "<b>org</b>/a#?%"
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 expect.set_options(timeout=1000 * PATIENCE_SECONDS / 4)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium", "google-chrome", "chromium-browser"),
-            args=[*FLAGS.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
-            chromium_sandbox=os.geteuid() != 0,
-        )
-        yield browser
-        browser.close()
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from functools import partial
 import openai
 import pytest
 
-from harness import CHAT, TEXT, Server, at_once, model_dir, strict_json, user, wait_until
-from tiny_models import save_adapter, save_encoder_decoder
+from harness import CHAT, TEXT, Server, at_once, model_dir, strict_json, user, wait_until, without_keep_alives
+from tiny_models import replace_keeping_size_and_mtime, save_adapter, save_encoder_decoder
 
 LENGTH = 1200
 SAMPLED = {"seed": 1, "ignore_eos": True, "repetition_penalty": 1.1, "stop": ["aaaaaaab"]}
@@ -43,7 +43,7 @@ json.loads = loads
 def lines_of(response):
     """Without ids and times, and with each choice's lines together."""
     assert response.status_code == 200, response.text
-    text = re.sub(r"[0-9a-f]{24,32}|\b1\d{9}\b", "", response.text)
+    text = re.sub(r"[0-9a-f]{24,32}|\b1\d{9}\b", "", without_keep_alives(response))
     return sorted(text.split("\n"), key=lambda line: re.findall(r'"choices":\[\{"index":(\d)', line))
 
 
@@ -119,7 +119,7 @@ def test_nothing_goes_on_under_other_weights(tiny_dir, tmp_path):
         stream = server.openai.completions.create(model="m", prompt="a", stream=True, extra_body=ENDLESS)
         body = {"inputs": "a", "stream": True, "parameters": ENDLESS}
         with server.http.stream("POST", "/invocations", json=body) as lines:
-            (folder / "model.safetensors").touch()
+            replace_keeping_size_and_mtime(folder / "model.safetensors")
             disturb(server, signal.SIGKILL, 3)
             assert strict_json(lines.read().splitlines()[-1])["code"] == 424
         with pytest.raises(openai.APIError, match="The worker stopped"):

@@ -4,11 +4,12 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from harness import Server, is_gone, model_dir, saying, wait_until
-from tiny_models import save_model
+from tiny_models import replace_keeping_size_and_mtime, save_model
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +110,12 @@ def test_a_removed_model_answers_what_it_holds_and_then_stops(server, store, tmp
         (tmp_path / "go").touch()
         (pid,) = {int(each.result().text) for each in held}
     wait_until(lambda: pid not in [each.pid for each in server.workers()])
+
+
+def test_weights_that_are_replaced_with_the_same_size_and_mtime_are_loaded_again(server, store, tmp_path):
+    folder = shutil.move(save_model(tmp_path / "stale"), store)
+    wait_until(lambda: said(server, "stale").status_code == 200)
+    before = said(server, "stale").text
+    other = save_model(tmp_path / "other", initializer_range=0.3) / "model.safetensors"
+    replace_keeping_size_and_mtime(Path(folder, "model.safetensors"), other.read_bytes())
+    wait_until(lambda: said(server, "stale").text != before)

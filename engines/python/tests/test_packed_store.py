@@ -53,6 +53,17 @@ def test_a_damaged_file_is_made_again(folder, length):
     assert made == ["a", "a"]
 
 
+def test_a_file_with_a_zeroed_page_is_made_again_and_only_its_owner_can_read_it(folder):
+    get(made := [])
+    (file,) = folder.glob("*.packed")
+    with file.open("r+b") as stream:
+        stream.seek(8192)
+        stream.write(bytes(4096))
+    get(made)
+    assert made == ["a", "a"]
+    assert [path.stat().st_mode & 0o777 for path in (folder, file)] == [0o700, 0o600]
+
+
 def test_with_nowhere_to_write_the_weights_stay_in_memory(folder, caplog):
     folder.parent.write_text("not a folder")
     assert (get([]).flags.writeable, "cannot be cached" in caplog.text) == (True, True)

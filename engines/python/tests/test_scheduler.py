@@ -24,6 +24,7 @@ SLOTS = Capabilities(
     48, 6, 8, 3, block_size=48, shares_blocks=False, splits_prompts=False, mixes_prompts_with_decoding=False
 )
 ROOMY = replace(PAGED, num_blocks=1000, max_step_tokens=100, shares_blocks=False)
+LONG = replace(PAGED, num_blocks=1000, max_model_len=500, max_idle_blocks=1000)
 POISON = 20
 
 
@@ -81,7 +82,14 @@ def random_request(request_id, chance):
     return a_request(request_id, prompt, chance.randint(0, 20), seed=request_id, end_token_ids=frozenset({0}), **extras)
 
 
+def most_cached(request, others):
+    """The longest start of its prompt that another request's prompt has. Answers are too random to add a block."""
+    (prompt,), prompts = request.prompts, [other.prompts[0] for other in others if other is not request]
+    return max(length for length in range(len(prompt)) if any(each[:length] == prompt[:length] for each in prompts))
+
+
 def by_choice(events):
+    """Without the cached tokens, which depend on the other requests."""
     plain = [replace(each, num_cached_tokens=0) if isinstance(each, PromptRead) else each for each in events]
     return sorted(plain, key=lambda each: each.choice)
 
@@ -112,6 +120,8 @@ def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_blo
             )
         elif POISON not in request.prompts[0]:
             assert by_choice(events[request.id]) == by_choice(*run(engine_of(FakeRunner(ROOMY)), request))
+            first = next(each for each in events[request.id] if isinstance(each, PromptRead) and each.choice == 0)
+            assert first.num_cached_tokens <= most_cached(request, requests) or request.num_samples > 1
             assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
     load = engine.load()
     assert (load.num_used_blocks, load.num_running, load.num_waiting) == (0, 0, 0)
@@ -146,6 +156,42 @@ def test_short_prompts_pass_a_long_one_which_still_gets_on():
         order += [event.request_id for event in engine.step() if event.finish]
         engine.add(a_request(number, [2] * 15, max_tokens=1))
     assert (order[:3], 0 in order) == ([1, 2, 3], True)
+
+
+def test_a_turn_that_is_mostly_cached_passes_a_long_prefill():
+    engine, order = engine_of(FakeRunner(replace(LONG, max_step_tokens=20))), []
+    run(engine, a_request(0, [2] * 400, max_tokens=1))
+    engine.add(a_request(1, [1] * 400, max_tokens=1))
+    engine.step()
+    engine.add(a_request(2, [2] * 400 + [3] * 8, max_tokens=1))
+    while not engine.is_idle:
+        order += [event.request_id for event in engine.step() if event.finish]
+    assert order == [2, 1]
+
+
+def test_blocks_that_a_preempted_prompt_finds_again_do_not_count_as_cached():
+    engine = engine_of(FakeRunner(replace(PAGED, num_blocks=12, max_step_tokens=4)))
+    engine.add(a_request(0, [1] * 3, max_tokens=12))
+    engine.step()
+    engine.add(a_request(1, [2] * 40, max_tokens=1))
+    events = [event for _ in range(50) for event in engine.step() if isinstance(event, PromptRead)]
+    assert engine.load().num_preemptions
+    assert [event.num_cached_tokens for event in events] == [0]
+
+
+def test_each_key_has_a_prefix_cache_of_its_own():
+    engine = engine_of(FakeRunner(LONG))
+    requests = [a_request(number, range(16), key_name=name) for number, name in enumerate(["alice", "bob", "alice"])]
+    assert [run(engine, request)[0][0].num_cached_tokens for request in requests] == [0, 0, 12]
+
+
+def test_a_priority_does_not_pass_another_keys_requests():
+    engine, order = engine_of(FakeRunner(replace(PAGED, max_sequences=1))), []
+    for number, (name, priority) in enumerate([("modest", 0), ("greedy", -8), ("greedy", -9)]):
+        engine.add(a_request(number, [number], key_name=name, priority=priority))
+    while not engine.is_idle:
+        order += [event.request_id for event in engine.step() if event.finish]
+    assert order == [0, 2, 1]
 
 
 def test_a_repeated_prompt_runs_only_its_last_block():

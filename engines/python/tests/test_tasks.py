@@ -1,35 +1,19 @@
 """Tasks other than generation, in a dynamic batch and alone."""
 
+import base64
 import io
 import json
 
-import numpy as np
 import pytest
-import torch
 import transformers
 from PIL import Image
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 from driving import responses_of, settings_of, submit_of
 from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError
 from headrace.worker.built_in import load_model
 from headrace.worker.formatting import unformatted
-
-SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
-SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-
-
-def tiny_bert(folder, head, **config):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SQUAD)
-    torch.manual_seed(0)
-    model = getattr(transformers, head)(
-        transformers.BertConfig(vocab_size=len(tokenizer), **SHAPE, initializer_range=0.5, **config)
-    )
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+from tiny_models import BERT_SHAPE, SQUAD, save_bert
 
 
 def served(folder, **options):
@@ -60,7 +44,7 @@ def rounded(value):
     ],
 )
 def test_each_request_gets_the_pipelines_own_json_alone_or_in_a_batch(tmp_path, head, task, parameters):
-    folder = tiny_bert(tmp_path, head, id2label={0: "no", 1: "entailment"}, label2id={"no": 0, "entailment": 1})
+    folder = save_bert(tmp_path, head, id2label={0: "no", 1: "entailment"}, label2id={"no": 0, "entailment": 1})
     answer = served(folder, **({"task": task} if task.startswith("zero") else {}))
     inputs = ["A [MASK].", ["Rivers run to the [MASK].", "[MASK] is far"]]
     expected = [rounded(transformers.pipeline(task, str(folder))(each, **parameters)) for each in inputs]
@@ -77,22 +61,24 @@ def test_each_request_gets_the_pipelines_own_json_alone_or_in_a_batch(tmp_path, 
 
 def test_a_pair_is_classified_or_with_one_label_ranked(tmp_path):
     pair = {"text": "a", "text_pair": "b"}
-    (labelled,) = served(tiny_bert(tmp_path / "two", "BertForSequenceClassification"))({"inputs": pair})
-    score, labels = served(tiny_bert(tmp_path / "one", "BertForSequenceClassification", num_labels=1))(
+    (labelled,) = served(save_bert(tmp_path / "two", "BertForSequenceClassification"))({"inputs": pair})
+    score, labels = served(save_bert(tmp_path / "one", "BertForSequenceClassification", num_labels=1))(
         pair, {"inputs": "a"}
     )
     assert (set(labelled[0]), len(score), set(labels[0])) == ({"label", "score"}, 1, {"label", "score"})
 
 
 def test_return_all_scores_gives_every_label_in_the_models_order(tmp_path):
-    answer = served(tiny_bert(tmp_path, "BertForSequenceClassification", num_labels=4))
+    answer = served(save_bert(tmp_path, "BertForSequenceClassification", num_labels=4))
     bodies = [{"inputs": each, "parameters": {"return_all_scores": True}} for each in ("a", [["a", "b"], ["c", "d"]])]
     labels = [f"LABEL_{number}" for number in range(4)]
     assert [[[each["label"] for each in row] for row in rows] for rows in answer(*bodies)] == [[labels], [labels] * 2]
 
 
 def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):
-    transformers.ViTForImageClassification(transformers.ViTConfig(**SHAPE, image_size=32)).save_pretrained(tmp_path)
+    transformers.ViTForImageClassification(transformers.ViTConfig(**BERT_SHAPE, image_size=32)).save_pretrained(
+        tmp_path
+    )
     config = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     picture, data, answer = Image.new("RGB", (40, 30), "teal"), io.BytesIO(), served(tmp_path)
@@ -105,6 +91,12 @@ def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):
         424,
     ]
     assert answer({"inputs": str(tmp_path / "private.png")}, {"inputs": ["http://127.0.0.1:1/a.png"]}) == [424, 424]
+    assert answer({"inputs": base64.b64encode(data.getvalue()).decode()}) == [expected]
+    model = load_model(tmp_path, "m", settings_of(), share_out(settings_of()), unformatted)
+    for place in (lambda path: {"inputs": path}, lambda path: {"inputs": [{"image": path}]}):
+        paths = [str(tmp_path / name) for name in ("private.png", "missing.png")]
+        present, missing = (responses_of(model.answer([submit_of(place(path))])) for path in paths)
+        assert present == missing
 
 
 def test_a_question_is_answered_from_anywhere_in_a_long_context():
@@ -121,21 +113,6 @@ def test_a_question_is_answered_from_anywhere_in_a_long_context():
         rounded(first),
         424,
     )
-
-
-@pytest.mark.parametrize("pooling", ["cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
-def test_embeddings_follow_the_files_that_sentence_transformers_saves(tmp_path, pooling):
-    encoder = modules.Transformer(str(tiny_bert(tmp_path / "bert", "BertModel")), max_seq_length=9)
-    reference = SentenceTransformer(
-        modules=[encoder, modules.Pooling(16, pooling), modules.Dense(16, 4)],
-        prompts={"q": "Ask: "},
-        default_prompt_name="q",
-        device="cpu",
-    )
-    reference.save(str(tmp_path / "saved"), create_model_card=False)
-    texts = ["Short", "A text that is longer than the nine tokens which the model reads."]
-    (vectors,) = served(tmp_path / "saved", normalize=False)({"inputs": texts})
-    np.testing.assert_allclose(vectors, reference.encode(texts), atol=1e-5)
 
 
 def test_an_unknown_task_stops_the_load(tiny_llama):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -103,6 +103,17 @@ def test_a_cancel_ends_its_request_once_even_when_it_comes_with_the_submit(front
         frontend.send(submit(request_id, prompt="a", max_tokens=250, n=100), Cancel(request_id), Cancel(request_id))
         (end,) = frontend.answer()
         assert end.request_id == request_id
+
+
+def test_a_worker_with_less_memory_has_the_context_of_its_siblings(load_frame):
+    plan = replace(load_frame.plan, memory_bytes=1_500_000)
+
+    def context(num_workers, siblings_length):
+        with a_worker(Load(PROTOCOL_VERSION, "tiny", None, plan, Device(), num_workers, 0, siblings_length)) as worker:
+            return worker.receive().max_model_len
+
+    assert context(3, None) < 256
+    assert context(3, 256) == 256
 
 
 def test_the_native_worker_does_without_pytorch(frontend):

@@ -1,18 +1,22 @@
 """Builds small random models on disk, and asks `transformers` what they compute."""
 
 import json
+import os
 import pydoc_data.topics
 import re
 import shutil
 
 import numpy as np
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+BERT_SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VOCAB_SIZE = 261  # Two special tokens, the bytes, and three rows that no token has. No kernel's multiple.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -78,6 +82,17 @@ def save_encoder_decoder(directory, model_type):
     model.save_pretrained(directory)
     byte_tokenizer().save_pretrained(directory)
     return directory
+
+
+def save_bert(folder, head, **config):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SQUAD)
+    torch.manual_seed(0)
+    model = getattr(transformers, head)(
+        transformers.BertConfig(vocab_size=len(tokenizer), initializer_range=0.5, **BERT_SHAPE | config)
+    )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def save_adapter(base, directory, seed=0, **options):
@@ -217,6 +232,15 @@ def save_pruned(directory, **overrides):
 def change_config(directory, **values):
     file = directory / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+def replace_keeping_size_and_mtime(file, ending=bytes(8)):
+    """As `cp -p` of another version would."""
+    status = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(-len(ending), os.SEEK_END)
+        stream.write(ending)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _words(numbers, order=range(8)):
