@@ -83,7 +83,7 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(
 	touch $@
 
 # PyTorch/XLA needs an older PyTorch than ours.
-.tools/xla/installed: | $(INSTALLED)
+.tools/xla/installed: engines/python/pyproject.toml | $(INSTALLED)
 	$(UV) venv --quiet --clear --python $(BIN)/python .tools/xla
 	$(UV) pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
 		'transformers>=5.27,<6' accelerate javaproperties llguidance msgspec numba psutil xxhash
