@@ -152,7 +152,7 @@ def test_bad_values_and_empty_prompts_harm_nobody(server, model, request):
 @pytest.mark.parametrize("stream", [True, False])
 def test_an_overlong_prompt_is_refused_not_cut(zoo, stream):
     with unharmed(zoo, "short"):
-        for text in (" word" * 300, " word" * 1_000_000):
+        for text in (" word" * 300, " word" * 800_000):
             assert_refused(zoo.post(TEXT, model="short", prompt=text, stream=stream), "prompt", "128")
             assert_refused(zoo.post(CHAT, model="short", messages=user(text), stream=stream), "messages", "128")
             assert_refused(zoo.post("/predictions/short", inputs=text, stream=stream), "inputs", "128", status=424)

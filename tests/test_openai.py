@@ -69,7 +69,7 @@ def test_an_evaluation_harness_can_score_a_prompt(smol):
 
 
 def test_scoring_past_the_limit_is_refused(smol):
-    assert_refused(smol.post(TEXT, prompt=[100] * 2000, n=128, echo=True, logprobs=20), "prompt", "1000000")
+    assert_refused(smol.post(TEXT, prompt=[100] * 2000, n=128, echo=True, logprobs=20), "prompt", "262144")
 
 
 def test_echo_with_no_new_tokens_returns_the_prompt(smol):

@@ -41,7 +41,7 @@ def test_models_are_loaded_scaled_and_unloaded(tiny_dir, tmp_path, caplog, monke
         server.unload("org/hello")
         assert (server.models(), [*map(is_gone, processes)]) == ([tiny], [False, True, True])
     assert is_gone(processes[0])
-    assert any('path="/predictions/org/hello" status=200' in each for each in caplog.messages)
+    assert any('path="/predictions/org/hello" key="default" status=200' in each for each in caplog.messages)
     server.close()
     with pytest.raises(headrace.HeadraceError, match="has stopped"):
         server.models()

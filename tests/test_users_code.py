@@ -18,6 +18,10 @@ from djl_python import Output
 async def handle(inputs):
     if not inputs.is_empty() and "forbidden" in inputs.get_as_string():
         return Output(403).add("Filtered.")
+
+def register_adapter(inputs):
+    if inputs.get_property("name") == "forbidden":
+        raise ValueError("Not that name.")
 """
 CONTROLS = "DISALLOW_CUSTOM_INFERENCE_SCRIPTS, DISALLOW_REQUIREMENTS_TXT,DISALLOW_PICKLE_FILES"
 CONTROLS += ",DISALLOW_TRUST_REMOTE_CODE,DISALLOW_CHAT_TEMPLATE"
@@ -35,6 +39,10 @@ def filtered(tiny_dir, tmp_path_factory):
 def test_under_lmis_async_service_the_handler_answers_first(filtered):
     response = filtered.post(CHAT, model="filtered", messages=user("forbidden"))
     assert (response.status_code, response.text) == (403, "Filtered.")
+
+
+def test_its_adapter_function_is_asked_first_too(filtered, tiny_dir):
+    assert "Not that name" in filtered.post("/models/filtered/adapters", name="forbidden", src=str(tiny_dir)).text
 
 
 def test_what_it_passes_on_gets_the_engines_answers_and_refusals(filtered):
@@ -74,7 +82,7 @@ def test_code_that_is_not_run_is_pointed_out(tmp_path, tiny_dir, line, files, sa
 
 
 def test_code_that_djl_would_run_and_headrace_cannot_is_refused(tmp_path, tiny_dir, filtered):
-    (error,) = findings(tmp_path, tiny_dir, ASYNC_SERVICE, files={"model.py": "def input_fn(): ..."}).errors
+    (error,) = findings(tmp_path, tiny_dir, ASYNC_SERVICE, files={"model.py": FILTER + "def input_fn(): ..."}).errors
     assert "`input_fn` is not supported" in error
     response = filtered.post("/models/filtered/adapters", name="coded", src=str(save_adapter(tiny_dir, tmp_path)))
     assert "model.py is not supported" in response.text

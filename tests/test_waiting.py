@@ -10,7 +10,8 @@ import pytest
 from harness import CHAT, KEEP_ALIVE, PING, TEXT, Server, model_dir, user, wait_until
 from tiny_models import save_bert
 
-# Each step waits while the file `hold` exists, and then fails if `poison` does. Parsing is counted in `parsed`.
+# Each step waits while the file `hold` exists, gives no token while `idle` does, and fails if `poison` does.
+# Parsing is counted in `parsed`.
 HOOKS = """
 import os, sys, time
 from pathlib import Path
@@ -22,6 +23,8 @@ if "headrace.worker" in sys.orig_argv:
     def step(self, real=engine.Engine.step):
         while (HERE / "hold").exists():
             time.sleep(0.01)
+        if (HERE / "idle").exists():  # As a step of a long prefill is.
+            return time.sleep(0.01) or []
         if (HERE / "poison").exists():
             return [engine.RequestFailed(request_id, "Poisoned.") for request_id in self._live]
         return real(self)
@@ -69,18 +72,18 @@ def server(tiny_dir, hooks):
 def flag(hooks):
     """Gives a flag's file. None outlasts the test."""
     yield hooks.joinpath
-    for name in ("hold", "hold parsing", "poison", "parsed"):
+    for name in ("hold", "hold parsing", "idle", "poison", "parsed"):
         (hooks / name).unlink(missing_ok=True)
 
 
 def test_a_long_prefill_is_filled_with_keep_alives_that_clients_pass_over(server, flag):
     client = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
     body = {"model": "m", "messages": user("a"), "max_tokens": 3, "stream": True}
-    flag("hold").touch()
+    flag("idle").touch()
     with client.messages.with_streaming_response.create(**body) as response:
         assert next(response.iter_bytes()) == PING
     stream = server.openai.chat.completions.create(**body, extra_body={"ignore_eos": True})
-    flag("hold").unlink()
+    flag("idle").unlink()
     assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
 
 
@@ -103,6 +106,18 @@ def test_a_stream_is_kept_alive_while_its_worker_is_away(server):
         assert KEEP_ALIVE.decode().strip() in lines
         worker.kill()
         assert "data: [DONE]" in lines
+
+
+def test_a_stream_that_a_handler_leaves_to_the_engine_gets_keep_alives(tiny_dir, hooks, flag, tmp_path):
+    settings = f"option.model_id={tiny_dir}", "option.entryPoint=djl_python.lmi_vllm.vllm_async_service"
+    folder = model_dir(tmp_path / "m", *settings, code="def handle(inputs): ...\n")
+    with Server([folder], variables={"PYTHONPATH": hooks}) as server:
+        server.ready()
+        flag("idle").touch()
+        with server.http.stream("POST", TEXT, json={"prompt": "a", "stream": True}) as response:
+            flag("idle").unlink()
+            assert response.read().startswith(KEEP_ALIVE)
+        assert response.content.endswith(b"data: [DONE]\n\n")
 
 
 def test_a_handlers_events_get_keep_alives_between_them(tmp_path):

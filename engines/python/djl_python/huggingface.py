@@ -166,6 +166,7 @@ class HuggingFaceService:
                     return
                 if isinstance(frame, Head):
                     output.set_code(frame.status).properties.update(frame.headers)
+                    output._head = frame
                 else:
                     yield frame.data if frame else b""
         finally:

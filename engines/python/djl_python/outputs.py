@@ -27,6 +27,7 @@ class Output:
         self.stream_output_formatter: Callable[[Any], Any] | None = None
         self._finalize: Callable[[], Any] | None = None
         self._batch_codes: dict[int, int] = {}  # The built-in service fails one request of a batch alone.
+        self._head: Any = None  # The built-in service's latest Head frame, until it is passed on.
 
     def __str__(self) -> str:
         return f"code: {self.code}, properties: {self.properties}, content: {self.content.keys}"

@@ -84,7 +84,7 @@ def fill(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "damaged"), [("small", b""), ("large", LARGE[:9]), ("large", bytes(9) + LARGE[9:])], ids=range(3)
+    ("name", "damaged"), [("small", bytes(4)), ("large", LARGE[:9]), ("large", bytes(9) + LARGE[9:])], ids=range(3)
 )
 def test_a_damaged_folder_is_filled_again(cache, name, damaged):
     (cached_folder(cache, "key", fill) / name).write_bytes(damaged)
@@ -99,9 +99,28 @@ def test_a_whole_folder_is_kept_with_what_was_added_and_is_private(cache):
     assert folder.parent.stat().st_mode & 0o777 == 0o700
 
 
-def test_a_folder_is_made_elsewhere_if_the_cache_cannot_be_written(cache):
+def test_a_folder_that_its_handler_has_changed_is_not_deleted_under_it(cache):
+    (in_use := cached_folder(cache, "key", fill) / "small").write_text("state")
+    cached_folder(cache, "key", fill)
+    assert in_use.read_text() == "state"
+
+
+def test_a_folder_is_made_elsewhere_once_if_the_cache_cannot_be_written(cache, monkeypatch):
     (cache / "file").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(cache))
     assert (cached_folder(cache / "file", "key", fill) / "small").read_text() == "text"
+    assert (cached_folder(cache / "file", "key", None) / "small").exists()
+
+
+@pytest.mark.slow_install  # It needs user namespaces.
+def test_a_folder_is_made_elsewhere_if_the_disk_fills(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    code = f"""
+from pathlib import Path
+from headrace.contracts.cached_folder import cached_folder
+print((cached_folder(Path({str(cache)!r}), "key", lambda folder: (folder / "a").write_text("text")) / "a").read_text())
+"""
+    assert run_in(cache, code, FULL) == "text"
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "merges.txt", "m-00002-of-00002.gguf"])

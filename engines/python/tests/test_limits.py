@@ -1,9 +1,12 @@
 """No request costs far more than its size suggests. The tests count work, since they are not timed."""
 
 import io
+import itertools
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,3 +139,27 @@ def test_a_newcomer_finishes_before_long_work_and_cancelled_work_stops():
         is_cancelled.set()
     assert [type(work.exception()) for work in long_ones] == [Cancelled] * 3
     assert turns.num_waiting == 0
+
+
+def test_a_stream_of_short_work_does_not_starve_long_work(monkeypatch):
+    """Every slice takes one tick, and there is always a newcomer that ends after its first."""
+    ticks, turns, slices = itertools.count(), Turns(), []
+    monkeypatch.setattr("headrace.contracts.turns.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+
+    def work(name, num_slices):
+        with turns.taking(lambda: False):
+            for number in range(num_slices):
+                while turns.num_waiting < 2 and len(slices) < 150:
+                    time.sleep(0.001)
+                slices.append(name)
+                if number + 1 < num_slices:
+                    checkpoint()
+
+    def short_work():
+        while len(slices) < 150:
+            work("short", 1)
+
+    with ThreadPoolExecutor(4) as threads:
+        for done in [threads.submit(work, "long", 150), *(threads.submit(short_work) for _ in range(3))]:
+            done.result()
+    assert slices[:150].count("long") > 20

@@ -10,7 +10,8 @@ from PIL import Image
 
 from driving import responses_of, settings_of, submit_of
 from headrace.backends.machine import share_out
-from headrace.contracts.errors import ConfigError
+from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.tasks.media import with_media_decoded
 from headrace.worker.built_in import load_model
 from headrace.worker.formatting import unformatted
 from tiny_models import BERT_SHAPE, SQUAD, save_bert
@@ -93,6 +94,11 @@ def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):
     assert answer({"inputs": str(tmp_path / "private.png")}, {"inputs": ["http://127.0.0.1:1/a.png"]}) == [424, 424]
     assert answer({"inputs": base64.b64encode(data.getvalue()).decode()}) == [expected]
     model = load_model(tmp_path, "m", settings_of(), share_out(settings_of()), unformatted)
+    Image.new("1", (6000, 6000)).save(blank := io.BytesIO(), "PNG")
+    assert answer({"inputs": [base64.b64encode(blank.getvalue()).decode()] * 2}) == [424]
+    chat = [{"role": "user", "content": [{"type": "image", "base64": str(tmp_path / "private.png")}]}]
+    with pytest.raises(InvalidRequestError, match="not a URL or a path"):
+        with_media_decoded([], {"text": chat})
     for place in (lambda path: {"inputs": path}, lambda path: {"inputs": [{"image": path}]}):
         paths = [str(tmp_path / name) for name in ("private.png", "missing.png")]
         present, missing = (responses_of(model.answer([submit_of(place(path))])) for path in paths)

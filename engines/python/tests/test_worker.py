@@ -106,7 +106,7 @@ def test_a_cancel_ends_its_request_once_even_when_it_comes_with_the_submit(front
 
 
 def test_a_worker_with_less_memory_has_the_context_of_its_siblings(load_frame):
-    plan = replace(load_frame.plan, memory_bytes=1_500_000)
+    plan = replace(load_frame.plan, memory_bytes=3_330_000)
 
     def context(num_workers, siblings_length):
         with a_worker(Load(PROTOCOL_VERSION, "tiny", None, plan, Device(), num_workers, 0, siblings_length)) as worker:

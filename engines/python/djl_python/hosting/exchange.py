@@ -92,7 +92,15 @@ class Exchange:
         return self._whole(status, headers, b"" if status in (204, 304) else data, reason)
 
     def write(self, output: Output, data: bytes) -> Frames:
-        """The status and the headers are the output's, when the first bytes come."""
+        """The status and the headers are the output's, when the first bytes come or the engine accepts a stream."""
+        head, output._head = output._head, None
+        if head and not self.has_ended and not self._tensors and (head.is_stream or self._reply.is_open):
+            if not head.is_stream:
+                return self._reply.refuse(head.status, data, head.abort)
+            status, reason, headers = _head(output)
+            return self._reply.open_stream(status, headers, head.abort, reason, head.keep_alive) + self._reply.write(
+                data
+            )
         if self.has_ended or not data:
             return []
         if self._reply.is_open:

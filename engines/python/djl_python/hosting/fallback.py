@@ -1,6 +1,7 @@
 """Puts a model.py's `handle` before the built-in service, as LMI's async entry points do."""
 
 import inspect
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -23,13 +24,20 @@ def with_fallback(users: ModuleType) -> ModuleType:
 
     async def handle(inputs: Input) -> Any:
         properties.update(() if properties else inputs.get_properties())
-        result = users.handle(inputs) if hasattr(users, "handle") else None
-        if (result := await result if inspect.isawaitable(result) else result) is not None:
+        if (result := await _call(users, "handle", inputs)) is not None:
             return result
         engine = loaded()
         return None if inputs.is_empty() else engine.inference(inputs)
 
+    async def change_adapters(name: str, inputs: Input) -> Any:
+        result = await _call(users, name, inputs)
+        return getattr(loaded(), name)(inputs) if result is None else result
+
     entry = ModuleType(users.__name__)
-    vars(entry).update({name: lambda inputs, name=name: getattr(loaded(), name)(inputs) for name in ADAPTER_CALLS})
-    vars(entry).update(handle=handle)
+    vars(entry).update({name: partial(change_adapters, name) for name in ADAPTER_CALLS}, handle=handle)
     return entry
+
+
+async def _call(module: ModuleType, name: str, inputs: Input) -> Any:
+    result = getattr(module, name)(inputs) if hasattr(module, name) else None
+    return await result if inspect.isawaitable(result) else result

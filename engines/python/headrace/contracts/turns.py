@@ -48,6 +48,7 @@ class Turns:
         self.num_taken = 0
         self._takers: list[_Taker] = []
         self._holder: _Taker | None = None
+        self._seconds = 0.0  # The virtual time of a thread that has had exactly its share.
         self._changed = threading.Condition()
 
     @property
@@ -56,10 +57,8 @@ class Turns:
 
     @contextmanager
     def taking(self, is_cancelled: Callable[[], bool], num_bytes: int = 0) -> Iterator[None]:
-        """A newcomer is level with the thread that is furthest behind, plus the time to parse its body's bytes."""
-        with self._changed:
-            least = min((taker.seconds for taker in self._takers), default=0.0)
-        taker = _Taker(self, is_cancelled, least + num_bytes / _PARSED_BYTES_A_SECOND)
+        """A newcomer starts with its share, plus the time to parse its body's bytes."""
+        taker = _Taker(self, is_cancelled, self._seconds + num_bytes / _PARSED_BYTES_A_SECOND)
         previous = _current.set(taker)
         try:
             self._join(taker)
@@ -70,21 +69,28 @@ class Turns:
 
     def _join(self, taker: _Taker) -> None:
         with self._changed:
+            taker.seconds = max(taker.seconds, self._seconds)
             self._takers.append(taker)
             self._holder = self._holder or taker
             self._wait(taker)
 
     def _pass_on(self, taker: _Taker) -> None:
         with self._changed:
-            taker.seconds += time.perf_counter() - taker.since
+            self._charge(taker)
             self._choose()
             self._wait(taker)
 
     def _leave(self, taker: _Taker) -> None:
         with self._changed:
             if taker in self._takers:
+                self._charge(taker)
                 self._takers.remove(taker)
                 self._choose()
+
+    def _charge(self, taker: _Taker) -> None:
+        seconds = time.perf_counter() - taker.since
+        taker.seconds += seconds
+        self._seconds += seconds / len(self._takers)
 
     def _choose(self) -> None:
         previous = self._holder

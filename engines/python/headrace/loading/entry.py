@@ -78,10 +78,10 @@ def _beside_built_in(file: Path, entry_point: str) -> Entry | None:
     source = file.read_bytes()
     names = _names_in(source)
     if entry_point.endswith(_ASYNC_SERVICES):
+        for name in (name for name in _SAGEMAKER_FUNCTIONS if name in (names or ()) and _is_unused(name, source)):
+            raise ConfigError(f"{file}: `{name}` is not supported; call it from a `handle`, or write formatters")
         if names is None or names & {"handle", "*"}:
             return Entry(file, handles=True, takes_adapters=True, falls_back=True)
-        if (hooks := names & {*_SAGEMAKER_FUNCTIONS}) and b"_formatter" not in source:
-            raise ConfigError(f"{file}: `{min(hooks)}` is not supported; write a `handle`, or formatters")
     return Entry(file, handles=False) if b"_formatter" in source else None
 
 
@@ -94,6 +94,12 @@ def _file_entry(file: Path, settings: Settings) -> Entry:
     if not handles and b"_formatter" not in source:
         raise ConfigError(f"{file}: it has no function `{name}`, and no input or output formatter")
     return Entry(file, handles, "register_adapter" in names)
+
+
+def _is_unused(function: str, source: bytes) -> bool:
+    """Its definition is its only mention, and it is not marked as a formatter."""
+    name = function.encode()
+    return len(re.findall(rb"\b%s\b" % name, source)) == 1 and not re.search(rb"_formatter\s+def %s\b" % name, source)
 
 
 def _imports(source: bytes, module: str) -> bool:

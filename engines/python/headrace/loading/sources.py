@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -66,11 +66,10 @@ def _download(url: str) -> Path:
     label, root = without_secrets(url), download_root()
     name = Path(urlsplit(url).path).name.lstrip(".") or "download"
     log.info("Downloading %s", label)
-    with suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=root if os.access(root, os.W_OK) else None) as file:
+    with ExitStack() as stack:
         try:
             with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
+                file = stack.enter_context(tempfile.TemporaryFile(dir=_if_roomy(root, response.length)))
                 shutil.copyfileobj(response, file)
                 if response.length:
                     raise OSError("the connection closed early")
@@ -85,6 +84,13 @@ def _download(url: str) -> Path:
 
         file.seek(0)
         return cached_folder(root, (name, hashlib.file_digest(file, "sha256").digest()), keep) / name
+
+
+def _if_roomy(folder: Path, num_bytes: int | None) -> Path | None:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > (num_bytes or 0) else None
+    return None
 
 
 def _unpacked(archive: Path, label: str) -> Path:

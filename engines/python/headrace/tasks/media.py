@@ -1,29 +1,43 @@
 """Decodes the strings that a pipeline would take for an image's or a sound's URL or path."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any
+
+from PIL.Image import Image
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.payloads import read_image
 
-# In `inputs` any other string is media. In `parameters` only those under the second set of keys are.
+MAX_PIXELS = 1 << 26  # In one request. A blank image of any size takes only a few bytes of a body.
+
 _TEXT_KEYS = {"question", "text", "candidate_labels", "word_boxes", "role", "type", "content", "prompt"}
-_MEDIA_KEYS = {"image", "images", "image_url", "audio", "video", "videos", "url", "path", "inputs"}
+_INPUT_PARAMETERS = {"image", "images", "image_url", "audio", "video", "videos", "url", "path", "inputs", "text"}
 
 
 def with_media_decoded(items: list[Any], parameters: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """A string must be an image in base64. The file system is never asked, so a refusal tells nothing about it."""
-    return _decoded(items, is_media=True, in_inputs=True), _decoded(parameters, is_media=False, in_inputs=False)
+    further_inputs = {name: value for name, value in parameters.items() if name in _INPUT_PARAMETERS}
+    items, parameters = _decoded(items, is_media=True), parameters | _decoded(further_inputs, is_media=True)
+    if sum(leaf.width * leaf.height for leaf in leaves([items, parameters]) if isinstance(leaf, Image)) > MAX_PIXELS:
+        raise InvalidRequestError(f"The request's images have more than the limit of {MAX_PIXELS} pixels.", "inputs")
+    return items, parameters
 
 
-def _decoded(value: Any, is_media: bool, in_inputs: bool) -> Any:
+def leaves(value: Any) -> Iterator[Any]:
+    """Of nested lists and objects."""
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from leaves(member)
+    else:
+        yield value
+
+
+def _decoded(value: Any, is_media: bool) -> Any:
     if isinstance(value, dict):
-        return {
-            key: _decoded(member, key not in _TEXT_KEYS if in_inputs else key in _MEDIA_KEYS, in_inputs)
-            for key, member in value.items()
-        }
+        return {key: _decoded(member, key not in _TEXT_KEYS) for key, member in value.items()}
     if isinstance(value, list):
-        return [_decoded(member, is_media, in_inputs) for member in value]
+        return [_decoded(member, is_media) for member in value]
     return _image(value) if is_media and isinstance(value, str) else value
 
 

@@ -1,6 +1,5 @@
 """The tasks that a `transformers` pipeline does."""
 
-import json
 from typing import Any
 
 from transformers import pipeline
@@ -16,7 +15,7 @@ from headrace.dialects.call import Call
 from headrace.dialects.parsing import quote
 from headrace.loading.task import check_pipeline_task
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, rows_in_a_pass
-from headrace.tasks.media import with_media_decoded
+from headrace.tasks.media import leaves, with_media_decoded
 
 _TEXT_TASKS = ("text-classification", "token-classification", "ner", "fill-mask", "zero-shot-classification")
 _SERVERS_PARAMETERS = ("batch_size", "num_workers")
@@ -53,19 +52,18 @@ class Pipeline:
         parameters = {name: value for name, value in parameters.items() if name not in _SERVERS_PARAMETERS}
         items = inputs if isinstance(inputs, list) else [inputs]
         check_count(len(items))
-        self._check_parameters(parameters)
         if self._takes_media:
             items, parameters = with_media_decoded(items, parameters)
-        elif self._task in _TEXT_TASKS:
-            if wrong := [item for item in items if not self._is_text(item)]:
-                message = f"`inputs` must be text, or a list of texts. It has {quote(wrong[0])}."
-                raise InvalidRequestError(message, "inputs")
-            limit_text(text for item in items for text in _texts(item))
+        elif self._task in _TEXT_TASKS and (wrong := [item for item in items if not self._is_text(item)]):
+            message = f"`inputs` must be text, or a list of texts. It has {quote(wrong[0])}."
+            raise InvalidRequestError(message, "inputs")
+        limit_text(leaf for leaf in leaves(items) if isinstance(leaf, str))
+        self._check_parameters(parameters)
         is_list = isinstance(inputs, list) or (self._task == "text-classification" and "top_k" not in parameters)
         return Work(items, lambda results: results if is_list else results[0], parameters)
 
     def _check_parameters(self, parameters: dict[str, Any]) -> None:
-        if not self._takes_media and len(json.dumps(parameters, ensure_ascii=False)) > _MAX_PARAMETER_CHARACTERS:
+        if sum(len(repr(leaf)) for leaf in leaves(parameters)) > _MAX_PARAMETER_CHARACTERS:
             raise InvalidRequestError(f"`parameters` may have {_MAX_PARAMETER_CHARACTERS} characters.", "parameters")
         if self._task == "fill-mask" and (parameters.get("top_k") or 0) > _MAX_FILLED_MASKS:
             raise InvalidRequestError(f"`top_k` is limited to {_MAX_FILLED_MASKS}.", "top_k")

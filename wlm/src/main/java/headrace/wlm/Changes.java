@@ -10,9 +10,13 @@ import java.util.Objects;
 import java.util.Set;
 import java.util.regex.Pattern;
 import java.util.stream.Stream;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /** Tells the user's changes to a model's files from what its handler writes among them. */
 final class Changes {
+    private static final Logger LOG = LoggerFactory.getLogger(Changes.class);
+    private static final int MAX_LOADS_FOR_WEIGHTS = 4;
     private static final Pattern LITTER = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
     /** An archive is one file, with an empty name. */
     private static final Pattern CODE = Pattern.compile(".*(\\.py|\\.properties|\\.whl|requirements\\.txt)|");
@@ -22,7 +26,7 @@ final class Changes {
 
     private final Set<Path> handlers = new HashSet<>();
     private final Set<Path> newDuringLoad = new HashSet<>();
-    private Set<Path> changedByLastLoad = Set.of();
+    private final Map<Path, Integer> numLoadsInARow = new HashMap<>(); // During which each file has changed.
     private Map<Path, String> seen = Map.of();
     private Map<Path, String> tried = Map.of();
     private boolean hasLoaded;
@@ -34,11 +38,11 @@ final class Changes {
     boolean see(Map<Path, String> files) {
         if (hasJustLoaded) {
             Set<Path> changed = differences(files, tried);
+            numLoadsInARow.keySet().retainAll(changed);
+            changed.forEach(file -> numLoadsInARow.merge(file, 1, Integer::sum));
             if (files.keySet().stream().anyMatch(file -> is(PYTHON, file))) { // Nothing else writes among them.
-                changed.stream().filter(file -> changedByLastLoad.contains(file) && !is(CODE, file))
-                        .forEach(file -> blameOnHandler(file, files.get(file)));
+                changed.stream().filter(file -> !is(CODE, file)).forEach(file -> suspectHandler(file, files.get(file)));
             }
-            changedByLastLoad = differences(files, tried);
             hasJustLoaded = false;
         }
         Set<Path> sinceLoad = differences(files, tried);
@@ -82,13 +86,15 @@ final class Changes {
         }
     }
 
-    /** It has changed during two loads in a row, and would cause loads for ever. Weights count again next time. */
-    private void blameOnHandler(Path file, String stamp) {
-        if (is(WEIGHTS, file)) {
+    /** A file that each load rewrites would cause loads for ever. Weights count again at their next change. */
+    private void suspectHandler(Path file, String stamp) {
+        if (!is(WEIGHTS, file) && numLoadsInARow.get(file) >= 2) {
+            handlers.add(file);
+        } else if (numLoadsInARow.get(file) >= MAX_LOADS_FOR_WEIGHTS) {
+            LOG.warn("{} has changed during {} loads in a row, so it is taken for the handler's own. If it is not,"
+                    + " touch it to have it loaded", file, numLoadsInARow.remove(file));
             tried = new HashMap<>(tried);
             tried.compute(file, (name, old) -> stamp);
-        } else {
-            handlers.add(file);
         }
     }
 

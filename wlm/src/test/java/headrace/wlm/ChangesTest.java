@@ -33,16 +33,16 @@ class ChangesTest {
     @Test
     void aFileThatEachLoadRewritesStopsCounting() {
         write("model.py", "state.json");
-        load(true, "state.json", "cache/model.bin");
+        load(true, "state.json", "cache/index.db");
         assertThat(changes.isPending()).isTrue();
-        load(true, "state.json", "cache/model.bin");
+        load(true, "state.json", "cache/index.db");
         assertThat(changes.isPending()).isFalse();
     }
 
     @Test
     void withNoHandlerWeightsThatChangeDuringEveryLoadAreLoadedAgain() {
         write("config.json", "model.safetensors");
-        for (int count = 0; count < 4; count++) {
+        for (int count = 0; count < 5; count++) {
             load(true, "model.safetensors");
             assertThat(changes.isPending()).isTrue();
         }
@@ -51,7 +51,10 @@ class ChangesTest {
     @Test
     void weightsThatAHandlerRewritesStillCountWhenTheUserReplacesThem() {
         write("model.py", "model.safetensors");
-        load(true, "model.safetensors");
+        for (int count = 0; count < 3; count++) {
+            load(true, "model.safetensors");
+            assertThat(changes.isPending()).isTrue();
+        }
         load(true, "model.safetensors");
         assertThat(changes.isPending()).isFalse();
         write("model.safetensors");
