@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_TEXT_BYTES = (16 << 20) - 1000
+_TEXT_BYTES = (12 << 20) - 1000
 _CUT = {"truncate_prompt_tokens": 8, "max_tokens": 1}
 _LMI_CUT = {"truncate": 8, "max_new_tokens": 1}
 
@@ -50,8 +50,8 @@ CASES = [
     Case("Numbers in an ignored field", _TEXT, lambda n: _ignored([257] * n(2_097_000))),
     Case("One string, with an emoji", _TEXT, lambda n: _ignored("a" * n(_TEXT_BYTES) + "🦒")),
     Case("Empty arrays past the limit", _TEXT, lambda n: _ignored([[]] * n(11_000_000)), status=400),
-    Case("Ten long prompts, truncated", _TEXT, lambda n: {"prompt": [_words(n(1_600_000))] * 10, **_CUT}),
-    Case("1,024 prompts, truncated", _TEXT, lambda n: {"prompt": [_words(16_000)] * n(1024), **_CUT}),
+    Case("Ten long prompts, truncated", _TEXT, lambda n: {"prompt": [_words(n(1_250_000))] * 10, **_CUT}),
+    Case("1,024 prompts, truncated", _TEXT, lambda n: {"prompt": [_words(12_000)] * n(1024), **_CUT}),
     Case("A prompt past the context", _TEXT, lambda n: {"prompt": "1" * n(500_000)}, status=400),
     Case(
         "The prompt's top logprobs",
@@ -82,7 +82,7 @@ CASES = [
     Case("Words", "/v1/messages/count_tokens", lambda n: {"messages": _user(_words(n(290_000)))}),
     Case("Words", "/tokenize", lambda n: {"inputs": _words(n(290_000))}),
     Case("Spaces", "/tokenize", lambda n: {"inputs": " " * n(655_000)}),
-    Case("Control tokens as text", "/chat_tokenize", lambda n: {"messages": _user("<|im_end|>" * n(50_000))}),
+    Case("Control tokens as text", "/chat_tokenize", lambda n: {"messages": _user("<|im_end|>" * n(9000))}),
     Case("A long prompt, truncated", "/generate", lambda n: {"inputs": _words(n(_TEXT_BYTES)), "parameters": _LMI_CUT}),
     Case(
         "A long prompt, truncated",
@@ -92,13 +92,13 @@ CASES = [
     Case(
         "2,048 long inputs",
         "/v1/embeddings",
-        lambda n: {"input": [_words(8000)] * n(2048), "truncate_prompt_tokens": -1},
+        lambda n: {"input": [_words(6000)] * n(2048), "truncate_prompt_tokens": 64},
         model="embedder",
     ),
     Case(
         "Texts to rerank", "/invocations", lambda n: {"query": "a", "texts": [_words(199_000)] * n(5)}, model="reranker"
     ),
-    Case("A tensor as JSON", "/v2/models/model/infer", lambda n: _tensor(n(8_388_000)), model="tensors"),
+    Case("A tensor as JSON", "/v2/models/model/infer", lambda n: _tensor(n(2_097_000)), model="tensors"),
     Case("Bytes for a handler", "/invocations", lambda n: "a" * n((64 << 20) - 2), model="handler"),
 ]
 FOR_ANY_GENERATOR = [case for case in CASES if case.model == "generator" and "logprobs" not in case.name]

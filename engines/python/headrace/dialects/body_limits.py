@@ -41,7 +41,7 @@ class BodyLimits:
 
     def max_unpacked_bytes(self, body: bytes) -> int:
         """For compressed tensors."""
-        return max(8 * self.num_values, 4 * len(body))
+        return max(32 * self.num_values, 4 * len(body))
 
     @staticmethod
     def _check(count: int, limit: int, what: str) -> None:
@@ -49,8 +49,8 @@ class BodyLimits:
             raise InvalidRequestError(f"The body has more than the limit of {limit} {what}.")
 
 
-FOR_TEXT = BodyLimits(num_bytes=16 << 20, num_values=1 << 21, num_containers=1 << 19)
-FOR_MEDIA = BodyLimits(num_bytes=1 << 31, num_values=1 << 23, num_containers=1 << 19)
-"""Also for tensors. `max_request_size` bounds the bytes."""
+FOR_TEXT = BodyLimits(num_bytes=12 << 20, num_values=1 << 21, num_containers=1 << 19)
+FOR_MEDIA = BodyLimits(num_bytes=1 << 31, num_values=1 << 21, num_containers=1 << 19)
+"""Also for tensors, which have binary forms for more values. `max_request_size` bounds the bytes."""
 FOR_HANDLERS = BodyLimits(1 << 31, 1 << 31, 1 << 31)
 """What a body may cost is for the handler to say."""

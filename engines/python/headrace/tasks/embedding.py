@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from headrace.contracts.errors import InvalidRequestError
@@ -61,16 +62,18 @@ class Embedding:
     def run(self, items: list[_Row], parameters: dict[str, Any]) -> list[Any]:
         # Longest first, so that a pass has rows of like lengths, which need little padding.
         order = sorted(range(len(items)), key=lambda number: -len(items[number].token_ids))
-        vectors: dict[int, Any] = {}
-        while numbers := order[len(vectors) :]:
+        vectors, num_done = np.empty(0, np.float32), 0  # Small arrays between the passes' would fragment the heap.
+        while numbers := order[num_done:]:
             checkpoint()
             numbers = numbers[: rows_in_a_pass(len(items[numbers[0]].token_ids), self._device)]
             rows = [items[number].token_ids for number in numbers]
             ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
             states = self._encode(ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0), (ids >= 0).long())
             for number, row, padded in zip(numbers, rows, states, strict=True):
-                vectors[number] = self._head(padded[: len(row)], items[number].num_prompt_tokens).numpy()
-        return [vectors[number] for number in range(len(items))]
+                vector = self._head(padded[: len(row)], items[number].num_prompt_tokens).numpy()
+                vectors = vectors if num_done else np.empty((len(items), len(vector)), np.float32)
+                vectors[number], num_done = vector, num_done + 1
+        return [*vectors]
 
     def _rows(self, inputs: list[Any], field: str, cut: Truncation | None) -> tuple[list[_Row], int]:
         """With the number of their tokens."""

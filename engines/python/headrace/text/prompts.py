@@ -7,7 +7,7 @@ from headrace.contracts.runner import Runner
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.contracts.turns import checkpoint
 from headrace.text.chat import render_chat
-from headrace.text.escaping import escaping_for, unescaped
+from headrace.text.escaping import BREAK, escaping_for, unescaped
 from headrace.text.lengths import clip
 from headrace.text.markup import Markup, markup_of
 from headrace.text.request import Chat, Prompt, TextRequest
@@ -44,8 +44,8 @@ def encode_prompt(text: str, tokenizer: Tokenizer, adds_special: bool, is_chat: 
 
 
 def counting_encoder(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
-    """For `clip`. Escaped text has no fewer tokens than this gives."""
-    return lambda window: tokenizer.encode(unescaped(window), add_special_tokens=False)
+    """For `clip`. Text that is not escaped is encoded as usual."""
+    return lambda window: encode_prompt(window, tokenizer, adds_special=False, is_chat=BREAK in window)
 
 
 def check_ids(token_ids: Collection[int], runner: Runner, field: str) -> None:

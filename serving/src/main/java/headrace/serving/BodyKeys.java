@@ -3,6 +3,7 @@ package headrace.serving;
 import com.fasterxml.jackson.core.JsonFactory;
 import com.fasterxml.jackson.core.JsonParser;
 import com.fasterxml.jackson.core.JsonToken;
+import com.fasterxml.jackson.core.StreamReadConstraints;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.util.Optional;
@@ -11,7 +12,12 @@ import java.util.regex.Pattern;
 
 /** The little that the frontend needs from a body: its model, its turn, its worker, and its refusal's shape. */
 record BodyKeys(Optional<String> model, long priority, Optional<Integer> cacheKey, boolean isOpenAi) {
-    private static final JsonFactory JSON = new JsonFactory();
+    /** It runs on the event loop, so it keeps no table of names, and gives up on more tokens than text may have. */
+    private static final JsonFactory JSON = JsonFactory.builder()
+            .disable(JsonFactory.Feature.CANONICALIZE_FIELD_NAMES)
+            .streamReadConstraints(StreamReadConstraints.builder().maxTokenCount(5_000_000).build())
+            .build();
+
     private static final Pattern FORM_FIELD = Pattern.compile(
             "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
                     + "|; name=\"model_name\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n");

@@ -8,6 +8,7 @@ import io.vertx.core.Handler;
 import io.vertx.core.buffer.Buffer;
 import io.vertx.core.parsetools.RecordParser;
 import java.io.IOException;
+import java.io.OutputStream;
 import java.io.UncheckedIOException;
 import java.util.Objects;
 import java.util.function.Consumer;
@@ -28,9 +29,21 @@ public final class FrameCodec {
     private FrameCodec() {}
 
     public static Buffer encode(ToWorker frame) {
+        int bodyBytes = frame instanceof ToWorker.Submit submit ? submit.body().length : 0;
+        Buffer bytes = Buffer.buffer(bodyBytes + bodyBytes / 64 + 256).appendInt(0); // So that a body is copied once.
         try {
-            byte[] payload = MAPPER.writeValueAsBytes(frame);
-            return Buffer.buffer(Integer.BYTES + payload.length).appendInt(payload.length).appendBytes(payload);
+            MAPPER.writeValue(new OutputStream() {
+                @Override
+                public void write(int value) {
+                    bytes.appendByte((byte) value);
+                }
+
+                @Override
+                public void write(byte[] data, int offset, int length) {
+                    bytes.appendBytes(data, offset, length);
+                }
+            }, frame);
+            return bytes.setInt(0, bytes.length() - Integer.BYTES);
         } catch (IOException e) {
             throw new UncheckedIOException(e);
         }
