@@ -58,6 +58,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.monitoring $(ARGS)
 	$(BIN)/python -m benchmarks.hostile $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
+	$(if $(PEER),$(BIN)/python -m benchmarks.hybrid $(PEER) $(ARGS))
 
 bench-large: setup
 	$(BIN)/python -m benchmarks.large $(PEER) $(ARGS)

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks import load, report, servers
-from headrace.backends.checkpoint import Checkpoint
+from headrace.checkpoints.safetensors import Checkpoint
 
 _NUM_STREAMS, _NUM_ADAPTERS, _RANK = 16, 4, 16
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["owner", "guest"]}}

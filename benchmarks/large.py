@@ -1,19 +1,14 @@
 """`python -m benchmarks.large PEER`: the race again, with random weights in the shape of Llama 3.2 3B."""
 
-import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
 
-import torch
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
-
 from benchmarks import load, report, servers
 from benchmarks.gpu.shapes import Shape
 from benchmarks.peer import Peer
+from benchmarks.random_models import save_random_model
 from headrace.cli.bench_report import streams_name
 
 _SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
@@ -26,7 +21,7 @@ def main() -> None:
     parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
     parser.add_argument("--precisions", nargs="+", choices=_PEERS, default=list(_PEERS))
     arguments = parser.parse_args()
-    peer, model_dir = Peer(arguments.peer), _random_model(servers.WORK_DIR / "3b")
+    peer, model_dir = Peer(arguments.peer), save_random_model(servers.WORK_DIR / "3b", _SHAPE.config())
     rows = [row for name in arguments.precisions for row in _race(name, model_dir, peer, arguments.rounds)]
     report.publish("large", report.table(["", "Headrace", "llama.cpp", "Ratio"], rows), arguments)
 
@@ -58,24 +53,6 @@ def _row(name: str, pairs: list[list[float]]) -> list[str]:
     row = [name, *map(report.spread, zip(*pairs, strict=True)), f"**{median(a / b for a, b in pairs):.2f}**"]
     print(*row, flush=True)
     return row
-
-
-def _random_model(folder: Path) -> Path:
-    """Under the small model's tokenizer, which both servers pad to the larger vocabulary."""
-    if (index := folder / "model.safetensors.index.json").exists():
-        return folder
-    shutil.copytree(load.model_dir(), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    config = _SHAPE.config()
-    config.architectures = ["LlamaForCausalLM"]
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        shapes = {name: each.shape for name, each in AutoModelForCausalLM.from_config(config).named_parameters()}
-    files = {name: f"model-{number:05}-of-{len(shapes):05}.safetensors" for number, name in enumerate(shapes, 1)}
-    for name, shape in shapes.items():
-        values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape).mul_(0.02)
-        save_file({name: values.bfloat16()}, folder / files[name])
-    index.write_text(json.dumps({"weight_map": files}))
-    return folder
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, INTS, LANES, Builder, Value
 from headrace.kernels.cpu.formats import BF16_DOT, Format
 from headrace.kernels.cpu.isa import ISA
-from headrace.kernels.cpu.program import Operation, Per, Program, Threads, record
+from headrace.kernels.cpu.program import Counts, Operation, Per, Program, Threads, record
 from headrace.kernels.cpu.vectors import filled, instruction, load, store
 
 _ARGUMENTS = record("memory", "size")
@@ -66,7 +66,7 @@ def _rate(function: Any, memory: Any, size: int, weight: int) -> Callable[[], fl
 
     def measure() -> float:
         start = time.perf_counter()
-        program.run(1)
+        program.run(Counts(1))
         return threads.count * size * weight / (time.perf_counter() - start)
 
     return measure

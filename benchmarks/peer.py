@@ -20,21 +20,22 @@ class Peer:
         converters = [each / _CONVERTER for each in self.server_binary.parents if (each / _CONVERTER).exists()]
         if not (converters and all(server_binary.with_name(each).is_file() for each in _TOOLS)):
             raise SystemExit(f"{server_binary}: expected {', '.join(_TOOLS)} side by side, under {_CONVERTER}")
-        self._converter = converters[0]
+        self.source = converters[0].parent
 
     def version(self) -> str:
         return _run(self.server_binary, "--version").strip().splitlines()[0]
 
-    def convert(self, model_dir: Path, precision: str) -> Path:
+    def convert(self, model_dir: Path, precision: str, *flags: str) -> Path:
+        """`flags` are for the converter."""
         gguf = WORK_DIR / f"{model_dir.name}-{precision}.gguf"
         if not gguf.exists():
             partial = gguf.with_suffix(".partial")
-            if precision == "Q4_0":
-                _run(
-                    self.server_binary.with_name("llama-quantize"), self.convert(model_dir, "BF16"), partial, precision
-                )
+            if precision.startswith("Q4"):
+                quantizer = self.server_binary.with_name("llama-quantize")
+                _run(quantizer, self.convert(model_dir, "BF16", *flags), partial, precision)
             else:
-                _run(sys.executable, self._converter, model_dir, "--outtype", precision.lower(), "--outfile", partial)
+                options = "--outtype", precision.lower(), "--outfile", partial, *flags
+                _run(sys.executable, self.source / _CONVERTER, model_dir, *options)
             partial.rename(gguf)
         return gguf
 

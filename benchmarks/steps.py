@@ -14,9 +14,9 @@ from headrace.kernels.cpu.formats import GROUP
 from headrace.kernels.cpu.program import Program
 
 _KINDS = {
-    "Products": ("linear_task", "gated_linear_task"),
+    "Matmuls": ("linear_task", "gated_linear_task"),
     "Attention": ("attention_task",),
-    "Norms, rotation": ("norm_task", "angles_task", "rotary_task"),
+    "Norms, RoPE": ("norm_task", "angles_task", "rope_task"),
 }
 _CONTEXT = load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS // 2
 _PROMPT = list(range(100, 356))
@@ -48,7 +48,7 @@ def _run(runner: Any, batch: list[Chunk]) -> None:
 
 def _only(runner: Any, batch: list[Chunk], tasks: tuple[str, ...]) -> Callable[[], None]:
     """The step's operations of one kind, with none between them."""
-    whole = runner.everything if batch[0].num_logits else runner.up_to_last_keys
+    whole = runner.whole if batch[0].num_logits else runner.body
     chosen = [each for each in whole.operations if each.task[0].__name__.partition("-")[0] in tasks]
     return partial(runner.run_program, Program(chosen, whole.threads), batch)
 
@@ -71,12 +71,12 @@ def _split(engine: InProcess, batch: list[Chunk], num_rounds: int) -> list[str]:
 
 def _shares(engine: InProcess, num_rounds: int) -> list[str]:
     """One stream's whole steps count: scheduling, attention and sampling too."""
-    model: Any = engine.runner.model
-    read, multiply = limits.reader(model.num_bytes), limits.multiplier(model.form)
-    products = _only(engine.runner, _CASES["256 prompt tokens"], _KINDS["Products"])
-    matrices = [each for layer in model.layers[:-1] for each in layer.products]
+    weights: Any = engine.runner.weights
+    read, multiply = limits.reader(weights.num_bytes), limits.multiplier(weights.input_format)
+    products = _only(engine.runner, _CASES["256 prompt tokens"], _KINDS["Matmuls"])
+    matrices = weights.block_matrices[:-3]  # The last layer's stop at its keys and values.
     num_products = len(_PROMPT) * GROUP * GROUP * sum(each.num_panels * each.num_groups for each in matrices)
-    reading = [(model.num_bytes / engine.step_seconds(), median(read() for _ in range(9))) for _ in range(num_rounds)]
+    reading = [(weights.num_bytes / engine.step_seconds(), median(read() for _ in range(9))) for _ in range(num_rounds)]
     computing = [(num_products / _seconds(products), median(multiply() for _ in range(5))) for _ in range(num_rounds)]
     cells = []
     for pairs, digits in ((reading, 1), (computing, 0)):

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from harness import HEADRACE, TEXT, Server, assert_refused, is_gone, model_dir, saying, wait_until
-from headrace.backends.conversion import merge_adapter
+from headrace.backends.transformers.merging import merge_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 from headrace.loading.weights import find_weights

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.gpu.shapes import SHAPES, Shape
-from headrace.backends.native.gpu_loader import build
+from headrace.backends.native.gpu.loader import load_on_gpu
 from headrace.contracts.events import TokenSampled
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.request import Request, Sampling
@@ -54,7 +54,7 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     options |= {} if model.device.type == "cuda" else {"dtype": "fp16"}  # The interpreter cannot multiply bfloat16.
     settings = Settings(Setting(f"option.{key}", str(value), "benchmark") for key, value in options.items())
     plan = LoadPlan("random weights", "native", None, Share(1, 1 << 30, 0.5, device))
-    runner = build(model.config, cast(Any, _ModelsOwn(model)), cast(Any, None), plan, settings)
+    runner = load_on_gpu(model.config, cast(Any, _ModelsOwn(model)), cast(Any, None), plan, settings)
     (actual,) = runner.run([Chunk(prompt, 0, range(-(-len(prompt) // runner.capabilities.block_size)), 1)])
     if not (agreement := torch.cosine_similarity(actual[0].float(), expected, 0)) > _MIN_AGREEMENT:
         raise SystemExit(f"The logits are not those of transformers: their cosine is {agreement}")

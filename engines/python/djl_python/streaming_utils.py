@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from headrace.backends.pretrained_tokenizer import PretrainedTokenizer, listed_end_tokens
 from headrace.backends.transformers.cohort_runner import CohortRunner, unwrapped
+from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer, listed_end_tokens
 from headrace.contracts.events import RequestFailed
 from headrace.dialects.lmi_older import GENERATE_DEFAULTS, STEP_DEFAULTS, step_request
 from headrace.dialects.lmi_request import Defaults

@@ -32,10 +32,13 @@ for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
     every = {
         "attend": trials.attend(heads, dtype, cap),
         "add_and_norm": trials.add_and_norm(4096),
-        "rotate_and_store": trials.rotate_and_store(heads, bool(cap)),
+        "rope_and_store": trials.rope_and_store(heads, bool(cap)),
         "gate": trials.gate(14336),
-        "multiply": trials.multiply(
-            [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 1024), dtype)]
+        "convolve": trials.convolve(6144, 4),
+        "delta_rule": trials.delta_rule(16, 32, 128, 128),
+        "gated_norm": trials.gated_norm(32, 128),
+        "matmul": trials.of(
+            "matmul", [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 1024), dtype)]
         ),
         "perturb": trials.perturb(128256),
     }

@@ -31,7 +31,15 @@ def logits_of(runner, token_ids, lengths, adapter=None):
     """Every position's logits, from chunks of the given lengths, in blocks that run backwards."""
     blocks, slices, start = list(range(-(-len(token_ids) // 16)))[::-1], [], 0
     for length in lengths:
-        chunk = Chunk(token_ids[start : start + length], start, blocks, length, adapter=adapter)
+        saved = [(start + length, 0)] if runner.capabilities.states.num_blocks else []
+        chunk = Chunk(
+            token_ids[start : start + length],
+            start,
+            blocks,
+            length,
+            adapter=adapter,
+            saved_states=saved,
+        )
         slices += [rows.float().cpu().clone() for rows in runner.run([chunk])]
         start += length
     return torch.cat(slices)

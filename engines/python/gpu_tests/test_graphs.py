@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_driving import generate, load, random_ids
-from headrace.backends.native import graphs
+from headrace.backends.native.gpu import graphs
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
-from tiny_models import save_model
+from tiny_models import ARCHITECTURES, save_model
 
 
 class Capturable(TorchDispatchMode):
@@ -31,9 +31,13 @@ def capture(device, monkeypatch):
         monkeypatch.setattr(graphs, "capture", replayer)
 
 
-def small(folder, device, **options):
+def small(folder, device, batch_size=5, **options):
     return load(
-        folder, device, max_rolling_batch_size=5, max_batch_total_tokens=256, **{"enforce_eager": False} | options
+        folder,
+        device,
+        max_rolling_batch_size=batch_size,
+        max_batch_total_tokens=256,
+        **{"enforce_eager": False} | options,
     )
 
 
@@ -46,6 +50,14 @@ def test_graphs_give_the_eager_tokens_as_the_batch_shrinks(device, tiny_llama, m
     assert sizes == [5, 4, 3, 2, 1]
 
 
+def test_graphs_carry_recurrent_state_and_windows_from_step_to_step(device, tmp_path):
+    requests = [Request(n, (tuple(random_ids(30 + n, n)),), (3 + n,), Sampling(), seed=n) for n in range(3)]
+    for name in ("qwen3_5_text", "gemma3_text"):
+        runner = small(folder := save_model(tmp_path / name, name, **ARCHITECTURES[name]), device, batch_size=3)
+        assert runner.graphs
+        assert generate(runner, *requests) == generate(small(folder, device, enforce_eager=True), *requests)
+
+
 def test_experts_are_routed_inside_a_graph(device, tmp_path):
     folder = save_model(tmp_path, "mixtral", num_local_experts=3, num_hidden_layers=1)
     assert load(folder, device, max_rolling_batch_size=2, max_batch_total_tokens=256, enforce_eager=False).graphs
@@ -54,9 +66,11 @@ def test_experts_are_routed_inside_a_graph(device, tmp_path):
 def test_padding_writes_nowhere_and_an_earlier_step_leaves_nothing_behind(device, tiny_llama):
     runner = small(tiny_llama, device)
     list(runner.run([Chunk([9], 0, [n], 1) for n in range(4, 8)]))
-    runner._cache.fill_(7)
+    caches = [store for pair in runner.caches.values() for store in pair]
+    for store in caches:
+        store.fill_(7)
     (logits,) = runner.run([Chunk([5], 17, [0, n], 1) for n in (1, 2, 3)])
-    assert (len(logits), (runner._cache != 7).any(-1).flatten(0, 2).any(0).nonzero().flatten().tolist()) == (
+    assert (len(logits), (torch.stack(caches) != 7).any(-1).flatten(0, 1).any(0).nonzero().flatten().tolist()) == (
         3,
         [17, 33, 49],
     )

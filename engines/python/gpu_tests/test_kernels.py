@@ -43,12 +43,20 @@ def test_attention_over_more_chunks_than_one_search_takes(device, dtype, monkeyp
 def test_the_kernels_of_rows(device, dtype, seed):
     draw, trials = random.Random(f"{dtype} {seed}"), Trials(device, dtype, seed)
     compare_all("add_and_norm", trials.add_and_norm(draw.randint(1, 5000)))
-    compare_all("rotate_and_store", trials.rotate_and_store(random_heads(draw), has_gains=bool(seed % 2)))
+    compare_all("rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2)))
     compare_all("gate", trials.gate(draw.randint(1, 3000)))
     stored, width = [(torch.int8, draw.randint(1, 600)), (torch.uint8, 16 * draw.randint(1, 19))][seed % 2]
     kinds = [((1 + seed // 2, draw.randint(1, 200), width), each) for each in [stored, dtype][: 1 + seed // 3]]
-    compare_all("multiply", trials.multiply(kinds))
+    compare_all("matmul", trials.of("matmul", kinds))
     compare_all("perturb", trials.perturb(draw.randint(1, 3000)))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_kernels_of_the_delta_net(device, dtype, seed):
+    draw, trials = random.Random(f"{dtype} {seed}"), Trials(device, dtype, seed)
+    compare_all("convolve", trials.convolve(draw.randint(1, 700), draw.randint(2, 5)))
+    compare_all("delta_rule", trials.delta_rule(2, 2 + 4 * seed, draw.choice([12, 128]), draw.choice([40, 128])))
+    compare_all("gated_norm", trials.gated_norm(3, draw.randint(1, 200)))
 
 
 @pytest.mark.parametrize("fault", [lambda *given: plain.gate(*given) * 1.2, lambda *_: 1 / 0])

@@ -3,7 +3,8 @@ import torch
 
 from gpu_driving import load, settings_of
 from headrace.backends import gpu_memory
-from headrace.backends.native.gpu_model import GpuModel
+from headrace.backends.native.gpu.placed import PlacedModel
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError, NoMemoryError
 from headrace.contracts.plan import Share
 
@@ -24,7 +25,7 @@ def sized(monkeypatch, free_mb, num_models=1, parts=(16,), **options):
             settings,
             1024,
             0,
-            {torch.device("cuda", n): MB // each for n, each in enumerate(parts)},
+            {torch.device("cuda", n): Footprint(MB // each) for n, each in enumerate(parts)},
         )
     assert sum(len(chunk.token_ids) for chunk in batches[0]) == capabilities.max_step_tokens == 2048
     return capabilities.num_blocks
@@ -49,6 +50,6 @@ def test_running_out_at_load_says_what_to_lower(device, tiny_llama, monkeypatch)
     def allocate(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    monkeypatch.setattr(GpuModel, "new_cache", allocate)
+    monkeypatch.setattr(PlacedModel, "new_caches", allocate)
     with pytest.raises(NoMemoryError, match=r"lower option.max_rolling_batch_prefill_tokens"):
         load(tiny_llama, device)

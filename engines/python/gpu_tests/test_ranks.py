@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from gpu_driving import load, logits_of, random_ids
-from headrace.backends.native.architecture import Architecture
-from headrace.backends.native.shard import shard_of
+from headrace.layers.rank import Rank
 from tiny_models import ARCHITECTURES, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(20), [18, 1, 1]
@@ -16,15 +15,15 @@ IDS, CHUNKS = random_ids(20), [18, 1, 1]
 
 @pytest.mark.parametrize(("num_kv", "group"), [(1, 4), (2, 3), (3, 3), (8, 4)])
 def test_the_shards_cover_a_model_once_and_each_query_has_its_key(num_kv, group):
-    shape = Architecture(261, 64, 1000, num_kv * group, num_kv, 2, (None,), (None,), 1e-5, False, 1.0)
     for count in range(1, num_kv * group + 1):
-        shards = [shard_of(shape, rank, count) for rank in range(count)]
-        for name, size in {"queries": 2 * num_kv * group, "inner": 1000, "vocabulary": 261}.items():
-            parts = [range(size)[getattr(each, name)] for each in shards]
-            assert (all(parts), [*itertools.chain(*parts)]) == (True, [*range(size)])
-        for each in shards:
-            own = {head // group for head in range(each.queries.start // 2, each.queries.stop // 2)}
-            assert own == set(range(each.keys.start // 2, each.keys.stop // 2))
+        ranks = [Rank(number, count) for number in range(count)]
+        heads = [rank.heads(num_kv * group, num_kv) for rank in ranks]
+        shares = {num_kv * group: [queries for queries, _ in heads], 261: [rank.share(261) for rank in ranks]}
+        for size, parts in shares.items():
+            assert all(parts)
+            assert [*itertools.chain(*parts)] == [*range(size)]
+        for queries, keys in heads:
+            assert {head // group for head in queries} == set(keys)
 
 
 def run_rank(rank, count, folder, has_gpus):
@@ -36,10 +35,12 @@ def run_rank(rank, count, folder, has_gpus):
     torch.save(logits_of(load(folder, device, num_ranks=count), IDS, CHUNKS), f"{folder}/{rank}.pt")
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow_install)])
-def test_ranks_give_the_logits_of_one(device, count, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("count", "is_hybrid"), [(2, False), (2, True), (3, False)])
+def test_ranks_give_the_logits_of_one(device, count, is_hybrid, tmp_path, monkeypatch):
     """Three ranks outnumber the key heads. Two cut through experts, and through groups of AWQ."""
-    if count == 2:
+    if is_hybrid:
+        save_model(tmp_path, "qwen3_next", **ARCHITECTURES["qwen3_next"])
+    elif count == 2:
         tmp_path, _ = save_quantized(
             tmp_path, "awq", "qwen3_moe", 48, **ARCHITECTURES["qwen3_moe"] | {"moe_intermediate_size": 96}
         )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpu_driving import generate, load, logits_of, random_ids
-from headrace.backends.native.gpu_weights import Placer
+from headrace.backends.native.gpu.weights import Placer
 from headrace.contracts.adapter import Adapter
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
@@ -51,15 +51,15 @@ def test_lower_precisions_stay_near(device, options, tmp_path):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_quantised_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(device, name, tmp_path):
-    packed, floats = save_quantized(tmp_path, num_hidden_layers=1, **QUANTIZED[name])
+    packed, floats = save_quantized(tmp_path, **{"num_hidden_layers": 1} | QUANTIZED[name])
     assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
 
 
 def test_int4_gives_the_logits_of_weights_that_are_as_near_as_four_bits_allow(device, tiny_llama):
     model, placer = reference_model(tiny_llama), Placer(device, torch.float32, None)
     for layer in (each for name, each in model.named_modules() if name.endswith("_proj")):
-        product = placer.product(layer.weight.detach().numpy(), "int4")
-        rounded = plain.multiply(
+        product = placer.matrix(layer.weight.detach().numpy(), "int4")
+        rounded = plain.matmul(
             torch.eye(layer.in_features, device=device)[:, product.order], *product[:3], None
         ).T.cpu()
         assert (rounded - layer.weight).std() < 0.08 * layer.weight.std()

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +39,13 @@ def random_ids(count, seed=0):
     return random.Random(seed).choices(range(2, 258), k=count)
 
 
-def logits_of(runner, token_ids, lengths=None):
+def logits_of(runner, token_ids, lengths=None, adapter=None):
     """Every position's logits, from chunks of the given lengths, in blocks that run backwards."""
     blocks = list(range(-(-len(token_ids) // runner.capabilities.block_size)))[::-1]
-    slices, start = [], 0
+    slices, start, has_state = [], 0, bool(runner.capabilities.states.num_blocks)
     for length in lengths or [len(token_ids)]:
-        slices += [
-            rows.copy() for rows in runner.run([Chunk(token_ids[start : start + length], start, blocks, length)])
-        ]
+        chunk = Chunk(token_ids[start : start + length], start, blocks, length, adapter=adapter)
+        slices += [rows.copy() for rows in runner.run([replace(chunk, saved_states=[(chunk.end, 0)] * has_state)])]
         start += length
     return np.concatenate(slices)
 

@@ -9,7 +9,7 @@ from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.linear import linear
 from headrace.kernels.cpu.matrix import pack
-from headrace.kernels.cpu.program import Program, Threads
+from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.kernels.int4 import as_floats
 
 FORMS = [FP32, FP16, BF16, INT8, INT4, *[BF16_DOT] * ISA.has_bfloat16_dot]
@@ -23,7 +23,7 @@ def multiply(matrix, rows, num_threads=1):
     plain.data.reshape(-1).view(np.float32)[:] = tiles.reshape(-1)
     out = np.zeros((len(rows), matrix.num_panels * GROUP), np.float32)
     Program([gather(plain, inputs, None), linear(matrix, inputs, out, num_threads)], Threads(num_threads)).run(
-        len(rows)
+        Counts(len(rows))
     )
     return out
 

@@ -8,7 +8,7 @@ import pytest
 from driving import engine_of, load, run
 from headrace.contracts.request import Request, Sampling
 from headrace.engine.drafts import Drafter
-from test_scheduler import PAGED, ROOMY, FakeRunner, by_choice
+from test_scheduler import HYBRID, PAGED, RECURRENT, ROOMY, FakeRunner, by_choice
 from tiny_models import SMOLLM2
 
 LOOPING = Sampling(temperature=0.5, logit_bias={1: 6.0, 2: 3.5}, frequency_penalty=0.05)
@@ -30,8 +30,9 @@ def test_after_a_miss_it_wants_a_longer_match():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_traffic_gets_the_same_events_and_returns_every_block(seed):
-    chance, runner = random.Random(seed), FakeRunner(replace(PAGED, max_draft_tokens=7))
+@pytest.mark.parametrize("capabilities", [PAGED, RECURRENT, HYBRID], ids=["paged", "few states", "hybrid"])
+def test_random_traffic_gets_the_same_events_and_returns_every_block(capabilities, seed):
+    chance, runner = random.Random(seed), FakeRunner(replace(capabilities, max_draft_tokens=7))
     engine, requests = engine_of(runner), []
     for number in range(20):
         extras = {
@@ -46,10 +47,8 @@ def test_random_traffic_gets_the_same_events_and_returns_every_block(seed):
         together = [requests.pop() for _ in range(min(len(requests), chance.randint(1, 3)))]
         for request, events in zip(together, run(engine, *together), strict=True):
             assert by_choice(events) == by_choice(*run(engine_of(FakeRunner(ROOMY)), request))
-    assert (engine.load().num_used_blocks, any(each.num_logits > 2 for batch in runner.batches for each in batch)) == (
-        0,
-        True,
-    )
+    assert not any(group.pool.num_used_blocks for group in engine._scheduler.cache.groups)
+    assert any(chunk.num_logits > 2 for batch in runner.batches for chunk in batch)
 
 
 @pytest.mark.parametrize(("num_streams", "most_rows"), [(1, 8), (2, 4), (4, 2), (5, 1)])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
-from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
+from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
 from headrace.dialects.anthropic_request import Conversation
 from headrace.dialects.messages import read_chat
 from headrace.dialects.parsing import read_fields

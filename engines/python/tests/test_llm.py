@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import headrace
-from headrace.backends.native.cpu_runner import CpuRunner
+from headrace.backends.native.cpu.runner import CpuRunner
 from tiny_models import SMOLLM2, reference_model
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -5,6 +5,7 @@ import pytest
 from driving import settings_of
 from headrace.backends.machine import allowed_cpus, available_memory_bytes, share_out
 from headrace.backends.sizing import paged_capabilities
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 
@@ -42,9 +43,11 @@ def test_workers_share_the_cpus_unless_the_count_is_set():
     assert share_out(settings_of(num_cores=5), num_workers=2).num_threads == 5
 
 
-def size(spare_bytes, token_bytes=1000, **options):
+def size(spare_bytes, token_bytes=1000, groups=(), **options):
     share = Share(1, memory_bytes=1000 + spare_bytes, cache_share=0.5)
-    return paged_capabilities(share, settings_of(**options), 8192, 16, token_bytes, weight_bytes=1000)
+    return paged_capabilities(
+        share, settings_of(**options), 8192, 16, Footprint(token_bytes, *groups), weight_bytes=1000
+    )
 
 
 def test_the_models_of_one_server_share_half_the_spare_memory():
@@ -54,6 +57,20 @@ def test_the_models_of_one_server_share_half_the_spare_memory():
 def test_old_prefixes_get_a_small_allowance_unless_the_size_is_set():
     assert size(1 << 40, token_bytes=1 << 20).max_idle_blocks == 384 // 16
     assert size(1 << 40, token_bytes=1 << 20, max_batch_total_tokens=16000).max_idle_blocks == 1000
+
+
+@pytest.mark.parametrize("spare_bytes", [12_000_000, 80_000_000, 1 << 40])
+def test_the_groups_share_one_budget_and_each_holds_one_context(spare_bytes):
+    sized = size(spare_bytes, groups=(4000, 100, 500_000))
+    full, window, states = sized.num_blocks * 16, sized.window_blocks.num_blocks * 16, sized.states.num_blocks
+    assert full * 1000 + window * 4000 + states * 500_000 <= spare_bytes / 2
+    assert full >= sized.max_model_len > 3000
+    assert window >= 100 + sized.max_step_tokens
+    assert states >= 2
+
+
+def test_a_window_lets_a_small_cache_hold_a_long_context():
+    assert size(3_200_000, token_bytes=0, groups=(1000, 512)).max_model_len == 8192
 
 
 def test_the_cache_takes_its_share_of_the_spare_memory_and_bounds_the_context():

@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -10,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from driving import load, logits_of, random_ids, settings_of
 from headrace.backends.choice import name_backend
-from headrace.backends.lora import load_adapter
-from headrace.backends.native.cpu_runner import CpuRunner
+from headrace.backends.native.cpu.runner import CpuRunner
+from headrace.checkpoints.lora import load_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
 from tiny_models import (
@@ -23,6 +24,7 @@ from tiny_models import (
     reference_model,
     save_adapter,
     save_model,
+    save_published_qwen3_5,
     save_vision_model,
 )
 
@@ -42,6 +44,14 @@ MODELS = {
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     **{name: (name, overrides) for name, overrides in ARCHITECTURES.items()},
+    "phi-4-mini's partial RoPE": (
+        "phi3",
+        {"hidden_size": 96, "partial_rotary_factor": 0.75, "rope_scaling": {"rope_type": "default"}},
+    ),
+    "a hybrid with YaRN": (
+        "qwen3_5_text",
+        {**ARCHITECTURES["qwen3_5_text"], "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e3, **ORIGINAL}},
+    ),
     "many experts, renormalised": (
         "qwen3_moe",
         {"num_experts": 40, "moe_intermediate_size": 8, "norm_topk_prob": True},
@@ -73,6 +83,12 @@ def test_the_text_of_a_model_that_also_sees_matches_transformers(tmp_path):
     assert_matches_transformers(save_vision_model(tmp_path))
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_as_it_is_published_matches_transformers(model_type, tmp_path):
+    expected = save_published_qwen3_5(tmp_path, model_type)(torch.tensor([IDS])).logits[0].detach()
+    np.testing.assert_allclose(logits_of(load(tmp_path, dtype="fp32"), IDS, CHUNKS), expected, atol=3e-4)
+
+
 def test_an_adapter_may_also_have_factors_for_the_part_that_sees(tmp_path):
     import peft
 
@@ -94,7 +110,7 @@ def test_a_stored_head_outranks_a_configuration_that_ties_it(dropped, tmp_path):
 
 def test_bf16_halves_weights_that_are_stored_in_float32(tiny_llama, tmp_path):
     rounded, saved = load(tiny_llama, dtype="bf16"), load(save_model(tmp_path, dtype=torch.bfloat16))
-    assert rounded.model.num_bytes == saved.model.num_bytes == load(tiny_llama).model.num_bytes / 2
+    assert rounded.weights.num_bytes == saved.weights.num_bytes == load(tiny_llama).weights.num_bytes / 2
     assert mean_kl(reference_logits(tiny_llama, IDS), logits_of(rounded, IDS)) < 1e-3
 
 
@@ -138,23 +154,32 @@ def test_attention_over_several_spans_matches_transformers_whatever_the_chunks(t
     np.testing.assert_array_equal(logits, logits_of(runner, token_ids, [255, 1, 1, 254, 1, 1, 41, 1, 1, 144]))
 
 
-@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral", "qwen3_5_text", "qwen3_next"])
 def test_rows_whose_logits_are_unread_change_nothing_for_the_others(name, tmp_path):
     runner = load(save_model(tmp_path, name, **ARCHITECTURES[name]), quantize="int8")
     every = logits_of(runner, IDS)
     batch = [Chunk(IDS[:9], 0, [5], 0), Chunk(IDS, 0, [0, 1, 2, 3, 4], 70), Chunk(IDS[:20], 0, [6], 1)]
+    batch = [replace(chunk, saved_states=[(chunk.end, number)]) for number, chunk in enumerate(batch)]
     np.testing.assert_array_equal(
         np.concatenate([each.copy() for each in runner.run(batch)]), every[[*range(80, 150), 19]]
     )
 
 
-@pytest.mark.parametrize(("name", "targets"), [("phi3", "all-linear"), ("qwen3_moe", ["q_proj", "o_proj"])])
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("phi3", "all-linear"),
+        ("qwen3_moe", ["q_proj", "o_proj"]),
+        ("qwen3_5_text", "all-linear"),
+        ("qwen3_next", ["in_proj_qkvz", "q_proj", "shared_expert_gate"]),
+    ],
+)
 def test_an_adapter_of_fused_projections_or_beside_experts_matches_peft(name, targets, tmp_path):
     import peft
 
     base = save_model(tmp_path / "base", name, **ARCHITECTURES[name])
     folder, runner = save_adapter(base, tmp_path / "adapter", target_modules=targets), load(base, dtype="fp32")
-    (logits,) = runner.run([Chunk(IDS[:30], 0, [0], 7, adapter=load_adapter(folder, runner))])
+    (logits,) = runner.run([Chunk(IDS[:30], 0, [0], 7, adapter=load_adapter(folder, runner), saved_states=[(30, 0)])])
     expected = peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:30]])).logits
     np.testing.assert_allclose(logits, expected[0, -7:].detach(), atol=3e-4)
 

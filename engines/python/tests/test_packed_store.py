@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from driving import load, logits_of, random_ids
-from headrace.backends.native import store
+from headrace.backends.native.cpu import store
 from tiny_models import save_model
 
 NUMBERS = np.arange(5000)

@@ -6,9 +6,9 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from driving import load, logits_of, random_ids
-from headrace.backends.checkpoint import Checkpoint
-from headrace.backends.lora import load_adapter
-from headrace.backends.native.quantized import read_int4
+from headrace.checkpoints.awq_gptq import read_int4
+from headrace.checkpoints.lora import load_adapter
+from headrace.checkpoints.safetensors import Checkpoint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
 from headrace.kernels.int4 import as_floats
@@ -30,7 +30,7 @@ NAME = "model.layers.0.mlp.down_proj"
 def test_a_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(name, tmp_path):
     packed, plain = save_quantized(tmp_path, **QUANTIZED[name])
     runner = load(packed)
-    assert {each.form.name for layer in runner.model.layers for each in layer.products} == {"int4"}
+    assert {matrix.form.name for matrix in runner.weights.block_matrices} == {"int4"}
     logits = logits_of(runner, IDS)
     assert mean_kl(reference_logits(plain, IDS), logits) < 3e-3  # The inputs are rounded to int8.
     np.testing.assert_array_equal(logits, logits_of(runner, IDS, [1, 9, 60]))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from driving import engine_of, run, tokens_of
+from headrace.contracts.cache import PoolSize
 from headrace.contracts.events import Finish, PromptRead, RequestFailed
 from headrace.contracts.request import Request
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
@@ -25,6 +26,9 @@ SLOTS = Capabilities(
 )
 ROOMY = replace(PAGED, num_blocks=1000, max_step_tokens=100, shares_blocks=False)
 LONG = replace(PAGED, num_blocks=1000, max_model_len=500, max_idle_blocks=1000)
+WINDOWED = replace(PAGED, window=6, window_blocks=PoolSize(9, 4))
+RECURRENT = replace(PAGED, states=PoolSize(5, 2))
+HYBRID = replace(WINDOWED, states=PoolSize(30, 30), max_draft_tokens=3)
 POISON = 20
 
 
@@ -34,6 +38,8 @@ class FakeRunner:
     def __init__(self, capabilities):
         self.capabilities = capabilities
         self.cells = {}
+        self.window_cells = {}
+        self.states = {}
         self.batches = []
 
     def run(self, batch):
@@ -42,12 +48,38 @@ class FakeRunner:
         for chunk in batch:
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 self.cells[self._cell(chunk, position)] = token_id
+        self._check_other_groups(batch)
         for chunk in batch:
             for end in range(chunk.end - chunk.num_logits + 1, chunk.end + 1):
                 seen = [self.cells[self._cell(chunk, position)] for position in range(end)]
                 logits = np.random.default_rng([end, *seen]).normal(size=(1, self.vocab_size)).astype(np.float32)
                 logits[0, POISON] = -np.inf
                 yield logits * np.nan if POISON in seen else logits
+
+    def _check_other_groups(self, batch):
+        """They must hold what the full group does. A window's cell has all the tokens so far, as a real key does."""
+        can, written = self.capabilities, {}
+        histories = [[self.cells[self._cell(chunk, position)] for position in range(chunk.end)] for chunk in batch]
+        for chunk, history in zip(batch, histories, strict=True):
+            for position in range(chunk.start, chunk.end) if can.window else ():
+                self.window_cells[self._window_cell(chunk, position)] = history[: position + 1]
+            if can.states.num_blocks:
+                assert not chunk.start or self.states[chunk.state_id] == history[: chunk.start]
+                assert chunk.saved_states[-1][0] == chunk.end
+                others = [other.state_id for other in batch if other.start and other is not chunk]
+                for end, state_id in chunk.saved_states:
+                    assert state_id not in [*written, *others]
+                    assert state_id < can.states.num_blocks
+                    written[state_id] = history[:end]
+        self.states |= written
+        for chunk, history in zip(batch, histories, strict=True):
+            for position in range(max(0, chunk.start + 1 - can.window), chunk.end) if can.window else ():
+                assert self.window_cells[self._window_cell(chunk, position)] == history[: position + 1]
+
+    def _window_cell(self, chunk, position):
+        index, slot = divmod(position, self.capabilities.block_size)
+        assert 0 <= chunk.window_block_ids[index] < self.capabilities.window_blocks.num_blocks
+        return chunk.window_block_ids[index], slot
 
     def _cell(self, chunk, position):
         index, slot = divmod(position, self.capabilities.block_size)
@@ -95,7 +127,9 @@ def by_choice(events):
 
 
 @pytest.mark.parametrize(
-    "capabilities", [PAGED, replace(PAGED, shares_blocks=False), SLOTS], ids=["paged", "unshared", "fixed slots"]
+    "capabilities",
+    [PAGED, replace(PAGED, shares_blocks=False), SLOTS, WINDOWED, RECURRENT, HYBRID],
+    ids=["paged", "unshared", "fixed slots", "windowed", "recurrent", "hybrid"],
 )
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_block(capabilities, seed):
@@ -124,7 +158,8 @@ def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_blo
             assert first.num_cached_tokens <= most_cached(request, requests) or request.num_samples > 1
             assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
     load = engine.load()
-    assert (load.num_used_blocks, load.num_running, load.num_waiting) == (0, 0, 0)
+    assert (load.num_running, load.num_waiting) == (0, 0)
+    assert not any(group.pool.num_used_blocks for group in engine._scheduler.cache.groups)
     assert load.num_preemptions > 0 or capabilities is SLOTS
 
 

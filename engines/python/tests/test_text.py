@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.backends.pretrained_tokenizer import load_tokenizer
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.events import ScoredToken
 from headrace.contracts.settings import Settings

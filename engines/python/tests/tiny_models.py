@@ -34,6 +34,21 @@ SHAPE = {
 }
 LLAMA_SHAPE = {"intermediate_size": 100, "num_key_value_heads": 2}
 _GEMMA = {"head_dim": 16, "sliding_window": 9, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
+_HYBRID = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 24,
+}
 ARCHITECTURES = {  # By type, with what sets each apart from Llama.
     "qwen3": {"head_dim": 24},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5},
@@ -52,11 +67,22 @@ ARCHITECTURES = {  # By type, with what sets each apart from Llama.
     },
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_SHARED_EXPERT},
+    "qwen3_next": {
+        **_HYBRID,
+        **_SHARED_EXPERT,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "linear_conv_kernel_dim": 3,
+    },
 }
 QUANTIZED = {
     "awq": {"method": "awq", "model_type": "qwen2", "head_dim": 32, "group_size": 96},
     "reordered gptq, with padded heads": {"method": "gptq", "desc_act": True},
     "gptq_v2, fused, in one group": {"method": "gptq_v2", "model_type": "phi3", "group_size": -1},
+    "gptq, hybrid": {"method": "gptq", "model_type": "qwen3_5_text", **_HYBRID, "desc_act": True},
     "awq, with experts": {"method": "awq", "model_type": "mixtral", "num_local_experts": 2, "group_size": 48},
 }
 
@@ -186,12 +212,28 @@ def save_vision_model(directory):
     return directory
 
 
+def save_published_qwen3_5(directory, model_type):
+    """As its checkpoints come: with a vision tower, multi-token prediction's tensors, and its shards' odd names."""
+    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES[f"{model_type}_text"]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 72}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    model = _shaken(transformers.AutoModelForImageTextToText.from_config(config)).eval()
+    model.save_pretrained(directory)
+    tensors = load_file(directory / "model.safetensors") | {"mtp.fc.weight": np.ones((2, 2), np.float32)}
+    (directory / "model.safetensors").unlink()
+    save_file(tensors, directory / (shard := "model.safetensors-00001-of-00001.safetensors"))
+    (directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
+    byte_tokenizer().save_pretrained(directory)
+    return model
+
+
 def save_quantized(directory, method, model_type="llama", group_size=32, desc_act=False, **overrides):
     """A checkpoint of `method` (awq, gptq or gptq_v2), and beside it the float32 model that it stands for."""
     plain = save_model(directory / "plain", model_type, **{"hidden_size": 96, "intermediate_size": 192, **overrides})
     packed = shutil.copytree(plain, directory / "packed")
     floats, stored = (load_file(plain / "model.safetensors") for _ in range(2))
-    for name in [each for each in floats if re.search(r"(_proj|\.w\d)\.weight$", each)]:
+    for name in [each for each in floats if re.search(r"(_proj(_qkv|_z)?|\.w\d)\.weight$", each)]:
         (outputs, inputs), noise, stem = (
             floats[name].shape,
             np.random.default_rng(len(name)),
@@ -251,6 +293,8 @@ def _words(numbers, order=range(8)):
 @torch.no_grad()
 def _shaken(model):
     """The default weights are so small, and the biases and gains so plain, that a wrong kernel would pass."""
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter += torch.randn_like(parameter) * 0.15
+        if name.endswith("A_log"):  # By default most heads forget within a token or two.
+            parameter -= 5
     return model

@@ -29,10 +29,6 @@ def other_python(settings: Settings) -> str | None:
     return None if named in ("python", "python3") else named
 
 
-def stretches_positions(settings: Settings) -> bool:
-    return bool(settings["option.rope_type"] or settings["option.rope_factor"])
-
-
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {

@@ -3,9 +3,10 @@
 import logging
 from pathlib import Path
 
-from headrace.backends.catalog import BACKENDS, other_python, stretches_positions
+from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.support import why_unlike, why_unsupported
-from headrace.backends.weights import is_onnx_only, read_config
+from headrace.checkpoints.config import stretches_positions
+from headrace.checkpoints.files import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 

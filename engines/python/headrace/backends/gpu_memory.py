@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from headrace.backends import sizing
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import GPU_ADVICE, NoMemoryError
 from headrace.contracts.plan import Share
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk
@@ -24,27 +25,29 @@ def gpu_capabilities(
     settings: Settings,
     max_model_len: int,
     vocab_size: int,
-    token_bytes: Mapping[torch.device, int],
+    footprints: Mapping[torch.device, Footprint],
 ) -> Capabilities:
-    """`trial` runs a batch on a passing cache of that many blocks. `token_bytes` is each device's part of a token.
+    """`trial` runs a batch on a temporary cache of that many blocks. `footprints` are those of each device's layers.
 
     Every rank takes the tightest sizes, so that their caches are alike. Without a GPU the share's memory counts.
     """
     if not 0 < (settings[_UTILIZATION] if settings[_UTILIZATION] is not None else 1) <= 1:
         raise settings.error(_UTILIZATION, "expected a share above 0, up to 1")
-    whole = sum(token_bytes.values())
-    room = int(share.memory_bytes * share.cache_share) // whole
-    if gpus := [each for each in token_bytes if each.type == "cuda"]:
+    window = max(footprint.window for footprint in footprints.values())
+    whole = Footprint(*map(sum, zip(*footprints.values(), strict=True)))._replace(window=window)
+    room = int(share.memory_bytes * share.cache_share)
+    if gpus := [device for device in footprints if device.type == "cuda"]:
         num_tokens, num_logits = sizing.step_budget(settings, share), _num_logits(settings)
         working = _working_bytes(lambda: trial(*_largest_step(num_tokens, num_logits, max_model_len)), gpus)
         working += num_logits * vocab_size * _SAMPLER_BYTES
-        room = min(cache_bytes(*_memory_of(gpu), working, share, settings) // token_bytes[gpu] for gpu in gpus)
-    room, negated = least_of_ranks([room, -whole], share.num_ranks, next(iter(token_bytes)))
-    if room < BLOCK_SIZE:
+        parts = {gpu: footprints[gpu].sequence_bytes(1) / whole.sequence_bytes(1) for gpu in gpus}
+        room = min(round(cache_bytes(*_memory_of(gpu), working, share, settings) / parts[gpu]) for gpu in gpus)
+    room, *negated = least_of_ranks([room, *(-size for size in whole)], share.num_ranks, next(iter(footprints)))
+    largest = Footprint(*(-size for size in negated))
+    if room < largest.sequence_bytes(BLOCK_SIZE) + largest.state_bytes:
         raise NoMemoryError(f"The GPU has no memory left for a KV cache. Raise {_UTILIZATION}. {GPU_ADVICE}")
-    own = replace(share, memory_bytes=room * -negated, cache_share=1)
-    sized = sizing.paged_capabilities(own, settings, max_model_len, BLOCK_SIZE, -negated, weight_bytes=0)
-    return replace(sized, max_idle_blocks=sized.num_blocks)  # A GPU's memory is all taken at the start anyway.
+    own = replace(share, memory_bytes=room, cache_share=1)
+    return sizing.paged_capabilities(own, settings, max_model_len, BLOCK_SIZE, largest, weight_bytes=0)
 
 
 def cache_bytes(free: int, total: int, held: int, working: int, share: Share, settings: Settings) -> int:
@@ -71,7 +74,8 @@ def _largest_step(num_tokens: int, num_logits: int, max_model_len: int) -> tuple
     """Its chunks all write to the same blocks: only the memory matters."""
     length = min(num_tokens, max_model_len)
     blocks = range(-(-length // BLOCK_SIZE))
-    return [Chunk([0] * length, 0, blocks, min(length, num_logits))] * -(-num_tokens // length), len(blocks)
+    chunk = Chunk([0] * length, 0, blocks, min(length, num_logits), saved_states=[(length, 0)])
+    return [chunk] * -(-num_tokens // length), len(blocks)
 
 
 def _working_bytes(step: Callable[[], object], gpus: Sequence[torch.device]) -> int:

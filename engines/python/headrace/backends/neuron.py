@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from transformers_neuronx.config import ContinuousBatchingConfig
 
 from headrace.backends import sizing
-from headrace.backends.pretrained_tokenizer import load_tokenizer
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.cached_folder import cached_folder
 from headrace.contracts.caches import cache_dir
 from headrace.contracts.identity import stamp

@@ -1,9 +1,13 @@
 """Fits the KV cache and the context length to the settings and the memory."""
 
 import logging
-from dataclasses import replace
+import operator
+import sys
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 from typing import Any
 
+from headrace.contracts.cache import Footprint, PoolSize
 from headrace.contracts.errors import NoMemoryError
 from headrace.contracts.plan import Share
 from headrace.contracts.runner import Capabilities
@@ -16,7 +20,8 @@ _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
 _MOST_FOR_ONE_CONTEXT = 0.9  # Of the spare memory: a context that is asked for may pass the cache's usual share.
-_LENGTH = "option.max_model_len"
+_NUM_CACHED_SEQUENCES = 8  # Beside the running ones, the window and recurrent groups have room for this many.
+_LENGTH, _TOTAL_TOKENS = "option.max_model_len", "option.max_batch_total_tokens"
 
 
 def context_length(config: Any, settings: Settings) -> int:
@@ -45,7 +50,7 @@ def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
 
 def affordable_slots(share: Share, settings: Settings, max_model_len: int, token_bytes: int) -> Capabilities:
     """No more slots than could all be full."""
-    room = paged_capabilities(share, settings, max_model_len, 1, token_bytes, weight_bytes=0)
+    room = paged_capabilities(share, settings, max_model_len, 1, Footprint(token_bytes), weight_bytes=0)
     num_slots = min(room.max_sequences, room.num_blocks // room.max_model_len)
     if num_slots < room.max_sequences:
         log.info("%d requests run at a time. A lower %s would allow more", num_slots, _LENGTH)
@@ -67,43 +72,90 @@ def paged_capabilities(
     settings: Settings,
     max_model_len: int,
     block_size: int,
-    token_bytes: int,
+    footprint: Footprint,
     weight_bytes: int,
     most_tokens: int | None = None,
 ) -> Capabilities:
-    """`token_bytes` is one token's keys and values. `most_tokens` bounds the size that is chosen if none is set."""
-    spare_bytes = share.memory_bytes - weight_bytes
-    max_sequences = settings["option.max_rolling_batch_size"]
-    if wanted := settings["option.max_batch_total_tokens"]:
-        if wanted * token_bytes > spare_bytes:
-            problem = (
-                f"that takes {wanted * token_bytes >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
-            )
-            raise settings.error("option.max_batch_total_tokens", problem)
-        num_blocks = max_idle_blocks = -(-wanted // block_size)
-    else:
-        affordable = int(spare_bytes * share.cache_share) // (token_bytes * block_size)
-        if settings[_LENGTH] and max_model_len * token_bytes <= spare_bytes * _MOST_FOR_ONE_CONTEXT:
-            affordable = max(affordable, -(-max_model_len // block_size))
-        num_blocks = min(affordable, max_sequences * -(-max_model_len // block_size))
-        num_blocks = min(num_blocks, -(-most_tokens // block_size)) if most_tokens else num_blocks
-        max_idle_blocks = max(_MIN_IDLE_BYTES, weight_bytes // 2) // (token_bytes * block_size)
-    if num_blocks < 1:
+    """Divides one budget among the cache groups. `most_tokens` bounds the size that is chosen if none is set."""
+    spare_bytes, max_sequences = share.memory_bytes - weight_bytes, settings["option.max_rolling_batch_size"]
+    groups = _Groups(footprint, block_size, step_budget(settings, share))
+    budget = int(spare_bytes * share.cache_share)
+    if settings[_LENGTH] and (one_context := groups.num_bytes(max_model_len)) <= spare_bytes * _MOST_FOR_ONE_CONTEXT:
+        budget = max(budget, one_context)
+    if wanted := settings[_TOTAL_TOKENS]:
+        if (needed := groups.num_bytes(wanted)) > spare_bytes:
+            problem = f"that takes {needed >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
+            raise settings.error(_TOTAL_TOKENS, problem)
+        budget = max(budget, needed)
+    most_tokens = wanted or min(most_tokens or sys.maxsize, max_sequences * groups.rounded(max_model_len))
+    length = min(max_model_len, groups.rounded(most_tokens), groups.longest_context(budget, max_model_len))
+    if length < 1:
         raise NoMemoryError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
-    num_tokens = num_blocks * block_size
-    if num_tokens < max_model_len:
+    if length < max_model_len:
         if settings[_LENGTH]:
-            raise settings.error(
-                _LENGTH, f"the KV cache holds only {num_tokens} tokens; see option.max_batch_total_tokens"
-            )
-        log.warning("The context is %d tokens, not %d: the KV cache holds no more", num_tokens, max_model_len)
-    log.info("The KV cache holds %d tokens, and takes up to %d MiB", num_tokens, num_tokens * token_bytes >> 20)
+            raise settings.error(_LENGTH, f"the KV cache holds only {length} tokens; see {_TOTAL_TOKENS}")
+        log.warning("The context is %d tokens, not %d: the KV cache holds no more", length, max_model_len)
+    counts = groups.divide(budget, wanted or length, length, most_tokens, max_sequences)
+    # A GPU's memory is all taken at the start anyway.
+    idle_bytes = budget if wanted or share.device != "cpu" else max(_MIN_IDLE_BYTES, weight_bytes // 2)
+    full, window, states = (
+        PoolSize(count, min(count, idle_bytes // size) if size else count)
+        for count, size in zip(counts, groups.block_bytes, strict=True)
+    )
+    num_bytes = sum(map(operator.mul, counts, groups.block_bytes))
+    log.info("The KV cache holds %d tokens, and takes up to %d MiB", full.num_blocks * block_size, num_bytes >> 20)
     return Capabilities(
-        max_model_len=min(max_model_len, num_tokens),
+        max_model_len=length,
         max_sequences=max_sequences,
-        max_step_tokens=step_budget(settings, share),
-        num_blocks=num_blocks,
+        max_step_tokens=groups.max_step_tokens,
+        num_blocks=full.num_blocks,
         block_size=block_size,
         shares_blocks=settings["option.enable_prefix_caching"],
-        max_idle_blocks=max_idle_blocks,
+        max_idle_blocks=full.max_idle_blocks,
+        window=footprint.window,
+        window_blocks=window,
+        states=states,
     )
+
+
+@dataclass(frozen=True, slots=True)
+class _Groups:
+    """Lists are by group: full, window, recurrent."""
+
+    footprint: Footprint
+    block_size: int
+    max_step_tokens: int
+
+    @property
+    def block_bytes(self) -> list[int]:
+        full, window, _, state = self.footprint
+        return [full * self.block_size, window * self.block_size, state]
+
+    def rounded(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size) * self.block_size
+
+    def num_blocks(self, length: int) -> list[int]:
+        """What one sequence needs. To resume from a snapshot it needs that, and a state of its own."""
+        window, has_state = self.footprint.window, self.footprint.state_bytes > 0
+        in_window = min(length, self.rounded(window) + self.max_step_tokens + self.block_size) if window else 0
+        return [self.rounded(length) // self.block_size, self.rounded(in_window) // self.block_size, 2 * has_state]
+
+    def num_bytes(self, length: int) -> int:
+        return sum(map(operator.mul, self.num_blocks(length), self.block_bytes))
+
+    def longest_context(self, budget: int, limit: int) -> int:
+        return bisect_right(range(1, limit + 1), budget, key=self.num_bytes)
+
+    def divide(self, budget: int, least_tokens: int, length: int, most_tokens: int, max_sequences: int) -> list[int]:
+        """Each gets what `least_tokens` need. The rest goes in equal shares, as far as a group can use its own."""
+        counts, most_blocks = self.num_blocks(least_tokens), self.rounded(most_tokens) // self.block_size
+        _, in_window, num_states = self.num_blocks(length)
+        num_sequences = max_sequences + _NUM_CACHED_SEQUENCES
+        most = [most_blocks, min(most_blocks, num_sequences * in_window), num_sequences * num_states]
+        sizes, left = self.block_bytes, budget - self.num_bytes(least_tokens)
+        by_want = sorted(range(3), key=lambda group: (most[group] - counts[group]) * sizes[group])
+        for number, group in enumerate(by_want):
+            extra = max(0, most[group] - counts[group])
+            extra = min(extra, left // (3 - number) // sizes[group]) if sizes[group] else extra
+            counts[group], left = counts[group] + extra, left - extra * sizes[group]
+        return counts

@@ -12,9 +12,9 @@ from torch_xla.debug import metrics
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from headrace.backends import sizing
-from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.transformers.layers import can_replace_attention, has_window, refuse_unusual_attention
 from headrace.backends.transformers.pretrained import load_pretrained
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities, Chunk, Logits, Runner, bounded_batches

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from headrace.backends.weights import MERGED, is_adapter
+from headrace.checkpoints.files import MERGED, is_adapter
 from headrace.cli import tgi
 from headrace.cli.options import JsonOutput, LoggerLevel, read_flags
 from headrace.cli.output import exiting_on_error
@@ -53,7 +53,7 @@ def download_weights(
         if is_adapter(place):
             base = _fetch(*_base_of(place), extension, trust_remote_code, converts)[0]
             if merge_lora:
-                from headrace.backends.conversion import merge_adapter
+                from headrace.backends.transformers.merging import merge_adapter
 
                 log.info("Merging the adapter with a copy of %s", base)
                 merge_adapter(place, base, place / MERGED, settings)
@@ -83,7 +83,7 @@ def _fetch(
         log.warning("There are no %s weights, so another form was taken", extension.value)
     pickles = [*place.glob("pytorch_model*.bin"), *place.glob("adapter_model.bin")]
     if converts and pickles and not any(place.glob("*.safetensors")):
-        from headrace.backends.conversion import convert_pickles
+        from headrace.checkpoints.conversion import convert_pickles
 
         log.info("Converting %s to safetensors", ", ".join(each.name for each in pickles))
         convert_pickles(pickles, place)
@@ -91,7 +91,7 @@ def _fetch(
 
 
 def _base_of(adapter: Path) -> tuple[str, str | None]:
-    from headrace.backends.lora import read_adapter_config
+    from headrace.checkpoints.lora import read_adapter_config
 
     config = read_adapter_config(adapter)
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contracts.adapter import Adapter
+from headrace.contracts.cache import PoolSize
 from headrace.contracts.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
 
 MAX_LOGIT_ROWS = 64
 """The most rows in one slice of logits, unless a GPU has more sequences. A whole prompt's would take gigabytes."""
+
+_NO_BLOCKS = PoolSize()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,9 @@ class Chunk:
     num_logits: int  # Logits are wanted for this many of the last tokens.
     source: Sequence[int] = ()  # What the encoder reads, if the model has one.
     adapter: Adapter | None = None  # Only for a Runner that is Adaptable.
+    window_block_ids: Sequence[int] = ()  # Its blocks in the window group, if they are not `block_ids`.
+    state_id: int = 0  # The block with the recurrent state at `start`, unless that is 0.
+    saved_states: Sequence[tuple[int, int]] = ()  # Rising positions up to `end`, each with the block for its state.
 
     @property
     def end(self) -> int:
@@ -49,6 +55,9 @@ class Capabilities:
     block_size: int
     shares_blocks: bool
     max_idle_blocks: int = 0  # No more memory is touched while this many blocks hold only old prefixes.
+    window: int = 0  # If some layers have a sliding window.
+    window_blocks: PoolSize = _NO_BLOCKS
+    states: PoolSize = _NO_BLOCKS  # If some layers are recurrent.
     splits_prompts: bool = True
     mixes_prompts_with_decoding: bool = True
     scores_prompts: bool = True

@@ -42,7 +42,7 @@ class Engine:
         return not self._live
 
     def load(self) -> EngineLoad:
-        scheduler, pool = self._scheduler, self._scheduler.ledger.pool
+        scheduler, pool = self._scheduler, self._scheduler.cache.full.pool
         queues = len(scheduler.running), len(scheduler.waiting)
         blocks = pool.num_used_blocks, pool.num_blocks
         guesses = self._num_guessed_tokens, self._num_accepted_tokens

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from math import inf
 
 from headrace.contracts.runner import Capabilities, Chunk
-from headrace.engine.kv_ledger import KvLedger
+from headrace.engine.cache.cache import Cache
 from headrace.engine.sequence import Sequence
 
 Plan = list[tuple[Sequence, Chunk]]
@@ -22,7 +22,7 @@ class Scheduler:
     """
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.ledger = KvLedger(capabilities)
+        self.cache = Cache(capabilities)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # In that order.
         self.num_preemptions = 0
@@ -32,11 +32,12 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.block_ids else self.waiting).remove(sequence)
-        self.ledger.release(sequence)
+        (self.running if self.cache.holds(sequence) else self.waiting).remove(sequence)
+        self.cache.release(sequence)
 
     def plan(self) -> Plan:
         """The chunks to run next. All but drafts count as computed from now on, so the caller must run them."""
+        self.cache.begin_step(self.running)
         self._rank()
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
@@ -49,8 +50,7 @@ class Scheduler:
 
     def confirm(self, sequence: Sequence) -> None:
         """Its newest token is the draft that has just run, so that one is computed."""
-        sequence.num_computed_tokens += 1
-        self.ledger.publish(sequence)
+        self.cache.confirm(sequence, 1)
 
     def _rank(self) -> None:
         sequences, best = [*self.running, *self.waiting], dict[str, int]()
@@ -69,7 +69,7 @@ class Scheduler:
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:
         limit = min(limit, sequence.max_tokens - sequence.num_output_tokens - 1)
         draft = sequence.drafter.propose(sequence.token_ids, limit) if limit > 0 else []
-        return draft if draft and self.ledger.grow(sequence, len(draft)) else []
+        return draft if draft and self.cache.grow(sequence, len(draft)) else []
 
     def _make_room(self) -> None:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
@@ -80,7 +80,7 @@ class Scheduler:
             if is_due and seats[greediest.request.id] > 1:
                 self._preempt(greediest)
         for sequence in self.running:  # Only the end of the list is removed, so the iteration stays sound.
-            while not self.ledger.grow(sequence):
+            while not self.cache.grow(sequence):
                 self._preempt(newest := self.running[-1])
                 if newest is sequence:
                     return
@@ -125,12 +125,12 @@ class Scheduler:
             return None
         least = min(((_priority(each), each.num_pending_tokens / 2) for each in reading), default=(inf, inf))
         in_order = sorted(self.waiting, key=self._admission_order())
-        passing = (each for each in in_order if (_priority(each), self.ledger.num_uncached_tokens(each)) < least)
+        passing = (each for each in in_order if (_priority(each), self.cache.num_uncached_tokens(each)) < least)
         if not (sequence := next(passing, None)):
             return None
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
-        if not self.ledger.admit(sequence, num_spare_blocks=1 if grows else 0):
+        if not self.cache.admit(sequence, num_spare_blocks=1 if grows else 0):
             return None
         self.waiting.remove(sequence)
         # After a preemption it finds the blocks that it has computed itself, which saved nothing.
@@ -141,10 +141,9 @@ class Scheduler:
     def _advance(self, sequence: Sequence, length: int, draft: Collection[int] = ()) -> tuple[Sequence, Chunk]:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
         num_logits = max(0, end - max(start, sequence.first_logit_position)) + len(draft)
-        sequence.num_computed_tokens = end
-        self.ledger.publish(sequence)  # Now, so that the other samples of a prompt share it within this very step.
-        token_ids = [*sequence.token_ids[start:end], *draft]
-        return sequence, Chunk(token_ids, start, sequence.block_ids, num_logits, sequence.source, sequence.adapter)
+        token_ids, places = [*sequence.token_ids[start:end], *draft], self.cache.advance(sequence, length, len(draft))
+        source, adapter = sequence.source, sequence.adapter
+        return sequence, Chunk(token_ids, start, num_logits=num_logits, source=source, adapter=adapter, **places)
 
 
 def _priority(sequence: Sequence) -> int:

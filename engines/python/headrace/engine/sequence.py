@@ -1,6 +1,7 @@
 """The state of one choice of a request, inside the engine."""
 
 import hashlib
+from array import array
 from collections import Counter
 from functools import cached_property
 
@@ -29,9 +30,8 @@ class Sequence:
         self.num_cached_tokens = len(self.prompt)  # The fewest that it has found in the cache when it was admitted.
         self.rank = request.priority  # The scheduler's: lower runs first.
         self.drafter = Drafter()
-        self.block_ids: list[int] = []
-        self.block_keys: list[bytes] = []  # Of its first full blocks, as far as they have been needed.
-        self.num_published_blocks = 0
+        self.resume_points: list[int] = []  # The Cache's: counts of blocks after which a later prompt may resume.
+        self._block_keys: list[bytes] = []
 
     @cached_property
     def grammar(self) -> Grammar | None:
@@ -62,6 +62,14 @@ class Sequence:
         if self.request.scores_prompt and not self.is_prompt_read:
             return len(self.prompt_scores)
         return len(self.token_ids) - 1
+
+    def block_key(self, number: int, block_size: int) -> bytes:
+        """For the prefix cache: a hash of all its tokens up to the end of that block, which must be full."""
+        keys = self._block_keys
+        for start in range(len(keys) * block_size, (number + 1) * block_size, block_size):
+            tokens = array("i", self.token_ids[start : start + block_size]).tobytes()
+            keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens).digest())
+        return keys[number]
 
     def append(self, token_id: int) -> Finish | None:
         self.token_ids.append(token_id)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.weights import read_config
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError
 
 # In the order in which it joins several.

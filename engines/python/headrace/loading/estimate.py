@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.configuration import load_config
 from headrace.backends.sizing import context_length
-from headrace.backends.weights import find_onnx, read_config
+from headrace.checkpoints.config import load_config
+from headrace.checkpoints.files import find_onnx, read_config
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
+from headrace.layers.cache import KeysAndValues, footprint_of
+from headrace.models import build_model
+from headrace.models.llama import head_size
 
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
 _QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # With their scales. Some layers of int4 stay in int8.
@@ -18,7 +22,7 @@ _QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # With their scales. Some la
 @dataclass(frozen=True, slots=True)
 class Estimate:
     weight_bytes: int
-    token_bytes: int | None = None  # Of the KV cache.
+    footprint: Footprint | None = None  # Of the cache.
     max_model_len: int | None = None
 
 
@@ -30,10 +34,16 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
     ):
         return Estimate(weight_bytes)
     try:
-        config = load_config(plan.weights, settings).get_text_config()
+        config = load_config(plan.weights, settings)
     except (ValueError, OSError) as error:
         raise ConfigError(f"config.json: {str(error).strip().splitlines()[0]}") from error
-    return Estimate(weight_bytes, _token_bytes(config, settings), context_length(config, settings))
+    text, kv_item_bytes = config.get_text_config(), 4 if settings["option.dtype"] == "fp32" else 2
+    if plan.backend != "native":
+        return Estimate(weight_bytes, _plain_footprint(text, kv_item_bytes), context_length(text, settings))
+    model = build_model(config)
+    if not hasattr(config, "quantization_config"):  # The files may also hold a vision tower, which is not loaded.
+        weight_bytes = int(sum(linear.num_weights for linear in model.linears) * _bytes_per_weight(plan, settings))
+    return Estimate(weight_bytes, footprint_of(model.caches.values(), kv_item_bytes), context_length(text, settings))
 
 
 def _files(plan: LoadPlan, settings: Settings) -> list[Path]:
@@ -52,16 +62,26 @@ def _change_of_size(plan: LoadPlan, settings: Settings) -> float:
     config = read_config(Path(plan.weights))
     if not config or config.get("quantization_config"):
         return 1
-    stored = _STORED_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 4)
+    return _bytes_per_weight(plan, settings) / _stored_bytes(plan)
+
+
+def _bytes_per_weight(plan: LoadPlan, settings: Settings) -> float:
+    stored = _stored_bytes(plan)
     asked = {"fp32": 4, "bf16": 2}.get(settings["option.dtype"], stored)
     is_never_widened = plan.backend == "native" and plan.share.device == "cpu"
-    return _QUANTIZED_BYTES.get(plan.quantize or "", min(asked, stored) if is_never_widened else asked) / stored
+    return _QUANTIZED_BYTES.get(plan.quantize or "", min(asked, stored) if is_never_widened else asked)
 
 
-def _token_bytes(config: Any, settings: Settings) -> int | None:
+def _stored_bytes(plan: LoadPlan) -> int:
+    config = read_config(Path(plan.weights))
+    config = (config.get("text_config") or {}) | config
+    return _STORED_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 4)
+
+
+def _plain_footprint(config: Any, kv_item_bytes: int) -> Footprint | None:
+    """Of a model that has full attention in every layer, as the other backends take it to."""
     num_heads, num_layers = (getattr(config, each, None) for each in ("num_attention_heads", "num_hidden_layers"))
     if not (isinstance(num_heads, int) and num_layers):
         return None
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    num_values = 2 * num_layers * (getattr(config, "num_key_value_heads", None) or num_heads) * head_size
-    return int(num_values * (4 if settings["option.dtype"] == "fp32" else 2))
+    cache = KeysAndValues(num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_size(config), None)
+    return footprint_of([cache] * num_layers, kv_item_bytes)

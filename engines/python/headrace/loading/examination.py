@@ -11,9 +11,9 @@ from pathlib import Path
 from headrace.backends.catalog import other_python
 from headrace.backends.choice import choose_backend
 from headrace.backends.machine import share_out
-from headrace.backends.pretrained_tokenizer import configured_template
 from headrace.backends.sizing import paged_capabilities
-from headrace.backends.weights import find_onnx, wants_onnx
+from headrace.checkpoints.files import find_onnx, wants_onnx
+from headrace.checkpoints.pretrained_tokenizer import configured_template
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
@@ -87,11 +87,12 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
         facts["Sampling defaults"] = listed or "none of its own"
     needs = estimate(plan, settings, does_generate)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
-    if needs.token_bytes and needs.max_model_len:
-        context = needs.token_bytes * needs.max_model_len
-        facts["KV cache"] = (
-            f"{_size(needs.token_bytes)} a token, {_size(context)} for a context of {needs.max_model_len:,}"
-        )
+    if needs.footprint and needs.max_model_len:
+        context = needs.footprint.sequence_bytes(needs.max_model_len)
+        token_bytes = needs.footprint.full_token_bytes or needs.footprint.window_token_bytes
+        facts["KV cache"] = f"{_size(token_bytes)} a token, {_size(context)} for a context of {needs.max_model_len:,}"
+        if needs.footprint.state_bytes:
+            facts["Recurrent state"] = f"{_size(needs.footprint.state_bytes)} for each sequence or snapshot"
         facts["Memory needed"] = f"about {_size(needs.weight_bytes + context)} for the weights and one full context"
     if gpus:
         return  # What a GPU has free shows only once CUDA has started.
@@ -103,8 +104,8 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
         raise ConfigError(
             "The weights do not fit in a worker's share of the free memory. See option.quantize and maxWorkers."
         )
-    if needs.token_bytes and needs.max_model_len:
-        paged_capabilities(share, settings, needs.max_model_len, 1, needs.token_bytes, needs.weight_bytes)
+    if needs.footprint and needs.max_model_len:
+        paged_capabilities(share, settings, needs.max_model_len, 1, needs.footprint, needs.weight_bytes)
 
 
 def _plan_generation(model_dir: Path | None, settings: Settings, share: Share) -> LoadPlan:

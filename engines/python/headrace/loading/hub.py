@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from headrace.backends.weights import (
+from headrace.checkpoints.files import (
     FILE_KEY,
     MODEL_KEY,
     ONNX_FOLDERS,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.backends.catalog import BACKENDS
 from headrace.backends.machine import allowed_cpus
-from headrace.backends.weights import read_config
+from headrace.checkpoints.files import read_config
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton

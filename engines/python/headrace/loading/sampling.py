@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.weights import read_config
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.request import MODELS_DEFAULTS
 from headrace.contracts.settings import Settings

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from headrace.backends.weights import read_config
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 

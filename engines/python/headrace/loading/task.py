@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from headrace.backends.weights import is_onnx_only, read_config
+from headrace.checkpoints.files import is_onnx_only, read_config
 from headrace.contracts.settings import Settings
 
 EMBEDDING = "text-embedding"

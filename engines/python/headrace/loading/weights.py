@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from headrace.backends.weights import (
+from headrace.checkpoints.files import (
     FILE_KEY,
     MERGED,
     MERGED_FROM,

@@ -6,8 +6,8 @@ from typing import Any
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from headrace.backends.pretrained_tokenizer import PretrainedTokenizer
-from headrace.backends.weights import read_config
+from headrace.checkpoints.files import read_config
+from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
 from headrace.contracts.errors import ConfigError, ContextLengthError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint

@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from headrace.backends.onnx.session import dtype_of, open_session
 from headrace.backends.transformers.pretrained import load_pretrained
-from headrace.backends.weights import find_onnx, wants_onnx
+from headrace.checkpoints.files import find_onnx, wants_onnx
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.backends.onnx.session import dtype_of, open_session
-from headrace.backends.weights import find_onnx
+from headrace.checkpoints.files import find_onnx
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from headrace.backends.lora import load_adapter
+from headrace.checkpoints.lora import load_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.loading.secure_mode import check_adapter
 from headrace.text.generator import Generator

@@ -14,6 +14,7 @@ import numpy as np
 
 from headrace.backends import sizing
 from headrace.backends.llama_cpp.tokenizer import GgufTokenizer
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities, Chunk, Logits, Runner, bounded_batches
@@ -78,7 +79,7 @@ def _capabilities(model: Any, plan: LoadPlan, settings: Settings, value_bytes: i
         2 * llama.llama_model_n_layer(model) * max(1, llama.llama_model_n_head_kv(model)) * head_size * value_bytes
     )
     most = max(_USUAL_CACHE_TOKENS, settings["option.max_model_len"] or 0)
-    sizes = (token_bytes, llama.llama_model_size(model), most)
+    sizes = (Footprint(token_bytes), llama.llama_model_size(model), most)
     return replace(sizing.paged_capabilities(plan.share, settings, length, _BLOCK_SIZE, *sizes), shares_blocks=False)
 
 

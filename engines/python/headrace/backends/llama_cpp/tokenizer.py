@@ -9,8 +9,8 @@ from typing import Any
 import llama_cpp as llama
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headrace.backends.control_tokens import encode_apart, find_control_tokens
-from headrace.backends.pretrained_tokenizer import configured_template, rendering
+from headrace.checkpoints.control_tokens import encode_apart, find_control_tokens
+from headrace.checkpoints.pretrained_tokenizer import configured_template, rendering
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.native.architecture import ACTIVATIONS, DESCRIPTIONS
+from headrace.checkpoints.quantization import int4_layout
 from headrace.contracts.settings import Settings
+from headrace.layers.mlp import ACTIVATIONS
+from headrace.layers.rope import ROPE_TYPES
+from headrace.models import FAMILIES
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_WITH_PARTIAL_ROPE = ("phi3", "qwen3_5", "qwen3_next")
 
 
 def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
@@ -17,11 +20,12 @@ def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
     quantization = stored.get("quantization_config") or {}
     layout = int4_layout(quantization)
     obstacles = {
-        f"the model type {stored.get('model_type')}": stored.get("model_type") not in DESCRIPTIONS,
-        "heads other than a language model's": not head.endswith(("CausalLM", "Gemma3ForConditionalGeneration")),
+        f"the model type {stored.get('model_type')}": stored.get("model_type") not in FAMILIES,
+        "heads other than a language model's": not head.endswith(("CausalLM", "ForConditionalGeneration")),
         f"the activation {activation}": activation not in ACTIVATIONS,
-        f"the rotary scaling {rope['rope_type']}": rope["rope_type"] not in _ROPE_TYPES,
-        "partly rotated heads": {**config, **rope}.get("partial_rotary_factor") not in (None, 1),
+        f"the RoPE scaling {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
+        "this family with partial RoPE": {**config, **rope}.get("partial_rotary_factor") not in (None, 1)
+        and not str(stored.get("model_type")).startswith(_WITH_PARTIAL_ROPE),
         "attention in both directions": config.get("use_bidirectional_attention"),
         "quantised checkpoints other than AWQ and GPTQ of 4 bits": quantization and not layout,
         f"the quantised layout {layout}": layout not in (None, "gemm", "gptq", "gptq_v2"),
@@ -46,18 +50,6 @@ def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
     if config.get("model_type") == "phi3" and _rope(config)["rope_type"] != "default" and not is_short:
         return f"short prompts would get the rotation for long ones, unless option.max_model_len is at most {trained}"
     return None
-
-
-def int4_layout(quantization: Mapping[str, Any]) -> str | None:
-    """From a `quantization_config`. AWQ's usual one is called gemm."""
-
-    def word(*keys: str) -> str:
-        return str(next(filter(None, map(quantization.get, keys)), "")).lower()
-
-    if word("bits") != "4":
-        return None
-    gptq = "marlin" if word("is_marlin_format") else word("checkpoint_format", "format") or "gptq"
-    return {"awq": word("version", "format") or "gemm", "gptq": gptq}.get(word("quant_method"))
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:

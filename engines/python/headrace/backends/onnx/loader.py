@@ -12,8 +12,8 @@ from headrace.backends import sizing
 from headrace.backends.onnx.decoder import Decoder
 from headrace.backends.onnx.runner import OnnxRunner
 from headrace.backends.onnx.session import open_session
-from headrace.backends.pretrained_tokenizer import load_tokenizer
-from headrace.backends.weights import find_onnx
+from headrace.checkpoints.files import find_onnx
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.cached_folder import cached_folder
 from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError

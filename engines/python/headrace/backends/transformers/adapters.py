@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.backends.lora import check_shapes
+from headrace.checkpoints.lora import check_shapes
 from headrace.contracts.adapter import Factors
 from headrace.contracts.runner import Chunk, adapter_spans
 

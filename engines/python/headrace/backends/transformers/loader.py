@@ -11,14 +11,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from headrace.backends import sizing
-from headrace.backends.configuration import load_config
 from headrace.backends.gpu_memory import gpu_capabilities, least_of_ranks
-from headrace.backends.pretrained_tokenizer import load_tokenizer
 from headrace.backends.transformers.cohort_runner import CohortRunner
 from headrace.backends.transformers.layers import input_device
 from headrace.backends.transformers.paged_runner import PagedRunner, measure_token_bytes
 from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.backends.transformers.slot_runner import SlotRunner
+from headrace.checkpoints.config import load_config
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
+from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.runner import Chunk, Runner
@@ -78,12 +79,15 @@ def _paged_runner(
     held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
     device, vocab_size = torch.device(input_device(model)), model.config.get_text_config().vocab_size
     if is_on_gpu := any(each.type == "cuda" for each in token_bytes):  # Each layer's cache lies beside its weights.
-        capabilities = gpu_capabilities(trial, share, settings, max_model_len, vocab_size, token_bytes)
+        footprints = {place: Footprint(num_bytes) for place, num_bytes in token_bytes.items()}
+        capabilities = gpu_capabilities(trial, share, settings, max_model_len, vocab_size, footprints)
     else:  # Every rank takes the tightest sizes, so that their caches are alike.
         sizes = [share.memory_bytes, -token_bytes.total(), -sum(each.nbytes for each in held if not each.is_meta)]
         memory_bytes, most_bytes, weight_bytes = map(abs, least_of_ranks(sizes, share.num_ranks, device))
         share = replace(share, memory_bytes=memory_bytes)
-        capabilities = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, most_bytes, weight_bytes)
+        capabilities = sizing.paged_capabilities(
+            share, settings, max_model_len, BLOCK_SIZE, Footprint(most_bytes), weight_bytes
+        )
     logits_device = str(device) if uses_triton(device.type) else None
     runner = PagedRunner(model, tokenizer, replace(capabilities, logits_device=logits_device), cache_dtype)
     if is_on_gpu:  # The first step takes the cache's memory, and a shortage should fail the load.

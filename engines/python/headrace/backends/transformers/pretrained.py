@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from headrace.backends.catalog import stretches_positions
-from headrace.backends.configuration import load_config
+from headrace.checkpoints.config import load_config, stretches_positions
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings

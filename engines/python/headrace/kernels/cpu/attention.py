@@ -29,12 +29,13 @@ from headrace.kernels.cpu.vectors import (
     largest,
     load,
     maximum,
+    sigmoid,
     store,
     total,
 )
 
 _PLACES = ("seen", "sums", "queries", "mixed", "scores", "wide")  # In the thread's scratch memory, after the streams.
-_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_PLACES, "qkv", "window", "zeros", "out")
+_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_PLACES, "qkv", "gates", "window", "zeros", "out")
 _ARGUMENTS = record(*_FIELDS, floats=["scale", "cap"])
 _SPAN = NUM_STREAMS
 _ROWS = FP32.tile_rows
@@ -45,25 +46,23 @@ _LOWEST = np.float32(-3e38)  # Finite, so that a span in which a query sees noth
 
 def attend(
     qkv: NDArray[np.float32],
+    gates: NDArray[np.float32] | None,
     layout: Layout,
     kv_cache: KvCache,
-    layer: int,
     scale: float,
     window: int | None,
     cap: float | None,
     out: Inputs,
 ) -> Operation:
-    """A query sees its last `window` positions. Scores are bent to stay under `cap`."""
-    heads = kv_cache.heads
-    arguments = {**kv_cache.arguments(layer), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
+    """A query sees its last `window` positions. `cap` is the scores' softcap. The output is times sigmoid(gates)."""
+    arguments = {**kv_cache.arguments(), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(2 * _TILE_BYTES, np.uint8)}
-    num_queries = round_up(QUERY_TILE_ROWS * heads.num_query // heads.num_kv, _ROWS)
-    widths = (GROUP, GROUP, heads.padded_size, heads.padded_size, _SPAN * BLOCK_SIZE)
-    *places, end = np.cumsum(
-        [TABLE_BYTES, *(4 * num_queries * each for each in widths), 2 * heads.padded_size * _ROW_BYTES]
-    )
+    num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, _ROWS)
+    head_size, arguments["gates"] = kv_cache.padded_head_size, gates
+    widths = (GROUP, GROUP, head_size, head_size, _SPAN * BLOCK_SIZE)
+    *places, end = np.cumsum([TABLE_BYTES, *(4 * num_queries * each for each in widths), 2 * head_size * _ROW_BYTES])
     arguments |= {**dict(zip(_PLACES, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
-    return Operation(_attend(out.form.name), arguments, heads.num_kv, Per.QUERY_TILE, int(end))
+    return Operation(_attend(out.form.name), arguments, kv_cache.num_kv_heads, Per.QUERY_TILE, int(end))
 
 
 @cache
@@ -86,6 +85,9 @@ def _attend(out_format: str) -> Any:
             for group in range(num_groups):
                 values = _place(scratch + op.mixed, num_groups, q, group)
                 low, high = load(values, 0) / weight, load(values, LANES) / weight
+                if op.gates:
+                    gate = ((row * op.num_query_heads + head) * num_groups + group) * GROUP
+                    low, high = low * sigmoid(load(op.gates, gate)), high * sigmoid(load(op.gates, gate + LANES))
                 put_inputs(
                     out_format, op.out, op.num_query_heads * num_groups, row, head * num_groups + group, low, high
                 )

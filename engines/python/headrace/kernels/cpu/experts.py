@@ -19,16 +19,20 @@ _FIELDS = ("num_experts", "num_active", "renormalises", "tile_rows", "slots", "s
 _ARGUMENTS = record(*_FIELDS, "given", "width", "out")
 
 
-class Routes:
+class Routing:
     """Tables at fixed addresses, filled anew in each layer."""
 
     def __init__(self, form: Format, max_rows: int, num_experts: int, num_active: int, renormalises: bool) -> None:
         self.max_slots = max_rows * num_active + num_experts * form.tile_rows
+        self._num_active = num_active
         self.spans = np.zeros((num_experts, 3), np.int64)  # Of the experts in use: number, first slot, slots.
         self.sources = np.zeros(self.max_slots, np.int32)  # Each slot's row.
         by_row = (np.zeros((max_rows, num_active), kind) for kind in (np.int32, np.float32))
         values = (num_experts, num_active, renormalises, form.tile_rows, *by_row, self.spans, self.sources)
         self._arguments = dict(zip(_FIELDS, values, strict=True))
+
+    def most_experts(self, num_rows: int) -> int:
+        return min(len(self.spans), num_rows * self._num_active)
 
     def choose(self, scores: NDArray[np.float32]) -> list[Operation]:
         arguments = {**self._arguments, "given": scores, "width": scores.shape[1], "out": 0}
@@ -37,8 +41,10 @@ class Routes:
             Operation(_sort(), arguments, 1, Per.STEP, 8 * len(self.spans)),
         ]
 
-    def mix(self, results: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
-        return Operation(_mix(), {**self._arguments, "given": results, "width": out.shape[1], "out": out}, 1, Per.BAND)
+    def combine(self, results: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
+        return Operation(
+            _combine(), {**self._arguments, "given": results, "width": out.shape[1], "out": out}, 1, Per.BAND
+        )
 
 
 @cache
@@ -94,9 +100,9 @@ def _sort() -> Any:
 
 
 @cache
-def _mix() -> Any:
+def _combine() -> Any:
     @compile_task(_ARGUMENTS)
-    def mix_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+    def combine_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
             for i in range(0, op.width, LANES):
                 mixed = filled(0.0)
@@ -105,4 +111,4 @@ def _mix() -> Any:
                     mixed = multiply_add(result, as_floats(op.shares)[pair], mixed)
                 store(op.out, row * op.width + i, mixed)
 
-    return mix_task
+    return combine_task

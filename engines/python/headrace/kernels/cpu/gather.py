@@ -19,7 +19,7 @@ _ROWS = FP32.tile_rows
 def gather(
     given: Inputs,
     out: Inputs,
-    order: NDArray[np.int32] | None,
+    order: NDArray[np.int32] | None = None,
     spans: NDArray[np.int64] | None = None,
     sources: NDArray[np.int32] | None = None,
 ) -> Operation:

@@ -4,7 +4,6 @@ A layer is [kv head][block][keys, values]. A block holds BLOCK_SIZE tokens. Its 
 and its values are a panel for each GROUP dimensions, [token][dimension].
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,47 +21,28 @@ from headrace.kernels.cpu.vectors import VECTOR
 BLOCK_SIZE = GROUP
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """The heads of an attention layer. Each half of a head is padded with zeros to whole vectors."""
-
-    num_query: int
-    num_kv: int
-    size: int
-
-    @property
-    def padded_size(self) -> int:
-        return round_up(self.size, GROUP)
-
-    @property
-    def num_query_groups(self) -> int:
-        return self.num_query * self.padded_size // GROUP
-
-    def join(self, *arrays: NDArray[Any]) -> NDArray[Any]:
-        return self.pad(np.concatenate(arrays))
-
-    def pad(self, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
-        """Pads an axis that runs over whole heads."""
-        if self.size == self.padded_size:
-            return array
-        moved = np.moveaxis(array, axis, -1)
-        halves = moved.reshape(*moved.shape[:-1], -1, self.size // 2)
-        padded = np.pad(halves, [(0, 0)] * moved.ndim + [(0, (self.padded_size - self.size) // 2)])
-        return np.moveaxis(padded.reshape(*moved.shape[:-1], -1), -1, axis)
+def pad_heads(head_size: int | None, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+    """Pads each half of each head with zeros, to whole vectors, along an axis that runs over heads of that size."""
+    if not head_size or head_size % GROUP == 0:
+        return array
+    moved = np.moveaxis(array, axis, -1)
+    halves = moved.reshape(*moved.shape[:-1], -1, head_size // 2)
+    padded = np.pad(halves, [(0, 0)] * moved.ndim + [(0, -head_size % GROUP // 2)])
+    return np.moveaxis(padded.reshape(*moved.shape[:-1], -1), -1, axis)
 
 
 class KvCache:
-    def __init__(self, form: Format, heads: Heads, num_layers: int, num_blocks: int) -> None:
-        self.form = form
-        self.heads = heads
-        block_bytes = 2 * heads.padded_size // GROUP * form.square_bytes
-        self._layers = allocate((num_layers, heads.num_kv, num_blocks, block_bytes), np.uint8)
+    """One layer's."""
 
-    def arguments(self, layer: int) -> dict[str, Any]:
-        """The values of CACHE_FIELDS for one layer."""
-        _, head_bytes, block_bytes, _ = self._layers.strides
-        values = (self._layers[layer], head_bytes, block_bytes, self.heads.num_query, self.heads.num_kv)
-        return dict(zip(CACHE_FIELDS, (*values, self.heads.padded_size), strict=True))
+    def __init__(self, form: Format, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int) -> None:
+        self.form, self.num_heads, self.num_kv_heads = form, num_heads, num_kv_heads
+        self.head_size, self.padded_head_size = head_size, round_up(head_size, GROUP)
+        block_bytes = 2 * self.padded_head_size // GROUP * form.square_bytes
+        self._blocks = allocate((num_kv_heads, num_blocks, block_bytes), np.uint8)
+
+    def arguments(self) -> dict[str, Any]:
+        values = self._blocks, *self._blocks.strides[:2], self.num_heads, self.num_kv_heads, self.padded_head_size
+        return dict(zip(CACHE_FIELDS, values, strict=True))
 
 
 CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "num_query_heads", "num_kv_heads", "head_size")

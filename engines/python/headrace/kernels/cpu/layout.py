@@ -24,16 +24,16 @@ class Layout:
         self.tile_starts = np.zeros(max_rows + 1, np.int32)  # A query tile is consecutive rows of one sequence.
         self.num_rows = self.num_query_tiles = 0
 
-    def fill(self, batch: Sequence[Chunk]) -> None:
+    def fill(self, batch: Sequence[Chunk], block_tables: Sequence[Sequence[int]]) -> None:
         positions: list[int] = []
         table_starts: list[int] = []
         tables: list[int] = []
         tile_starts: list[int] = []
-        for chunk in batch:
+        for chunk, block_ids in zip(batch, block_tables, strict=True):
             tile_starts += range(len(positions), len(positions) + len(chunk.token_ids), QUERY_TILE_ROWS)
             positions += range(chunk.start, chunk.end)
             table_starts += [len(tables)] * len(chunk.token_ids)
-            tables += chunk.block_ids
+            tables += block_ids
         self.num_rows, self.num_query_tiles = len(positions), len(tile_starts)
         self.positions[: self.num_rows] = positions
         self.table_starts[: self.num_rows] = table_starts

@@ -35,6 +35,10 @@ class Matrix:
     order: NDArray[np.int32] | None = None  # Which input each column takes, if not its own. Negative for padding.
 
     @property
+    def num_columns(self) -> int:
+        return self.num_groups * GROUP
+
+    @property
     def slab_groups(self) -> int:
         return _slab_groups(self.form, self.num_groups)
 

@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation, and the bound on logits."""
+"""RMSNorm, fused with the addition to the residual stream."""
 
 from functools import cache
 from typing import Any
@@ -10,36 +10,32 @@ from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
-from headrace.kernels.cpu.vectors import capped, filled, load, multiply_add, store, total
+from headrace.kernels.cpu.vectors import filled, load, multiply_add, store, total
 
-_FIELDS = ("hidden", "delta", "delta_gain", "gain", "width", "padded_width", "out")
-_ARGUMENTS = record(*_FIELDS, floats=["delta_scale", "epsilon"])
+_FIELDS = ("hidden", "update", "update_weight", "weight", "width", "padded_width", "out")
+_ARGUMENTS = record(*_FIELDS, floats=["update_scale", "epsilon"])
 
 
 def add_and_norm(
     hidden: NDArray[np.float32],
-    delta: NDArray[np.float32],
-    delta_gain: NDArray[np.float32] | None,
-    delta_scale: float,
-    gain: NDArray[np.float32],
+    update: NDArray[np.float32],
+    update_weight: NDArray[np.float32] | None,
+    update_scale: float,
+    weight: NDArray[np.float32],
     epsilon: float,
     out: Inputs,
 ) -> Operation:
-    """hidden += delta * delta_scale, and its normalised values become the next product's inputs.
+    """hidden += update * update_scale, and its normalised values become the next product's inputs.
 
-    With a `delta_gain`, `delta` is normalised first.
+    With an `update_weight`, `update` is normalised first.
     """
 
-    def padded(gains: NDArray[np.float32] | None) -> Any:
-        return None if gains is None else np.pad(gains, (0, hidden.shape[1] - len(gains)))
+    def padded(weight: NDArray[np.float32] | None) -> Any:
+        return None if weight is None else np.pad(weight, (0, hidden.shape[1] - len(weight)))
 
-    values = (hidden, delta, padded(delta_gain), padded(gain), len(gain), hidden.shape[1], out.data)
-    arguments = {**dict(zip(_FIELDS, values, strict=True)), "delta_scale": delta_scale, "epsilon": epsilon}
+    values = (hidden, update, padded(update_weight), padded(weight), len(weight), hidden.shape[1], out.data)
+    arguments = {**dict(zip(_FIELDS, values, strict=True)), "update_scale": update_scale, "epsilon": epsilon}
     return Operation(_add_and_norm(out.form.name), arguments, 1, Per.BAND)
-
-
-def cap_logits(logits: NDArray[np.float32], cap: float) -> Operation:
-    return Operation(_cap(), {"logits": logits, "width": logits.shape[1], "cap": cap}, BAND_ROWS, Per.BAND)
 
 
 @helper
@@ -55,27 +51,17 @@ def _add_and_norm(name: str) -> Any:
     @compile_task(_ARGUMENTS)
     def norm_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
-            hidden, delta = op.hidden + row * op.padded_width * 4, op.delta + row * op.padded_width * 4
-            scale = op.delta_scale
-            if op.delta_gain:
-                scale *= inverse_rms(delta, op.padded_width, op.width, op.epsilon)
+            hidden, update = op.hidden + row * op.padded_width * 4, op.update + row * op.padded_width * 4
+            scale = op.update_scale
+            if op.update_weight:
+                scale *= inverse_rms(update, op.padded_width, op.width, op.epsilon)
             for i in range(0, op.padded_width, LANES):
-                change = load(delta, i) * load(op.delta_gain, i) if op.delta_gain else load(delta, i)
+                change = load(update, i) * load(op.update_weight, i) if op.update_weight else load(update, i)
                 store(hidden, i, multiply_add(change, scale, load(hidden, i)))
             scale = inverse_rms(hidden, op.padded_width, op.width, op.epsilon)
             for i in range(0, op.padded_width, GROUP):
-                low = load(hidden, i) * scale * load(op.gain, i)
-                high = load(hidden, i + LANES) * scale * load(op.gain, i + LANES)
+                low = load(hidden, i) * scale * load(op.weight, i)
+                high = load(hidden, i + LANES) * scale * load(op.weight, i + LANES)
                 put_inputs(name, op.out, op.padded_width // GROUP, row, i // GROUP, low, high)
 
     return norm_task
-
-
-@cache
-def _cap() -> Any:
-    @compile_task(record("logits", "width", floats=["cap"]))
-    def cap_task(op: Any, row: int, num_rows: int, scratch: int) -> None:
-        for i in range(row * op.width, min(num_rows, row + 1) * op.width, LANES):
-            store(op.logits, i, capped(load(op.logits, i), op.cap))
-
-    return cap_task

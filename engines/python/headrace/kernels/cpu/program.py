@@ -4,6 +4,7 @@ Threads claim tasks from a counter, and wait for the tasks before theirs to be d
 A thread that the system has put aside therefore delays nothing but the task it holds.
 """
 
+import copy
 import os
 import threading
 import weakref
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -36,6 +37,17 @@ class Per(IntEnum):
     QUERY_TILE = 2
     SEGMENT = 3  # Of rows under one adapter.
     EXPERT = 4  # That the rows may choose.
+    CHUNK = 5
+
+
+class Counts(NamedTuple):
+    """Of one step."""
+
+    num_rows: int
+    num_query_tiles: int = 0
+    num_segments: int = 0
+    num_experts: int = 0
+    num_chunks: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +108,20 @@ class Program:
             (threads.count, round_up(max(each.scratch_bytes for each in operations) + 1, 4096)), np.uint8
         )
 
-    def run(self, num_rows: int, num_query_tiles: int = 0, num_segments: int = 0, num_experts: int = 0) -> None:
-        units = np.array([1, -(-num_rows // BAND_ROWS), num_query_tiles, num_segments, num_experts])
+    def part(self, first: int, end: int) -> "Program":
+        """Those of its operations. The two share their scratch memory, so they must not run at the same time."""
+        part = copy.copy(self)
+        part.operations, part._calls = self.operations[first:end], self._calls[:, first:end].copy()
+        part._num_tasks, part._per = self._num_tasks[first:end], self._per[first:end]
+        return part
+
+    def run(self, counts: Counts) -> None:
+        if not self.operations:
+            return
+        units = np.array([1, -(-counts.num_rows // BAND_ROWS), *counts[1:]])
         ends = (self._num_tasks * units[self._per]).cumsum()
         # New counters each time: a helper that wakes late finds its own run finished, and touches nothing.
-        self.threads.work(np.zeros(32, np.int64), self._calls, ends, num_rows, self._scratch)
+        self.threads.work(np.zeros(32, np.int64), self._calls, ends, counts.num_rows, self._scratch)
 
 
 def _fill_record(operation: Operation) -> Any:

@@ -15,7 +15,7 @@ NUM_STREAMS = 8
 LINE_BYTES = 64
 TABLE_BYTES = 8 * NUM_STREAMS
 
-_prefetch = instruction(types.none, types.int64)(emit.prefetch)
+prefetch = instruction(types.none, types.int64)(emit.prefetch)
 
 
 @helper
@@ -32,4 +32,4 @@ def fetch(table: int, length: int) -> None:
     """For what a task begins with, which no earlier product could fetch."""
     for place in range(0, length, LINE_BYTES):
         for stream in range(NUM_STREAMS):
-            _prefetch(as_longs(table)[stream] + place)
+            prefetch(as_longs(table)[stream] + place)

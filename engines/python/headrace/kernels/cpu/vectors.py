@@ -121,6 +121,11 @@ def exp(x: Any) -> Any:
 
 
 @helper
+def sigmoid(x: Any) -> Any:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@helper
 def capped(x: Any, cap: Any) -> Any:
     """cap * tanh(x / cap)"""
     return cap - (cap + cap) / (exp(x * (np.float32(2) / cap)) + 1.0)

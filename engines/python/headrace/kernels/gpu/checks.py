@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 MODULES = {
     "attend": "attention",
-    **dict.fromkeys(("add_and_norm", "rotate_and_store", "gate"), "rows"),
-    "multiply": "products",
+    **dict.fromkeys(("add_and_norm", "rope_and_store", "gate"), "rows"),
+    **dict.fromkeys(("convolve", "delta_rule", "gated_norm"), "delta_net"),
+    "matmul": "matmul",
     "perturb": "noise",
 }
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}  # For values of about 1.

@@ -29,24 +29,26 @@ def attend(
     return (torch.cat(results, 1) if results[1:] else results[0]).transpose(0, 1).contiguous()
 
 
-def add_and_norm(hidden: Tensor, delta: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    """Adds `delta` to `hidden`, which is float32. The result has the type of `delta`."""
-    return (_normed(hidden.add_(delta), epsilon) * gain).to(delta.dtype)
+def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Adds `update` to `hidden`, which is float32. The result has the type of `update`."""
+    return (_normed(hidden.add_(update), epsilon) * weight).to(update.dtype)
 
 
-def rotate_and_store(
-    qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, step: Step, gains: Tensor | None, epsilon: float
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step, norm_weights: Tensor | None, epsilon: float
 ) -> None:
     """Rotates the queries in place, and caches the rotated keys and the values.
 
-    `qkv` is [row, head, dimension], and `turns` has each row's cosines and then its sines.
-    `gains` are those of a norm over each head: for the queries, then for the keys.
+    `qkv` is [row, head, dimension], and `cos_sin` has each row's cosines and then its sines.
+    `norm_weights` are those of a norm over each head: for the queries, then for the keys.
     """
     query, key, value = qkv.split_with_sizes([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
-    cos, sin = turns[:, None].chunk(2, -1)
+    cos, sin = cos_sin[:, None].chunk(2, -1)
 
     def rotated(heads: Tensor, number: int) -> Tensor:
-        low, high = (heads.float() if gains is None else _normed(heads.float(), epsilon) * gains[number]).chunk(2, -1)
+        low, high = (
+            heads.float() if norm_weights is None else _normed(heads.float(), epsilon) * norm_weights[number]
+        ).chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
 
     query.copy_(rotated(query, 0))
@@ -61,7 +63,7 @@ def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
     return (first * torch.sigmoid(first * (slope + cube * first * first)) * second).to(gate_up.dtype)
 
 
-def multiply(
+def matmul(
     inputs: Tensor, weight: Tensor, scales: Tensor | None, zeros: Tensor | None, experts: Tensor | None
 ) -> Tensor:
     """`weight` is [expert, output, input]. With `experts`, each tile of rows has the one that is named for it, or none.
@@ -85,6 +87,51 @@ def multiply(
     if experts is None:
         return product(inputs, 0)
     return torch.cat([*map(product, inputs.chunk(len(experts)), experts.tolist())])
+
+
+def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
+    """SiLU of a causal convolution of each channel. A state has the input of position p in its row p % width."""
+    results, width = [], weight.shape[1]
+    for chunk, rows in zip(step.batch, inputs.split_with_sizes(step.lengths), strict=True):
+        ring, saved = (
+            states[chunk.state_id].clone() if chunk.start else torch.zeros_like(states[0]),
+            dict(chunk.saved_states),
+        )
+        for position, row in enumerate(rows, chunk.start):
+            ring[position % width] = row
+            results.append(functional.silu((ring.roll(-1 - position % width, 0) * weight.T).sum(0)))
+            if position + 1 in saved:
+                states[saved[position + 1]] = ring
+    return torch.stack(results).to(inputs.dtype)
+
+
+def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: Step) -> Tensor:
+    """The scan of `layers/delta_net.py`, to [row, head, dimension] in float32. `decay` is A_log and then dt_bias."""
+    _, num_heads, key_size, value_size = states.shape
+    num_key_dims = (qkv.shape[1] - num_heads * value_size) // 2
+    *keyed, values = qkv.float().split_with_sizes([num_key_dims, num_key_dims, num_heads * value_size], 1)
+    heads = (
+        part.view(len(qkv), -1, key_size).repeat_interleave(num_heads * key_size // num_key_dims, 1) for part in keyed
+    )
+    queries, keys = (head * torch.rsqrt(head.square().sum(-1, keepdim=True) + 1e-6) for head in heads)
+    (b, a), (a_log, dt_bias) = ba.float().chunk(2, 1), decay.chunk(2)
+    factors, results = torch.exp(-a_log.exp() * functional.softplus(a + dt_bias)), list[Tensor]()
+    for chunk in step.batch:
+        state, saved = states[chunk.state_id] if chunk.start else torch.zeros_like(states[0]), dict(chunk.saved_states)
+        for position in range(chunk.start, chunk.end):
+            row = len(results)
+            state, key = state * factors[row, :, None, None], keys[row, :, :, None]
+            error = values[row].view(num_heads, value_size) - (state * key).sum(1)
+            state = state + key * (error * b[row, :, None].sigmoid())[:, None]
+            results.append((state * queries[row, :, :, None]).sum(1) * key_size**-0.5)
+            if position + 1 in saved:
+                states[saved[position + 1]] = state
+    return torch.stack(results)
+
+
+def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """The RMSNorm of each head, times SiLU of its gate, in the gate's shape and type."""
+    return ((_normed(heads, epsilon) * weight).flatten(1) * functional.silu(gate.float())).to(gate.dtype)
 
 
 def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.kernels.gpu.launching import takes_large_tiles
 
 
-class Routes(NamedTuple):
+class Routing(NamedTuple):
     """A slot is one row at one expert. They come in tiles, each with one expert."""
 
     shares: Tensor  # [row, choice]
@@ -16,15 +16,15 @@ class Routes(NamedTuple):
     experts: Tensor  # Of each tile. Past the last expert if it is empty.
     tile_size: int
 
-    def send(self, rows: Tensor) -> Tensor:
+    def dispatch(self, rows: Tensor) -> Tensor:
         sent = rows.new_zeros((len(self.experts) * self.tile_size, rows.shape[1]))
         return sent.index_put_((self.slots,), rows[:, None])
 
-    def mix(self, results: Tensor) -> Tensor:
+    def combine(self, results: Tensor) -> Tensor:
         return (results[self.slots] * self.shares[:, :, None]).sum(1).to(results.dtype)
 
 
-def route(scores: Tensor, num_active: int, renormalises: bool) -> Routes:
+def route(scores: Tensor, num_active: int, renormalises: bool) -> Routing:
     shares, chosen = scores.softmax(-1).topk(num_active)
     num_pairs, num_experts, device = chosen.numel(), scores.shape[1], scores.device
     size = 64 if num_pairs > 32 * num_experts and takes_large_tiles(device) else 16
@@ -34,4 +34,4 @@ def route(scores: Tensor, num_active: int, renormalises: bool) -> Routes:
     slots = (ends - num_tiles)[chosen] * size + counts.gather(1, chosen.view(-1, 1)).view_as(chosen) - 1
     tiles = torch.arange(min(num_pairs, num_experts + num_pairs // size), device=device)
     shares = shares / shares.sum(-1, keepdim=True) if renormalises else shares
-    return Routes(shares, slots, torch.searchsorted(ends, tiles, right=True), size)
+    return Routing(shares, slots, torch.searchsorted(ends, tiles, right=True), size)

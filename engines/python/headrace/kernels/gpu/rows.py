@@ -12,21 +12,21 @@ _HEADS_AT_ONCE = 8
 _GATES_AT_ONCE = 1024
 
 
-def add_and_norm(hidden: Tensor, delta: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    out, (num_rows, size) = torch.empty_like(delta), hidden.shape
+def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    out, (num_rows, size) = torch.empty_like(update), hidden.shape
     width = triton.next_power_of_2(size)
-    launch(_add_and_norm, (num_rows,), hidden, delta, gain, out, epsilon, SIZE=size, WIDTH=width, num_warps=8)
+    launch(_add_and_norm, (num_rows,), hidden, update, weight, out, epsilon, SIZE=size, WIDTH=width, num_warps=8)
     return out
 
 
-def rotate_and_store(
-    qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, step: Step, gains: Tensor | None, epsilon: float
+def rope_and_store(
+    qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step, norm_weights: Tensor | None, epsilon: float
 ) -> None:
     num_rows, num_heads, size = qkv.shape
     launch(
-        _rotate_and_store,
+        _rope_and_store,
         (num_rows, triton.cdiv(num_heads, _HEADS_AT_ONCE)),
-        *(qkv, turns, keys, values, step.slots, gains, keys.shape[1], epsilon),
+        *(qkv, cos_sin, keys, values, step.slots, norm_weights, keys.shape[1], epsilon),
         NUM_QUERY=num_heads - 2 * len(keys),
         NUM_KV=len(keys),
         HALF=size // 2,
@@ -47,8 +47,8 @@ def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
 @triton.jit
 def _add_and_norm(
     hidden: tl.tensor,
-    delta: tl.tensor,
-    gain: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
     SIZE: tl.constexpr,
@@ -56,20 +56,20 @@ def _add_and_norm(
 ) -> None:
     dims = tl.arange(0, WIDTH)
     places, is_dim = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
-    row = tl.load(hidden + places, is_dim, 0.0) + tl.load(delta + places, is_dim, 0.0).to(tl.float32)
+    row = tl.load(hidden + places, is_dim, 0.0) + tl.load(update + places, is_dim, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon)
     tl.store(hidden + places, row, is_dim)  # The sum was a barrier, so every warp has read it.
-    tl.store(out + places, row * scale * tl.load(gain + dims, is_dim, 0.0), is_dim)
+    tl.store(out + places, row * scale * tl.load(weight + dims, is_dim, 0.0), is_dim)
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def _rotate_and_store(
+def _rope_and_store(
     qkv: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
-    gains: tl.tensor,
+    norm_weights: tl.tensor,
     num_slots: tl.tensor,
     epsilon: tl.tensor,
     NUM_QUERY: tl.constexpr,
@@ -85,12 +85,15 @@ def _rotate_and_store(
     own = qkv + (row * (NUM_QUERY + 2 * NUM_KV) + heads) * 2 * HALF + dims
     given_low, given_high = tl.load(own, is_dim, 0.0), tl.load(own + HALF, is_dim, 0.0)
     low, high = given_low.to(tl.float32), given_high.to(tl.float32)
-    if gains is not None:
+    if norm_weights is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        own_gains = gains + tl.where(is_query, 0, 2 * HALF) + dims
-        low, high = low * scale * tl.load(own_gains, is_dim, 0.0), high * scale * tl.load(own_gains + HALF, is_dim, 0.0)
-    cos = tl.load(turns + row * 2 * HALF + dims, dims < HALF, 0.0)
-    sin = tl.load(turns + row * 2 * HALF + HALF + dims, dims < HALF, 0.0)
+        own_weights = norm_weights + tl.where(is_query, 0, 2 * HALF) + dims
+        low, high = (
+            low * scale * tl.load(own_weights, is_dim, 0.0),
+            high * scale * tl.load(own_weights + HALF, is_dim, 0.0),
+        )
+    cos = tl.load(cos_sin + row * 2 * HALF + dims, dims < HALF, 0.0)
+    sin = tl.load(cos_sin + row * 2 * HALF + HALF + dims, dims < HALF, 0.0)
     low, high = low * cos - high * sin, high * cos + low * sin
     slot = tl.where(is_query, -1, tl.load(slots + row))
     is_cached = is_dim & (slot >= 0)

@@ -3,7 +3,9 @@
 A layer's keys, and its values, are [kv head, slot, dimension]. A block is BLOCK_SIZE consecutive slots.
 """
 
+import copy
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,12 +15,19 @@ from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu.transfer import ALIGNMENT, upload
 
 BLOCK_SIZE = 16
-NO_SLOT = -1
+NOWHERE = -1  # In place of a slot or a state.
 
 _PADDING = Chunk([0], 0, [0], 1)  # It reads a slot of block 0, and writes none.
+_COLUMNS = (
+    *("token_ids", "positions", "first_rows", "wanted_rows", "state_ids", "saved_state_ids"),
+    *("slots", "table_starts", "window_slots", "window_table_starts"),
+    "tables",  # Last, since only its length differs between the steps of one CUDA graph.
+)
 
 
 class Step:
+    """`slots` and `table_starts` are those of the full cache group. `windowed` has the window group's."""
+
     def __init__(
         self, batch: Sequence[Chunk], device: torch.device, buffer: Tensor | None = None, num_padding: int = 0
     ) -> None:
@@ -26,23 +35,26 @@ class Step:
         self.batch = [*batch, *[_PADDING] * num_padding]
         self.lengths = [len(chunk.token_ids) for chunk in self.batch]
         self._views: dict[int | None, list[tuple[Tensor, Tensor | None]]] = {}
-        columns: list[list[int]] = [[] for _ in range(7)]
-        token_ids, positions, slots, first_rows, table_starts, wanted_rows, tables = columns
+        columns: dict[str, list[int]] = {name: [] for name in _COLUMNS}
         for chunk in self.batch:
-            first_rows.append(len(token_ids))
-            table_starts.append(len(tables))
-            blocks, places = chunk.block_ids, range(chunk.start, chunk.end)
-            token_ids += chunk.token_ids
-            positions += places
-            own = (blocks[each // BLOCK_SIZE] * BLOCK_SIZE + each % BLOCK_SIZE for each in places)
-            slots += [NO_SLOT] if chunk is _PADDING else own
-            wanted_rows += range(len(token_ids) - chunk.num_logits, len(token_ids))
-            tables += blocks
-        first_rows.append(len(token_ids))
-        self._table_starts = table_starts
-        sent = upload({number: np.array(each, np.int64) for number, each in enumerate(columns)}, device, buffer)
-        self.token_ids, self.positions, self.slots, self.first_rows, self.table_starts, *rest = sent.values()
-        self.wanted_rows, self.tables = rest
+            _add_chunk(chunk, columns)
+        columns["first_rows"].append(len(columns["token_ids"]))
+        self._columns, self._table_starts = columns, columns["table_starts"]
+        self._sent = sent = upload(
+            {name: np.array(values, np.int64) for name, values in columns.items()}, device, buffer
+        )
+        self.token_ids, self.positions, self.first_rows = sent["token_ids"], sent["positions"], sent["first_rows"]
+        self.slots, self.table_starts, self.tables = sent["slots"], sent["table_starts"], sent["tables"]
+        self.state_ids = sent["state_ids"]  # What each chunk starts from.
+        self.saved_state_ids = sent["saved_state_ids"]  # Where the state after each row goes.
+        self.wanted_rows = sent["wanted_rows"]
+
+    @cached_property
+    def windowed(self) -> "Step":
+        step = copy.copy(self)
+        step.slots, step.table_starts = self._sent["window_slots"], self._sent["window_table_starts"]
+        step._table_starts, step._views = self._columns["window_table_starts"], {}
+        return step
 
     def views(self, window: int | None) -> list[tuple[Tensor, Tensor | None]]:
         """For plain PyTorch: the slots that each chunk reads, with their mask if it has several tokens."""
@@ -63,5 +75,24 @@ class Step:
 
 def decoding_buffer(num_chunks: int, max_model_len: int, device: torch.device) -> Tensor:
     """Holds any step of that many chunks of one token."""
-    num_values = num_chunks * (6 + -(-max_model_len // BLOCK_SIZE)) + 1
-    return torch.zeros(8 * num_values + 7 * ALIGNMENT, dtype=torch.uint8, device=device)
+    num_values = num_chunks * (len(_COLUMNS) + 2 * -(-max_model_len // BLOCK_SIZE)) + 1
+    return torch.zeros(8 * num_values + len(_COLUMNS) * ALIGNMENT, dtype=torch.uint8, device=device)
+
+
+def _add_chunk(chunk: Chunk, columns: dict[str, list[int]]) -> None:
+    first_row, positions = len(columns["token_ids"]), range(chunk.start, chunk.end)
+    columns["first_rows"].append(first_row)
+    columns["token_ids"] += chunk.token_ids
+    columns["positions"] += positions
+    columns["wanted_rows"] += range(first_row + len(positions) - chunk.num_logits, first_row + len(positions))
+    for group, blocks in (("", chunk.block_ids), ("window_", chunk.window_block_ids)):
+        if blocks:  # Otherwise the window group's are the full group's.
+            table_start = len(columns["tables"])
+            slots = [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+            columns["tables"] += blocks
+        columns[f"{group}table_starts"].append(table_start)
+        columns[f"{group}slots"] += [NOWHERE] if chunk is _PADDING else slots
+    columns["state_ids"].append(chunk.state_id if chunk.start else NOWHERE)
+    columns["saved_state_ids"] += [NOWHERE] * len(positions)
+    for end, state_id in chunk.saved_states:
+        columns["saved_state_ids"][first_row + end - 1 - chunk.start] = state_id

@@ -18,6 +18,7 @@ Spans = Sequence[tuple[int, int]]
 """Each chunk's start and length."""
 
 _EPSILON = 1e-5
+_NUM_STATES = 6
 _FEW_SPANS: list[Spans] = [[(70, 1)], [(0, 5), (21, 3)]]
 _UNSPLIT_PROGRAMS = 1300  # More than any card wants.
 
@@ -31,13 +32,17 @@ class Heads:
 
 
 class Trials:
-    """Each method has the name of a kernel."""
+    """Each kernel has a method of its name."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         self._device = device
         self._dtype = dtype
         self._random = random.Random(seed)
         self._noise = torch.Generator(device).manual_seed(seed)
+
+    def of(self, kernel: str, all_sizes: Iterable[tuple[Any, ...]]) -> Iterator[Arguments]:
+        for sizes in all_sizes:
+            yield from getattr(self, kernel)(*sizes)
 
     def attend(
         self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = ()
@@ -56,32 +61,42 @@ class Trials:
     def add_and_norm(self, size: int) -> Iterator[Arguments]:
         yield self._normal(3, size).float(), self._normal(3, size), self._normal(size).float(), _EPSILON
 
-    def rotate_and_store(self, heads: Heads, has_gains: bool) -> Iterator[Arguments]:
+    def rope_and_store(self, heads: Heads, has_qk_norm: bool) -> Iterator[Arguments]:
         (step, num_slots), size = self._step([(14, 3), (40, 1)], num_padding=1), heads.key_size
-        qkv, turns = self._normal(5, heads.num_query + 2 * heads.num_kv, size), self._normal(5, size).float()
+        qkv, cos_sin = self._normal(5, heads.num_query + 2 * heads.num_kv, size), self._normal(5, size).float()
         keys, values = (self._normal(heads.num_kv, num_slots, size) for _ in range(2))
-        yield qkv, turns, keys, values, step, self._normal(2, size).float() if has_gains else None, _EPSILON
+        yield qkv, cos_sin, keys, values, step, self._normal(2, size).float() if has_qk_norm else None, _EPSILON
 
     def gate(self, size: int) -> Iterator[Arguments]:
         yield self._normal(3, 2 * size), 1.5, 0.1
 
-    def multiply(self, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> Iterator[Arguments]:
-        """For weights of these shapes and types. Bytes hold int4."""
-        for shape, dtype in kinds:
-            num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
-            if dtype.is_floating_point:
-                weight = self._normal(*shape).div_(num_inputs**0.5)
-            elif dtype == torch.int8:
-                weight, scales = (
-                    self._bytes(*shape).view(dtype),
-                    self._normal(*shape[:2]).float() / (70 * num_inputs**0.5),
-                )
-            else:
-                weight, zeros = self._bytes(*shape), self._bytes(*shape[:2], num_inputs // RUN) % 16
-                scales = (self._normal(*zeros.shape) / (6 * num_inputs**0.5)).half()
-            experts = torch.tensor([shape[0] - 1, 0, shape[0]], device=self._device) if shape[0] > 1 else None
-            counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
-            yield from ((self._normal(each, num_inputs), weight, scales, zeros, experts) for each in counts)
+    def matmul(self, shape: Sequence[int], dtype: torch.dtype) -> Iterator[Arguments]:
+        """For a weight of that shape and type. Bytes hold int4."""
+        num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
+        if dtype.is_floating_point:
+            weight = self._normal(*shape).div_(num_inputs**0.5)
+        elif dtype == torch.int8:
+            weight, scales = self._bytes(*shape).view(dtype), self._normal(*shape[:2]).float() / (70 * num_inputs**0.5)
+        else:
+            weight, zeros = self._bytes(*shape), self._bytes(*shape[:2], num_inputs // RUN) % 16
+            scales = (self._normal(*zeros.shape) / (6 * num_inputs**0.5)).half()
+        experts = torch.tensor([shape[0] - 1, 0, shape[0]], device=self._device) if shape[0] > 1 else None
+        counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
+        yield from ((self._normal(count, num_inputs), weight, scales, zeros, experts) for count in counts)
+
+    def convolve(self, num_channels: int, width: int) -> Iterator[Arguments]:
+        step, weight = self._recurrent_step(), self._normal(num_channels, width).float()
+        inputs = self._normal(len(step.slots), num_channels + 16)[:, :num_channels]
+        yield inputs, weight, self._normal(_NUM_STATES, width, num_channels).float(), step
+
+    def delta_rule(self, num_key_heads: int, num_heads: int, key_size: int, value_size: int) -> Iterator[Arguments]:
+        step, states = self._recurrent_step(), self._normal(_NUM_STATES, num_heads, key_size, value_size).float()
+        qkv = self._normal(len(step.slots), 2 * num_key_heads * key_size + num_heads * value_size)
+        yield qkv, self._normal(len(qkv), 2 * num_heads), self._normal(2 * num_heads).float() - 1, states, step
+
+    def gated_norm(self, num_heads: int, size: int) -> Iterator[Arguments]:
+        gate = self._normal(3, num_heads * size + 16)[:, 16:]
+        yield self._normal(3, num_heads, size).float(), gate, self._normal(size).float(), _EPSILON
 
     def perturb(self, size: int) -> Iterator[Arguments]:
         seeds = torch.tensor([0, self._random.getrandbits(63), -self._random.getrandbits(63)], device=self._device)
@@ -102,6 +117,15 @@ class Trials:
             for (start, length), count in zip(spans, counts, strict=True)
         ]
         return Step(batch, self._device, num_padding=num_padding), (sum(counts) + 1) * BLOCK_SIZE
+
+    def _recurrent_step(self) -> Step:
+        """A first chunk that passes a snapshot, one that resumes from another, a draft in place, and padding."""
+        batch = [
+            Chunk([0] * 3, 0, [0], 1, saved_states=[(2, 5), (3, 0)]),
+            Chunk([0], 6, [0], 1, state_id=1, saved_states=[(7, 2)]),
+            Chunk([0] * 2, 9, [0], 1, state_id=3, saved_states=[(10, 3), (11, 4)]),
+        ]
+        return Step(batch, self._device, num_padding=1)
 
     @staticmethod
     def _written(store: Tensor, step: Step) -> Tensor:

@@ -1,0 +1,110 @@
+"""Packs a model's weights, and its adapters', as the CPU kernels read them."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.native.lora import fuse_factors
+from headrace.backends.native.weights import WeightReader
+from headrace.contracts.adapter import Factors
+from headrace.contracts.errors import ConfigError
+from headrace.kernels.cpu.formats import FP32, INT4, INT8, Format
+from headrace.kernels.cpu.kv_cache import pad_heads
+from headrace.kernels.cpu.linear import interleave
+from headrace.kernels.cpu.lora import MAX_RANK, PackedAdapter
+from headrace.kernels.cpu.matrix import Matrix, compressed, pack, stack
+from headrace.kernels.int4 import as_floats, in_order, join_outputs, pad_inputs
+from headrace.layers.model import Model
+from headrace.layers.weights import Linear, Role, Vector
+
+_MAX_PACKERS = 4  # Each holds a matrix as it is stored.
+
+
+class PackedWeights:
+    def __init__(self, model: Model, packed: list[Any]) -> None:
+        """`packed` is what `pack_weights` gave."""
+        self._packed = dict(zip(model.weights, packed, strict=True))
+        self._packed[model.lm_head] = self._packed[model.lm_head] or self._packed[model.embedding]
+        self._model = model
+
+    def matrix(self, linear: Linear) -> Matrix:
+        matrix: Matrix = self._packed[linear]
+        return matrix
+
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        """Its parts end to end, with their heads padded."""
+        return np.asarray(self._packed[vector])
+
+    @property
+    def block_matrices(self) -> list[Matrix]:
+        return [self.matrix(linear) for linear in self._model.linears if linear.role is Role.BLOCK]
+
+    @property
+    def input_format(self) -> Format:
+        """Of every LoRA target."""
+        return self.block_matrices[0].form.wide
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(matrix.squares.nbytes for matrix in set(map(self.matrix, self._model.linears)))
+
+    def pack_adapter(self, factors: Factors) -> PackedAdapter:
+        fused = fuse_factors(self._model, factors)
+        if (rank := max(len(a) for a, _ in factors.values())) > MAX_RANK:
+            raise ConfigError(f"its rank is {rank}, and the native backend takes at most {MAX_RANK}")
+        pairs: Mapping[Linear, Any] = {
+            linear: (in_order(pad_heads(linear.input_head_size, a, 1), self.matrix(linear).order), _join(linear, *bs))
+            for linear, (a, bs) in fused.items()
+        }
+        return PackedAdapter(self.input_format, [*map(pairs.get, self._model.lora_targets)])
+
+
+def pack_weights(model: Model, reader: WeightReader, form: Format, num_threads: int) -> Iterator[Any]:
+    """One at a time, so that each can be stored and dropped. `form` is for the weights that are stored as floats."""
+    num_packers, pending = min(num_threads, _MAX_PACKERS), deque[Future[Any]]()
+    with ThreadPoolExecutor(num_packers) as packers:
+        for weight in model.weights:
+            pending.append(packers.submit(_pack, weight, reader, form))
+            if len(pending) > 2 * num_packers:  # A slow disk holds the packers back.
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def format_for(role: Role, form: Format, is_quantized: bool) -> Format:
+    """Of weights that are stored as floats. Beside a checkpoint's int4 ones they must take the same int8 inputs."""
+    if role is Role.ROUTER:
+        return FP32
+    if form == INT4 and role is not Role.BLOCK:  # The LM head's errors would go straight into the logits.
+        return INT8
+    return INT8 if is_quantized and not form.is_integer and role in (Role.BLOCK, Role.GATE) else form
+
+
+def _pack(weight: Linear | Vector, reader: WeightReader, form: Format) -> Matrix | NDArray[np.float32] | None:
+    if isinstance(weight, Vector):
+        return _join(weight, *reader.vectors(weight))
+    if reader.is_tied(weight):
+        return None
+    form = format_for(weight.role, form, bool(reader.quantization))
+    matrix = stack([_pack_matrix(weight, reader, form, expert) for expert in range(weight.num_experts or 1)])
+    return compressed(matrix) if weight.role in (Role.BLOCK, Role.LM_HEAD) else matrix
+
+
+def _pack_matrix(linear: Linear, reader: WeightReader, form: Format, expert: int) -> Matrix:
+    weights, biases = zip(*reader.projections(linear, expert), strict=True)
+    joined = join_outputs(partial(_join, linear), *weights)
+    joined = as_floats(joined) if linear.role is Role.ROUTER else joined
+    return pack(form, pad_inputs(partial(pad_heads, linear.input_head_size), joined), _join(linear, *biases))
+
+
+def _join(weight: Linear | Vector, *arrays: NDArray[Any]) -> NDArray[Any]:
+    """Lays out the rows of its parts."""
+    if isinstance(weight, Linear) and weight.is_gated:
+        return interleave(*arrays)
+    padded = [pad_heads(part.head_size, array) for part, array in zip(weight.parts, arrays, strict=True)]
+    return np.concatenate(padded) if padded[1:] else padded[0]

@@ -1,0 +1,1 @@
+"""Runs a model on Triton kernels, under CUDA graphs. It imports no Numba."""

@@ -1,0 +1,66 @@
+"""Builds the native backend's runner for a GPU."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace.backends import sizing
+from headrace.backends.gpu_memory import gpu_capabilities
+from headrace.backends.native.gpu.placed import PlacedModel
+from headrace.backends.native.gpu.runner import GpuRunner
+from headrace.backends.native.gpu.weights import Placer
+from headrace.backends.native.weights import WeightReader
+from headrace.checkpoints.safetensors import Checkpoint
+from headrace.contracts.cache import PoolSize
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.runner import Chunk
+from headrace.contracts.settings import Settings
+from headrace.contracts.tokenizer import Tokenizer
+from headrace.kernels.bfloat16 import BFLOAT16
+from headrace.layers.rank import Rank
+from headrace.models import build_model
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def load_on_gpu(
+    config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
+) -> GpuRunner:
+    model, share = build_model(config), plan.share
+    max_model_len = sizing.context_length(config.get_text_config(), settings)
+    if share.num_ranks > model.max_world_size:
+        raise settings.error("option.tensor_parallel_degree", f"the model has only {model.max_world_size} heads")
+    if share.num_ranks > 1:
+        model = model.on_rank(Rank(torch.distributed.get_rank(), share.num_ranks))
+    reader = WeightReader(checkpoint, model, getattr(config, "quantization_config", None))
+    device = torch.device(share.device.replace("auto", "cuda:0"))
+    dtype = _dtype(reader.dtype, device, settings)
+    log.info("Placing the weights on %s as %s", device, plan.quantize or dtype)
+    placed = PlacedModel(model, reader, Placer(device, dtype, plan.quantize))
+
+    def trial(batch: Sequence[Chunk], num_blocks: int) -> None:
+        sizes = sizing.slot_capabilities(settings, max_model_len)
+        sizes = replace(sizes, num_blocks=num_blocks, window_blocks=PoolSize(num_blocks), states=PoolSize(1))
+        deque(GpuRunner(placed, tokenizer, sizes).run(batch), maxlen=0)
+
+    sizes = gpu_capabilities(trial, share, settings, max_model_len, model.vocab_size, {device: placed.footprint})
+    runner = GpuRunner(placed, tokenizer, replace(sizes, logits_device=str(device)))
+    if not settings["option.enforce_eager"]:
+        runner.use_graphs()
+    return runner
+
+
+def _dtype(stored: np.dtype[Any], device: torch.device, settings: Settings) -> torch.dtype:
+    own = "bf16" if stored == BFLOAT16 else "fp16" if stored == np.float16 else "fp32"
+    dtype = _DTYPES.get(settings["option.dtype"], _DTYPES[own])
+    if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        log.info("This GPU has no bfloat16, so the model runs in float16")
+        return torch.float16
+    return dtype

@@ -1,0 +1,87 @@
+"""One rank's part of a model on its GPU: the weights, and kernels that have been checked at its sizes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.backends.native.gpu.weights import Matrix, Placer
+from headrace.backends.native.lora import fuse_factors
+from headrace.backends.native.weights import WeightReader
+from headrace.contracts.adapter import Factors
+from headrace.contracts.runner import Capabilities
+from headrace.kernels.gpu.checks import is_triton, verified
+from headrace.kernels.gpu.step import BLOCK_SIZE
+from headrace.kernels.gpu.trials import Heads, Trials
+from headrace.layers.attention import Attention
+from headrace.layers.cache import Cache, Recurrent, footprint_of
+from headrace.layers.delta_net import GatedDeltaNet
+from headrace.layers.layer import Layer
+from headrace.layers.model import Model
+from headrace.layers.weights import Linear, Vector
+
+PlacedAdapter = dict[Linear, tuple[Tensor, Tensor]]
+"""A and B, transposed."""
+
+_WAITING = ("attend", "rope_and_store", "convolve", "delta_rule")  # Their plain twins wait for the device.
+
+
+class PlacedModel:
+    def __init__(self, model: Model, reader: WeightReader, placer: Placer) -> None:
+        self.model, self.placer, self.device, self.dtype = model, placer, placer.device, placer.dtype
+        self.footprint = footprint_of(model.caches.values(), placer.dtype.itemsize)
+        self.matrices: dict[Linear, Matrix] = {}
+        for linear in model.linears:
+            is_tied = linear.tied_to and reader.is_tied(linear)
+            self.matrices[linear] = self.matrices[model.embedding] if is_tied else placer.linear(linear, reader)
+        vectors = (weight for weight in model.weights if isinstance(weight, Vector))
+        self.vectors = {vector: placer.tensor(np.concatenate(reader.vectors(vector))) for vector in vectors}
+        cases: dict[str, list[tuple[Any, ...]]] = {}
+        for name, *sizes in dict.fromkeys(self._kernel_cases()):
+            cases.setdefault(name, []).append(tuple(sizes))
+        trials = Trials(self.device, self.dtype)
+        self.kernels = {name: verified(name, trials.of(name, all_sizes)) for name, all_sizes in cases.items()}
+        waiting = {*_WAITING, *("matmul" for linear in model.linears if linear.num_experts)}
+        self.can_be_captured = all(is_triton(kernel) for name, kernel in self.kernels.items() if name in waiting)
+
+    def new_caches(self, sizes: Capabilities) -> dict[Layer, tuple[Tensor, Tensor]]:
+        """Each layer's keys and values, or the states of its convolution and of its heads."""
+        return {layer: self._new_cache(cache, sizes) for layer, cache in self.model.caches.items()}
+
+    def place_adapter(self, factors: Factors) -> PlacedAdapter:
+        return {
+            linear: (self.placer.tensor(a, self.dtype).T, self.placer.tensor(np.concatenate(bs), self.dtype).T)
+            for linear, (a, bs) in fuse_factors(self.model, factors).items()
+        }
+
+    def _new_cache(self, cache: Cache, sizes: Capabilities) -> tuple[Tensor, Tensor]:
+        if isinstance(cache, Recurrent):
+            shapes = (cache.conv_width, cache.num_channels), (cache.num_value_heads, cache.key_size, cache.value_size)
+            conv_states, states = (torch.empty(sizes.states.num_blocks, *shape, device=self.device) for shape in shapes)
+            return conv_states, states
+        num_slots = (sizes.window_blocks.num_blocks if cache.window else sizes.num_blocks) * BLOCK_SIZE
+        keys, values = torch.empty(
+            2, cache.num_kv_heads, num_slots, cache.head_size, dtype=self.dtype, device=self.device
+        )
+        return keys, values
+
+    def _kernel_cases(self) -> Iterator[tuple[Any, ...]]:
+        """The name of each kernel that the model needs, with the sizes for its trials."""
+        yield "add_and_norm", self.model.norm.size
+        for linear, matrix in self.matrices.items():
+            if linear.is_gated:
+                yield "gate", linear.parts[0].num_rows
+            if not matrix.is_plain:
+                yield "matmul", matrix.weight.shape, matrix.weight.dtype
+        for layer in self.model.caches:
+            if isinstance(layer, Attention):
+                heads = Heads(layer.cache.num_heads, layer.cache.num_kv_heads, layer.head_size, layer.head_size)
+                yield "attend", heads, self.dtype, layer.softcap
+                yield "rope_and_store", heads, bool(layer.qk_norms)
+            elif isinstance(layer, GatedDeltaNet):
+                own = layer.cache
+                yield "convolve", own.num_channels, own.conv_width
+                yield "delta_rule", own.num_key_heads, own.num_value_heads, own.key_size, own.value_size
+                yield "gated_norm", own.num_value_heads, own.value_size

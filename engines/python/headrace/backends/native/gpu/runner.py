@@ -1,0 +1,91 @@
+"""Runs a decoder on a GPU: from a graph where the step has one, and otherwise launch by launch."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headrace.backends.gpu_memory import least_of_ranks
+from headrace.backends.native.gpu.graphs import Graphs
+from headrace.backends.native.gpu.ops import GpuOps
+from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
+from headrace.contracts.adapter import Factors
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans
+from headrace.contracts.tokenizer import Tokenizer
+from headrace.kernels.gpu.step import Step
+from headrace.layers.attention import Attention
+from headrace.layers.model import Model
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.1  # Of the logits' spread. Padding changes the order of the products' sums.
+
+
+class GpuRunner:
+    def __init__(self, placed: PlacedModel, tokenizer: Tokenizer, capabilities: Capabilities) -> None:
+        self.tokenizer = tokenizer
+        self.capabilities = capabilities
+        self.vocab_size = placed.model.vocab_size
+        self.graphs: Graphs | None = None
+        self.caches = placed.new_caches(capabilities)
+        self._placed = placed
+        ropes = {layer.rope for layer in self.caches if isinstance(layer, Attention)}
+        rope_tables = {rope: placed.placer.tensor(rope.table(capabilities.max_model_len)) for rope in ropes}
+        self._ops_for = partial(GpuOps, placed, self.caches, rope_tables)
+
+    def pack_adapter(self, factors: Factors) -> PlacedAdapter:
+        return self._placed.place_adapter(factors)
+
+    def run(self, batch: Sequence[Chunk]) -> Iterator[Tensor]:
+        if self.graphs and self.graphs.takes(batch):
+            yield self.graphs.replay(batch)
+            return
+        model, step = self._placed.model, Step(batch, self._placed.device)
+        ops = self._ops_for(step, adapter_spans(batch))
+        if len(hidden_states := model.forward(ops)[step.wanted_rows]):
+            for rows in torch.split(hidden_states, max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)):
+                yield model.logits(ops, rows)
+
+    def use_graphs(self) -> None:
+        """Only before the first step. The ranks decide together, since a graph pads the batch that they sum over."""
+        if not self._on_all_ranks(self._placed.can_be_captured):
+            return
+        sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
+        # Not a method: with a cycle the GPU's memory would stay taken until Python next collects.
+        graphs = Graphs(partial(_decode, self._placed.model, self._ops_for), *sizes, self._placed.device)
+        try:
+            is_captured = graphs.capture()
+        except Exception as error:
+            log.warning("CUDA graphs could not be captured, so decoding is slower: %s", " ".join(str(error).split()))
+            is_captured = False
+        if self._on_all_ranks(is_captured) and self._on_all_ranks(self._agrees(graphs)):
+            self.graphs = graphs
+
+    def _agrees(self, graphs: Graphs) -> bool:
+        """Over two padded steps, so that a graph that keeps its first inputs shows."""
+        sizes = self.capabilities
+        pools = [sizes.num_blocks, sizes.window_blocks.num_blocks, sizes.states.num_blocks // 2]
+        count, results = min(3, sizes.max_sequences, *filter(None, pools)), []
+        for position in range(min(2, sizes.max_model_len)):
+            batch = [self._test_chunk(number, position) for number in range(count)]
+            actual, expected = graphs.replay(batch).float(), next(self.run(batch)).float()
+            results.append(bool(((actual - expected).std(1) <= _TOLERANCE * expected.std(1)).all()))
+        if not all(results):
+            log.warning("A CUDA graph failed its check, so decoding goes without, and is slower")
+        return all(results)
+
+    def _test_chunk(self, number: int, position: int) -> Chunk:
+        """It can run twice, since it does not overwrite the state that it reads."""
+        token_id, saved = (5 + 7 * number + position) % self.vocab_size, (position + 1, 2 * number + position)
+        return Chunk([token_id], position, [number], 1, state_id=2 * number, saved_states=[saved])
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return bool(least_of_ranks([holds], self._placed.model.rank.world_size, self._placed.device)[0])
+
+
+def _decode(model: Model, ops_for: Callable[[Step], GpuOps], step: Step) -> Tensor:
+    ops = ops_for(step)
+    logits: Tensor = model.logits(ops, model.forward(ops))
+    return logits

@@ -1,0 +1,1 @@
+"""Reads a model's files: weights in any stored format, configs, tokenizers and LoRA adapters."""

@@ -1,0 +1,25 @@
+"""A model's `transformers` configuration, with what the settings change in it."""
+
+from typing import Any
+
+from headrace.contracts.settings import Settings
+
+_FACTOR = "option.rope_factor"
+
+
+def stretches_positions(settings: Settings) -> bool:
+    return bool(settings["option.rope_type"] or settings[_FACTOR])
+
+
+def load_config(weights_dir: str, settings: Settings) -> Any:
+    from transformers import AutoConfig  # It takes a second, which choosing a backend should not.
+
+    config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    if stretches_positions(settings):
+        rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        if (settings[_FACTOR] or 0) < 1:
+            raise settings.error(_FACTOR, "expected 1 or more")
+        if rope.get("rope_type") not in ("default", "linear", "dynamic"):
+            raise settings.error(_FACTOR, "the model has no plain rotary positions to stretch")
+        rope |= {"rope_type": settings["option.rope_type"] or "linear", "factor": settings[_FACTOR]}
+    return config

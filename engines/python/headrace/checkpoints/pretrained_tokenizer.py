@@ -1,0 +1,126 @@
+"""The Tokenizer of a model in Hugging Face's layout."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, GenerationConfig
+
+from headrace.checkpoints.control_tokens import PieceEncoder, encode_apart, find_control_tokens
+from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.contracts.settings import Settings
+from headrace.contracts.tokenizer import Message
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def load_tokenizer(directory: str, config: Any, settings: Settings) -> "PretrainedTokenizer":
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=settings["option.trust_remote_code"])
+    except ValueError as error:
+        raise ValueError(f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}") from error
+    # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
+    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
+    has_file = (Path(directory) / "generation_config.json").exists()
+    # T5 is told its task by words before the text.
+    prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
+    ends = listed_end_tokens(GenerationConfig.from_pretrained(directory) if has_file else config)
+    return PretrainedTokenizer(tokenizer, ends, prefix)
+
+
+def configured_template(settings: Settings) -> str | None:
+    given: str | None = settings["option.chat_template"]
+    if not given or "{" in given:
+        return given
+    try:
+        text = Path(given).read_text(encoding="utf-8-sig")
+        return json.loads(text).get("chat_template") if given.lower().endswith(".json") else text
+    except (OSError, ValueError, AttributeError) as error:
+        raise settings.error("option.chat_template", f"that file cannot be read: {error}") from error
+
+
+@contextmanager
+def rendering(template: object) -> Iterator[None]:
+    if not template:
+        raise InvalidRequestError("This model has no chat template: send a prompt, not `messages`.", "messages")
+    try:
+        yield
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InvalidRequestError(f"The chat template refused `messages`: {error}", "messages") from error
+
+
+def listed_end_tokens(config: Any) -> tuple[int, ...]:
+    listed = getattr(config, "eos_token_id", None)
+    return tuple(each for each in (listed if isinstance(listed, list) else [listed]) if each is not None)
+
+
+def _unknown_id(tokenizer: Any) -> int | None:
+    """The token for characters outside the vocabulary, which text does become. Some name a control token as that."""
+    return tokenizer.unk_token_id if re.search("(?i)unk", str(tokenizer.unk_token)) else None
+
+
+class PretrainedTokenizer:
+    def __init__(self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "") -> None:
+        self.pretrained = tokenizer
+        self.end_token_ids = frozenset(each for each in (tokenizer.eos_token_id, *end_token_ids) if each is not None)
+        added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may bring a release from before it.
+        special = (number for number, token in added.items() if getattr(token, "special", False))
+        self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
+        self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
+        unknown_id = _unknown_id(tokenizer)
+        by_text = {str(token): token_id for token_id, token in added.items() if token_id != unknown_id}
+        self.control_tokens: Mapping[str, int] = find_control_tokens(
+            by_text, self.special_token_ids, self.chat_template
+        )
+        self.prompt_prefix = prefix
+        self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
+        self._token_bytes = lru_cache(maxsize=65536)(self._token_bytes_uncached)
+        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._is_byte_level = type(decoder).__name__ == "ByteLevel"  # Then no token depends on the one before it.
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
+        return self._piece_encoder(pieces)
+
+    def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
+        return self._token_bytes(token_id, None if self._is_byte_level else previous_id)
+
+    def _token_bytes_uncached(self, token_id: int, previous_id: int | None) -> bytes:
+        piece = self.pretrained.convert_ids_to_tokens(token_id) or ""  # A model may have more rows than tokens.
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        alone = self._decode(token_id)
+        if "\ufffd" in alone and set(piece) <= _BYTE_OF_LETTER.keys():
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if previous_id is None:
+            return alone.encode()
+        # Decoders drop or add a space at the start of a text, so the token has to be seen after another.
+        return self._decode(previous_id, token_id)[len(self._decode(previous_id)) :].encode()
+
+    def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        with rendering(self.pretrained.chat_template):
+            return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
+
+    @cached_property
+    def _piece_encoder(self) -> Callable[[Sequence[str | int]], list[int]]:
+        if backend := getattr(self.pretrained, "backend_tokenizer", None):
+            return PieceEncoder(backend, self.control_tokens)
+        encode = partial(self.encode, add_special_tokens=False)
+        return partial(encode_apart, encode=encode, control_tokens=self.control_tokens)
+
+    def _decode_uncached(self, *token_ids: int) -> str:
+        return str(self.pretrained.decode(list(token_ids), clean_up_tokenization_spaces=False))

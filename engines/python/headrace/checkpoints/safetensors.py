@@ -1,0 +1,64 @@
+"""Maps a model's safetensors files, one tensor at a time."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from headrace.contracts.errors import ConfigError
+from headrace.kernels.bfloat16 import BFLOAT16
+
+_DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+_MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def canonical_name(name: str) -> str:
+    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's to the usual one."""
+    name = name.replace("language_model.", "").replace("block_sparse_moe", "mlp")
+    return re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _MIXTRAL_NAMES[match[0]], name)
+
+
+class Checkpoint:
+    """The library checks the files, but hands out bfloat16 only through imports that add seconds to the start."""
+
+    def __init__(self, directory: Path, stem: str = "model", rename: Callable[[str], str] = str) -> None:
+        self._directory = directory
+        index = directory / f"{stem}.safetensors.index.json"
+        shards = (
+            set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {f"{stem}.safetensors"}
+        )
+        self._tensors: dict[str, tuple[Path, int, Any]] = {}
+        for file in (directory / shard for shard in shards):
+            try:
+                with safe_open(file, framework="numpy"), file.open("rb") as stream:
+                    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                    self._tensors |= {rename(name): (file, stream.tell(), entry) for name, entry in header.items()}
+            except SafetensorError as error:
+                raise ConfigError(f"{file}: the file is damaged or incomplete: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: entry["shape"] for name, (_, _, entry) in self._tensors.items() if name != "__metadata__"}
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        """The kernels trust their sizes, so a tensor must have the shape that the configuration implies."""
+        return self._map(name, shape, _DTYPES, "floats")
+
+    def read_integers(self, name: str, *shape: int) -> NDArray[np.int32]:
+        return self._map(name, shape, {"I32": np.dtype(np.int32)}, "I32")
+
+    def _map(self, name: str, shape: tuple[int, ...], dtypes: dict[str, np.dtype[Any]], kind: str) -> NDArray[Any]:
+        if name not in self._tensors:
+            raise ConfigError(f"{self._directory}: the weights lack {name}")
+        file, data_start, entry = self._tensors[name]
+        if entry["shape"] != list(shape) or entry["dtype"] not in dtypes:
+            found = f"{entry['dtype']} {entry['shape']}"
+            raise ConfigError(f"{file}: {name} is {found}, but config.json implies {kind} {list(shape)}")
+        return np.asarray(np.memmap(file, dtypes[entry["dtype"]], "r", data_start + entry["data_offsets"][0], shape))

@@ -1,0 +1,96 @@
+"""Applies RoPE to queries and keys, on the way into the KV cache."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.kernels.cpu.emit import LANES
+from headrace.kernels.cpu.formats import GROUP
+from headrace.kernels.cpu.jit import helper
+from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache, put_cached
+from headrace.kernels.cpu.layout import LAYOUT_FIELDS, Layout
+from headrace.kernels.cpu.memory import as_floats, as_ints
+from headrace.kernels.cpu.norm import inverse_rms
+from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
+from headrace.kernels.cpu.vectors import load, store
+
+_ANGLE_ARGUMENTS = record("positions", "table", "num_pairs", "out", "head_size")
+_ARGUMENTS = record(
+    *CACHE_FIELDS, *LAYOUT_FIELDS, "qkv", "angles", "norm_weights", "true_head_size", floats=["epsilon"]
+)
+
+
+def rope_angles(layout: Layout, table: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
+    """Fills each row of `out`, one padded head long, with its position's cosines and then its sines."""
+    arguments = {"positions": layout.positions, "table": table, "num_pairs": table.shape[1]}
+    return Operation(_angles(), {**arguments, "out": out, "head_size": out.shape[1]}, 1, Per.BAND)
+
+
+def rope_and_store(
+    qkv: NDArray[np.float32],
+    angles: NDArray[np.float32],
+    layout: Layout,
+    kv_cache: KvCache,
+    norm_weights: NDArray[np.float32] | None,
+    epsilon: float,
+) -> Operation:
+    """Rotates queries in place and caches keys and values. `norm_weights` are those of a QK norm, which comes first."""
+    arguments = {**kv_cache.arguments(), **layout.arguments(), "qkv": qkv, "angles": angles, "epsilon": epsilon}
+    arguments |= {"norm_weights": norm_weights, "true_head_size": kv_cache.head_size}
+    return Operation(_rope_and_store(kv_cache.form.name), arguments, kv_cache.num_kv_heads, Per.BAND)
+
+
+@cache
+def _angles() -> Any:
+    @compile_task(_ANGLE_ARGUMENTS)
+    def angles_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
+            out = as_floats(op.out + row * op.head_size * 4)
+            for i in range(op.num_pairs):
+                frequency, factor = as_floats(op.table)[i], as_floats(op.table)[op.num_pairs + i]
+                angle = np.float32(as_ints(op.positions)[row]) * frequency
+                out[i] = math.cos(angle) * factor
+                out[op.head_size // 2 + i] = math.sin(angle) * factor
+
+    return angles_task
+
+
+@helper
+def _rotate(op: Any, head: int, angles: int, weight_start: int) -> None:
+    if op.norm_weights:
+        scale = inverse_rms(head, op.head_size, op.true_head_size, op.epsilon)
+        for i in range(0, op.head_size, LANES):
+            store(head, i, load(head, i) * scale * load(op.norm_weights, weight_start + i))
+    half = op.head_size // 2
+    for i in range(0, half, LANES):
+        x, y, cos, sin = load(head, i), load(head, half + i), load(angles, i), load(angles, half + i)
+        store(head, i, x * cos - y * sin)
+        store(head, half + i, y * cos + x * sin)
+
+
+@cache
+def _rope_and_store(name: str) -> Any:
+    @compile_task(_ARGUMENTS)
+    def rope_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        band, kv_head = divmod(task, op.num_kv_heads)
+        group_size, head_stride = op.num_query_heads // op.num_kv_heads, op.head_size * 4
+        for row in range(band * BAND_ROWS, min(num_rows, (band + 1) * BAND_ROWS)):
+            queries = op.qkv + row * (op.num_query_heads + 2 * op.num_kv_heads) * head_stride
+            key = queries + (op.num_query_heads + kv_head) * head_stride
+            value = key + op.num_kv_heads * head_stride
+            angles = op.angles + row * head_stride
+            for head in range(kv_head * group_size, (kv_head + 1) * group_size):
+                _rotate(op, queries + head * head_stride, angles, 0)
+            _rotate(op, key, angles, op.head_size)
+            index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
+            block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
+            block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes
+            for i in range(0, op.head_size, LANES):
+                put_cached(name, block, i * BLOCK_SIZE + slot, BLOCK_SIZE, load(key, i))
+                within_values = (i // GROUP * BLOCK_SIZE + slot) * GROUP + i % GROUP
+                put_cached(name, block + op.block_bytes // 2, within_values, 1, load(value, i))
+
+    return rope_task

@@ -1,0 +1,15 @@
+"""Phi-3 and Phi-4-mini, whose checkpoints have fused projections."""
+
+from typing import Any
+
+from headrace.layers.model import Model
+from headrace.models import llama
+
+
+def build(config: Any) -> Model:
+    blocks = []
+    for number in range(config.num_hidden_layers):
+        rope = llama.attention(config, number).rope.partial()
+        attention = llama.attention(config, number, rope=rope, window=config.sliding_window, is_fused=True)
+        blocks += llama.pre_norm(config, number, attention, llama.mlp(config, number, is_fused=True))
+    return llama.decoder(config, blocks)
