@@ -12,9 +12,9 @@ from benchmarks.fidelity import mean_kl
 from benchmarks.in_process import InProcess
 from benchmarks.peer import Peer
 from benchmarks.report import STREAMS, Contest
-from headrace.backends.machine import allowed_cpus
 from headrace.contracts.runner import Logits
 from headrace.kernels.cpu.isa import ISA, TARGET
+from headrace.planning.machine import allowed_cpus
 
 
 def main() -> None:

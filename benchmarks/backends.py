@@ -13,8 +13,8 @@ import gguf
 
 from benchmarks import libraries, load, report, servers
 from benchmarks.gguf_files import save_gguf
-from headrace.backends.machine import allowed_cpus
 from headrace.backends.onnx.loader import exported
+from headrace.planning.machine import allowed_cpus
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXAMPLES = Path("examples/backends")

@@ -11,9 +11,9 @@ from transformers import AutoConfig
 from benchmarks import load, report, servers
 from benchmarks.peer import Peer
 from benchmarks.random_models import save_random_model
-from headrace.cli import workload
-from headrace.cli.bench_report import streams_name
-from headrace.cli.client import Client
+from headrace.client import workload
+from headrace.client.openai_api import Client
+from headrace.client.report import streams_name
 
 _QWEN3_5 = {  # 0.8B
     "hidden_size": 1024,

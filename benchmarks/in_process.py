@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from benchmarks import load
 from headrace.backends import load_runner
-from headrace.backends.choice import choose_backend
-from headrace.backends.machine import share_out
-from headrace.cli.workload import TEMPERATURE, TOP_P
+from headrace.client.workload import TEMPERATURE, TOP_P
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
-from headrace.engine.rules import Ask
+from headrace.engine.sampling.rules import SampleRow
 from headrace.engine.sequence import Sequence
+from headrace.planning.backend import choose_backend
+from headrace.planning.machine import share_out
 
 
 def _request(number: int, prompt: list[int]) -> Request:
@@ -57,7 +57,7 @@ class InProcess:
         """Picks a token for each of the workload's prompts."""
         prompts = load.make_prompts(num_streams)
         logits = np.stack([self.logits(each)[-1] for each in prompts])
-        asks = [Ask(Sequence(_request(*each), 0), None) for each in enumerate(prompts)]
+        asks = [SampleRow(Sequence(_request(*each), 0), None) for each in enumerate(prompts)]
         return lambda: list(self._engine.sampler.pick(logits, asks))
 
     def logits(self, token_ids: list[int]) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from benchmarks import load, report, servers
 from benchmarks.gpu.shapes import Shape
 from benchmarks.peer import Peer
 from benchmarks.random_models import save_random_model
-from headrace.cli.bench_report import streams_name
+from headrace.client.report import streams_name
 
 _SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
 _PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}

@@ -10,13 +10,13 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from headrace.backends.machine import allowed_cpus
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, INTS, LANES, Builder, Value
-from headrace.kernels.cpu.formats import BF16_DOT, Format
+from headrace.kernels.cpu.formats import BF16_DOT, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.program import Counts, Operation, Per, Program, Threads, record
 from headrace.kernels.cpu.vectors import filled, instruction, load, store
+from headrace.planning.machine import allowed_cpus
 
 _ARGUMENTS = record("memory", "size")
 _NUM_TURNS = 2_000_000
@@ -38,7 +38,7 @@ def reader(num_bytes: int) -> Callable[[], float]:
     return _rate(read, memory, len(memory) // allowed_cpus() // 1024 * 1024, 4)
 
 
-def multiplier(form: Format) -> Callable[[], float]:
+def multiplier(form: WeightFormat) -> Callable[[], float]:
     """Each call gives multiply-adds a second, with the product's own instruction, on values in registers."""
     combine = ISA.dot_int8 if form.is_integer else ISA.dot_bfloat16 if form == BF16_DOT else ISA.multiply_add
     kind, num_sums = INTS if form.is_integer else FLOATS, min(12, ISA.accumulators)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.cli import workload
-from headrace.cli.client import Client
-from headrace.cli.workload import TEMPERATURE, Answer
+from headrace.client import workload
+from headrace.client.openai_api import Client
+from headrace.client.workload import TEMPERATURE, Answer
 from headrace.contracts.settings import Setting, Settings
-from headrace.loading.weights import find_weights
+from headrace.sources.weights import find_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NUM_PROMPT_TOKENS = NUM_NEW_TOKENS = 128

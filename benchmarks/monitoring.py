@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks import load, report, servers
 from benchmarks.servers import Server
-from headrace.backends.machine import allowed_cpus
+from headrace.planning.machine import allowed_cpus
 
 _NUM_STREAMS, _SCRAPE_SECONDS, _TURN_SECONDS = 16, 2, 0.1
 

@@ -9,7 +9,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
-from headrace.cli.bench_report import streams_name
+from headrace.client.report import streams_name
 
 STREAMS = (1, 16)
 PAGE = Path("docs/performance.md")

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import load, report, servers
 from benchmarks.servers import Server
-from headrace.cli.workload import TEMPERATURE
+from headrace.client.workload import TEMPERATURE
 
 _HISTORY_TOKENS, _TURN_TOKENS = 2000, 32
 _TEXT = " ".join(topics["objects"].split()[:220])

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import load
-from headrace.backends.machine import allowed_cpus
+from headrace.planning.machine import allowed_cpus
 
 WORK_DIR = Path("build/benchmark")
 _START_SECONDS = 600

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.cli.ranking import SERVER_DECLARATIONS
 from headrace.contracts.settings import DECLARATIONS
+from headrace.launch.precedence import SERVER_DECLARATIONS
 
 PAGE = Path(__file__).with_name("settings.md")
 _HEAD = "| Key | Values | Default | Meaning |\n|---|---|---|---|\n"

@@ -5,7 +5,7 @@ import pytest
 
 from harness import ROOT, Server, model_dir, program
 from headrace.contracts.settings import Settings
-from headrace.loading.hub import download
+from headrace.sources.hub import download
 from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_model
 
 BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"

@@ -8,8 +8,8 @@ import pytest
 
 from driving import settings_of
 from harness import ROOT, Server, model_dir, saying
-from headrace.worker.placing import reservation
-from headrace.worker.remote_node import accept_with
+from headrace.worker.remote.ray_node import accept_with
+from headrace.worker.remote.ray_placement import reservation
 from ray_cluster import ISOLATED
 
 CPU, GPU = {"CPU": 8.0}, {"CPU": 32.0, "GPU": 4.0}

@@ -16,7 +16,7 @@ from harness import HEADRACE, TEXT, Server, assert_refused, is_gone, model_dir, 
 from headrace.backends.transformers.merging import merge_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
-from headrace.loading.weights import find_weights
+from headrace.sources.weights import find_weights
 from tiny_models import reference_model, save_adapter, save_model
 
 

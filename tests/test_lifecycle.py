@@ -11,7 +11,7 @@ import pytest
 
 import headrace
 from harness import HEADRACE, TEXT, Server, is_gone, wait_until
-from headrace.backends.machine import allowed_cpus
+from headrace.planning.machine import allowed_cpus
 
 
 def test_a_model_that_cannot_come_back_fails_the_ping(tiny_dir, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from harness import Server, http_site, model_dir, saying, wait_until
-from headrace.backends.machine import allowed_cpus
+from headrace.planning.machine import allowed_cpus
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from harness import HEADRACE, ROOT, Server, model_dir, saying, user
-from headrace.cli.launch import plan_launch
+from headrace.launch.plan import plan_launch
 from sagemaker_platform import ATTRIBUTES, runtime_client
 
 ENTRY_POINT = ROOT / "docker/entrypoint.sh"

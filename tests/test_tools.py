@@ -111,9 +111,8 @@ def test_bench_counts_what_the_server_counts(run, smol, tmp_path):
 
 def test_ctrl_c_ends_bench_while_its_streams_run(smol):
     flags = ["--streams", "2", "--output-tokens", "8000"]
-    without_warm_up = (
-        "from headrace.cli import app, workload as w; s = w.send; w.send = lambda *_: setattr(w, 'send', s)"
-    )
+    without_warm_up = "from headrace.cli import app; from headrace.client import workload as w"
+    without_warm_up += "; s = w.send; w.send = lambda *_: setattr(w, 'send', s)"
     with subprocess.Popen([sys.executable, "-c", f"{without_warm_up}; app()", "bench", smol.url, *flags]) as process:
         left = smol.metric("requests_total", status="499")
         smol.wait_until_running(2)

@@ -7,8 +7,8 @@ import pytest
 
 from harness import CHAT, TEXT, Server, at_once, model_dir, saying, user
 from headrace.contracts.errors import ConfigError
-from headrace.loading.examination import examine
-from headrace.loading.secure_mode import check_adapter
+from headrace.planning.check import examine
+from headrace.sources.secure_mode import check_adapter
 from tiny_models import save_adapter
 
 ASYNC_SERVICE = "option.entryPoint=djl_python.lmi_vllm.vllm_async_service"

@@ -10,8 +10,8 @@ import numpy as np
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from headrace.dialects.body_limits import FOR_HANDLERS
+from headrace.dialects.djl.payloads import read_payload
 from headrace.dialects.parsing import media_type, read_csv_rows
-from headrace.dialects.payloads import read_payload
 
 
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:

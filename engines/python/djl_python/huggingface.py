@@ -20,15 +20,15 @@ from djl_python.hosting.properties import settings_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
-from headrace.backends.machine import share_out
-from headrace.dialects.lmi_older import asks_for_rolling_batch
-from headrace.loading.weights import find_weights
-from headrace.worker.adapters import change_adapters
-from headrace.worker.built_in import load_model
-from headrace.worker.formatting import unformatted
-from headrace.worker.frames import Chunk, End, FromWorker, Head, Submit
-from headrace.worker.job import Job
-from headrace.worker.jobs import Jobs
+from headrace.dialects.djl.older_forms import asks_for_rolling_batch
+from headrace.planning.machine import share_out
+from headrace.sources.weights import find_weights
+from headrace.worker.protocol.frames import BodyPart, End, FromWorker, Head, Submit
+from headrace.worker.services.adapters import change_adapters
+from headrace.worker.services.built_in import load_model
+from headrace.worker.services.formatting import unformatted
+from headrace.worker.services.job import Job
+from headrace.worker.services.jobs import Jobs
 
 
 class HuggingFaceService:
@@ -38,7 +38,7 @@ class HuggingFaceService:
         self._model: Any = None
         self._is_passive = False
         self._request_ids = itertools.count(1)
-        self._unread: dict[int, list[Head | Chunk | End]] = {}
+        self._unread: dict[int, list[Head | BodyPart | End]] = {}
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
@@ -176,7 +176,7 @@ class HuggingFaceService:
 
     def _deliver(self, frames: list[FromWorker]) -> None:
         for frame in frames:
-            assert isinstance(frame, Head | Chunk | End)
+            assert isinstance(frame, Head | BodyPart | End)
             self._unread[frame.request_id].append(frame)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from djl_python.pair_list import PairList
-from headrace.dialects.ndlist import read_ndlist
+from headrace.dialects.djl.ndlist import read_ndlist
+from headrace.dialects.djl.payloads import read_csv, read_image
 from headrace.dialects.parsing import media_type
-from headrace.dialects.payloads import read_csv, read_image
 
 BATCH_KEY = re.compile(r"batch_(\d+)[._](.*)", re.DOTALL)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from djl_python.outputs import as_arrays
-from headrace.dialects.ndlist import read_ndlist, write_ndlist
+from headrace.dialects.djl.ndlist import read_ndlist, write_ndlist
 
 
 def to_nd_list(np_list: Any) -> bytearray:

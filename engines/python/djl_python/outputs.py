@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from djl_python.pair_list import PairList
-from headrace.dialects.ndlist import write_ndlist
+from headrace.dialects.djl.ndlist import write_ndlist
 
 
 def _outputs_line(item: Any) -> bytes:

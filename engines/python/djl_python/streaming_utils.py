@@ -9,8 +9,8 @@ import torch
 from headrace.backends.transformers.cohort_runner import CohortRunner, unwrapped
 from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer, listed_end_tokens
 from headrace.contracts.events import RequestFailed
-from headrace.dialects.lmi_older import GENERATE_DEFAULTS, STEP_DEFAULTS, step_request
-from headrace.dialects.lmi_request import Defaults
+from headrace.dialects.djl.lmi_request import Defaults
+from headrace.dialects.djl.older_forms import GENERATE_DEFAULTS, STEP_DEFAULTS, step_request
 from headrace.text.generator import Generator
 
 _ENGINES = ("DeepSpeed", "Accelerate", "transformers-neuronx")

@@ -7,9 +7,9 @@ import torch
 
 from headrace.contracts.errors import GenerationError, InvalidRequestError
 from headrace.contracts.request import Request, Sampling, Watermark
-from headrace.engine import gpu_sampler
-from headrace.engine.gpu_sampler import GpuSampler
-from headrace.engine.rules import Ask
+from headrace.engine.sampling import gpu as gpu_sampler
+from headrace.engine.sampling.gpu import GpuSampler
+from headrace.engine.sampling.rules import SampleRow
 from headrace.engine.sequence import Sequence
 
 SIZE = 261
@@ -56,18 +56,18 @@ def random_ask(draw):
         seed=draw.getrandbits(64),
         min_tokens=draw.choice([0, 9]),
         end_token_ids=frozenset(range(draw.choice([0, 100]))),
-        num_alternatives=draw.choice([None, 0, 3]),
+        num_top_logprobs=draw.choice([None, 0, 3]),
         scores_as_sampled=draw.random() < 0.5,
         grammar=Thirds() if draw.random() < 0.2 else None,
     )
     sequence = Sequence(request, 0)
     sequence.token_ids += (output := draw.choices(range(9), k=3))
     sequence.output_counts.update(output)
-    return Ask(sequence, draw.randrange(SIZE) if draw.random() < 0.1 else None)
+    return SampleRow(sequence, draw.randrange(SIZE) if draw.random() < 0.1 else None)
 
 
 def plain_ask(**fields):
-    return Ask(Sequence(Request(0, ((1,),), (9,), **fields), 0), None)
+    return SampleRow(Sequence(Request(0, ((1,),), (9,), **fields), 0), None)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def sampler(device):
 @pytest.mark.parametrize("seed", range(12))
 def test_it_picks_and_scores_as_the_cpus_sampler_does(device, sampler, seed):
     pytest.importorskip("numba", reason="the CPU's sampler is built on it")
-    from headrace.engine.cpu_sampler import CpuSampler
+    from headrace.engine.sampling.cpu import CpuSampler
 
     draw = random.Random(seed)
     asks = [random_ask(draw) for _ in range(draw.choice([1, 3, 60]))]
@@ -87,7 +87,7 @@ def test_it_picks_and_scores_as_the_cpus_sampler_does(device, sampler, seed):
     for actual, wanted in zip(sampler.pick(logits.to(device), asks), expected, strict=True):
         assert (actual.id, actual.rank, actual.logprob is None) == (wanted.id, wanted.rank, wanted.logprob is None)
         if wanted.logprob is not None:
-            scores = [[each.logprob, *(score for _, score in each.alternatives)] for each in (actual, wanted)]
+            scores = [[each.logprob, *(score for _, score in each.top_logprobs)] for each in (actual, wanted)]
             np.testing.assert_allclose(*scores, atol=1e-3, rtol=1e-5)
 
 
@@ -105,7 +105,7 @@ def test_a_bad_row_fails_alone_and_the_step_has_one_upload(device, sampler, monk
     logits = torch.zeros(4, SIZE, device=device)
     logits[0, 7], logits[1, 7], logits[3, 9] = torch.nan, torch.inf, 99
     filtered = Sampling(top_p=0.5, typical_p=0.5)
-    asks = [plain_ask(sampling=filtered, num_alternatives=2), plain_ask(), plain_ask(grammar=Thirds(fails=True))]
+    asks = [plain_ask(sampling=filtered, num_top_logprobs=2), plain_ask(), plain_ask(grammar=Thirds(fails=True))]
     *failures, token = sampler.pick(logits, [*asks, plain_ask(sampling=replace(filtered, top_k=3), grammar=Thirds())])
     assert [type(each) for each in failures] == [GenerationError, GenerationError, InvalidRequestError]
     assert (token.id, len(uploads)) == (9, 1)

@@ -119,7 +119,7 @@ def test_the_engine_and_the_benchmark_import_nothing_that_a_bare_host_lacks(pyte
 import sys
 sys.path[:0] = [".", "engines/python"]
 sys.modules.update(dict.fromkeys(["numba", "llvmlite", "msgspec", "psutil", "javaproperties", "llguidance", "typer"]))
-import benchmarks.gpu.contenders, headrace.backends.native.loader, headrace.engine.gpu_sampler
+import benchmarks.gpu.contenders, headrace.backends.native.loader, headrace.engine.sampling.gpu
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from headrace.backends import load_runner
-from headrace.backends.choice import choose_backend
-from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.request import count_repeats, nth_seed
 from headrace.contracts.settings import read_keywords
 from headrace.dialects.messages import read_chat
-from headrace.dialects.openai import finish_reason
+from headrace.dialects.openai.answer import finish_reason
 from headrace.dialects.parameters import Count, Parameters
 from headrace.dialects.parsing import read_fields
-from headrace.loading.devices import choose_devices, count_gpus
-from headrace.loading.entry import find_entry
-from headrace.loading.model_files import open_model
-from headrace.loading.sampling import read_sampling_defaults
-from headrace.loading.weights import find_weights
+from headrace.planning.backend import choose_backend
+from headrace.planning.devices import choose_devices, count_gpus
+from headrace.planning.machine import share_out
+from headrace.planning.sampling_defaults import read_sampling_defaults
+from headrace.sources.entry_point import find_entry
+from headrace.sources.model_dir import open_model
+from headrace.sources.weights import find_weights
 from headrace.text.generator import Generator
 from headrace.text.request import Prompt
 from headrace.text.transcript import Choice, Transcript
@@ -101,7 +101,7 @@ class LLM:
         names = {"prompt_field": "prompt" if isinstance(given, str) else "messages", "max_tokens_field": "max_tokens"}
         default = 256 if isinstance(given, str) else None  # A bare text has no turn to end.
         text = fields.text_request(
-            [prompt], None, max_tokens=fields.max_tokens, default_max_tokens=default, num_alternatives=0, **names
+            [prompt], None, max_tokens=fields.max_tokens, default_max_tokens=default, num_top_logprobs=0, **names
         )
         text = text if text.seed is None else replace(text, seed=nth_seed(text.seed, repeat))
         return self._generator.prepare(text, next(self._request_ids), secrets.randbits(64))

@@ -15,10 +15,10 @@ from typing import Any, Self
 from py4j.java_gateway import GatewayParameters, JavaGateway
 from py4j.protocol import Py4JError
 
-from headrace.cli.launch import GATEWAY_VARIABLE
-from headrace.cli.ranking import SERVER_DECLARATIONS
 from headrace.contracts.errors import ConfigError, HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings, read_keywords
+from headrace.launch.plan import GATEWAY_VARIABLE
+from headrace.launch.precedence import SERVER_DECLARATIONS
 
 log = logging.getLogger(__name__)
 

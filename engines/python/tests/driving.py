@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from headrace.backends import load_runner
-from headrace.backends.choice import choose_backend
-from headrace.backends.machine import share_out
 from headrace.contracts.events import TokenSampled
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
-from headrace.loading.weights import find_weights
+from headrace.planning.backend import choose_backend
+from headrace.planning.machine import share_out
+from headrace.sources.weights import find_weights
 from headrace.text.generator import Generator
-from headrace.worker.formatting import unformatted
-from headrace.worker.frames import Head, Submit
-from headrace.worker.jobs import Jobs
+from headrace.worker.protocol.frames import Head, Submit
+from headrace.worker.services.formatting import unformatted
+from headrace.worker.services.jobs import Jobs
 
 
 def settings_of(**options):

@@ -5,8 +5,8 @@ import zipfile
 import pytest
 
 from headrace.contracts.errors import ConfigError
-from headrace.loading import archives
-from headrace.loading.sources import fetch_folder
+from headrace.sources import archives
+from headrace.sources.locations import fetch_folder
 
 
 @pytest.fixture(autouse=True)

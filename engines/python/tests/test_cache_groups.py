@@ -6,7 +6,7 @@ import pytest
 
 from driving import engine_of, run, tokens_of
 from headrace.contracts.cache import PoolSize
-from headrace.contracts.events import PromptRead
+from headrace.contracts.events import PrefillDone
 from test_scheduler import LONG, FakeRunner, a_request
 
 WINDOWED = replace(LONG, window=10, window_blocks=PoolSize(1000, 1000))
@@ -45,7 +45,7 @@ def test_the_samples_of_a_prompt_prefill_it_once(capabilities):
     (events,) = run(
         engine_of(FakeRunner(replace(capabilities, max_step_tokens=64))), a_request(0, SYSTEM, num_samples=4)
     )
-    counts = [event.num_cached_tokens for event in events if isinstance(event, PromptRead)]
+    counts = [event.num_cached_tokens for event in events if isinstance(event, PrefillDone)]
     assert min(counts[1:]) >= 184
 
 

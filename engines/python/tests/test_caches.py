@@ -9,11 +9,11 @@ import pytest
 
 from driving import settings_of
 from headrace.backends import load_runner
-from headrace.backends.machine import share_out
-from headrace.contracts.cached_folder import cached_folder
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.identity import model_identity
-from headrace.worker.built_in import load_model
+from headrace.planning.machine import share_out
+from headrace.storage.cached_folder import cached_folder
+from headrace.storage.identity import model_identity
+from headrace.worker.services.built_in import load_model
 from tiny_models import replace_keeping_size_and_mtime
 
 LARGE = bytes(range(256)) * 5000
@@ -67,7 +67,7 @@ def test_kernels_run_with_a_full_disk_and_load_from_a_read_only_one(cache):
 def test_a_folder_is_found_in_a_read_only_cache(cache):
     code = f"""
 from pathlib import Path
-from headrace.contracts.cached_folder import cached_folder
+from headrace.storage.cached_folder import cached_folder
 cached_folder(Path({str(cache)!r}), "key", lambda folder: print("filled"))
 """
     assert [run_in(cache, code), run_in(cache, code, READ_ONLY)] == ["filled", ""]
@@ -117,7 +117,7 @@ def test_a_folder_is_made_elsewhere_if_the_disk_fills(cache, tmp_path, monkeypat
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = f"""
 from pathlib import Path
-from headrace.contracts.cached_folder import cached_folder
+from headrace.storage.cached_folder import cached_folder
 print((cached_folder(Path({str(cache)!r}), "key", lambda folder: (folder / "a").write_text("text")) / "a").read_text())
 """
     assert run_in(cache, code, FULL) == "text"

@@ -7,7 +7,7 @@ import pytest
 
 from driving import engine_of, load, run
 from headrace.contracts.request import Request, Sampling
-from headrace.engine.drafts import Drafter
+from headrace.engine.speculation.ngram import NgramProposer
 from test_scheduler import HYBRID, PAGED, RECURRENT, ROOMY, FakeRunner, by_choice
 from tiny_models import SMOLLM2
 
@@ -15,14 +15,14 @@ LOOPING = Sampling(temperature=0.5, logit_bias={1: 6.0, 2: 3.5}, frequency_penal
 
 
 def test_a_draft_follows_the_longest_match_and_grows_with_it():
-    assert Drafter().propose([1, 2, 3, 4, 5, 6, 9, 2, 3], 7) == []
-    assert Drafter().propose([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], 7) == [4, 5]
-    assert Drafter().propose([0, 1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3, 9, 0, 1, 2, 3], 7) == [4, 5, 6, 7]
-    assert Drafter().propose([0xD800, 200_000] * 6, 5) == [0xD800, 200_000] * 2 + [0xD800]
+    assert NgramProposer().propose([1, 2, 3, 4, 5, 6, 9, 2, 3], 7) == []
+    assert NgramProposer().propose([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], 7) == [4, 5]
+    assert NgramProposer().propose([0, 1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 3, 9, 0, 1, 2, 3], 7) == [4, 5, 6, 7]
+    assert NgramProposer().propose([0xD800, 200_000] * 6, 5) == [0xD800, 200_000] * 2 + [0xD800]
 
 
 def test_after_a_miss_it_wants_a_longer_match():
-    drafter, token_ids = Drafter(), [1, 2, 3, 4, 5, 1, 2, 3]
+    drafter, token_ids = NgramProposer(), [1, 2, 3, 4, 5, 1, 2, 3]
     drafter.learn(is_hit=False)
     assert drafter.propose(token_ids, 7) == []
     drafter.learn(is_hit=True)
@@ -37,7 +37,7 @@ def test_random_traffic_gets_the_same_events_and_returns_every_block(capabilitie
     for number in range(20):
         extras = {
             "num_samples": chance.choice([1, 2]),
-            "num_alternatives": 1,
+            "num_top_logprobs": 1,
             "end_token_ids": frozenset({2} if number % 3 else ()),
         }
         requests.append(
@@ -62,6 +62,6 @@ def test_a_real_model_repeats_a_text_in_few_steps_and_with_the_same_bits():
     engines = [engine_of(load(SMOLLM2, quantize="int8", speculate=each)) for each in (0, 7)]
     text = "A headrace is the channel that carries water from a river or a pond to the wheel of a mill.\n"
     prompt = tuple(engines[0]._runner.tokenizer.encode(text * 2, add_special_tokens=False))
-    request = Request(0, (prompt,), (48,), Sampling(temperature=0.3, presence_penalty=0.1), seed=1, num_alternatives=2)
+    request = Request(0, (prompt,), (48,), Sampling(temperature=0.3, presence_penalty=0.1), seed=1, num_top_logprobs=2)
     assert run(engines[0], request) == run(engines[1], request)
     assert (engines[0].load().num_steps, engines[1].load().num_steps < 16) == (48, True)

@@ -9,9 +9,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from driving import responses_of, settings_of, submit_of
-from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError
-from headrace.worker.built_in import load_model
+from headrace.planning.machine import share_out
+from headrace.worker.services.built_in import load_model
 from tiny_models import save_bert, save_model
 
 TEXTS = [

@@ -7,10 +7,10 @@ from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
 from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
-from headrace.dialects.anthropic_request import Conversation
+from headrace.dialects.anthropic.request import Conversation
 from headrace.dialects.messages import read_chat
+from headrace.dialects.openai.responses_request import Fields
 from headrace.dialects.parsing import read_fields
-from headrace.dialects.responses_request import Fields
 from headrace.text.chat import render_chat
 from headrace.text.prompts import encode_prompt
 from tiny_models import SMOLLM2, byte_tokenizer, save_sentencepiece_model

@@ -9,7 +9,7 @@ import pytest
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
-from headrace.worker import frames
+from headrace.worker.protocol import frames
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
@@ -49,7 +49,7 @@ FRAMES = [
     frames.Ready(32, None, 4, True, True, False, 4321, "10.0.0.2"),
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, True, b"lost\n", b":\n\n"),
-    frames.Chunk(7, b"\x00\xff", b"p", 1),
+    frames.BodyPart(7, b"\x00\xff", b"p", 1),
     frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
 ]

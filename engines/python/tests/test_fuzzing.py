@@ -14,9 +14,9 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.body_limits import MAX_NESTING
 from headrace.dialects.parsing import read_json
 from headrace.text.generator import Generator
-from headrace.worker import frames
-from headrace.worker.formatting import unformatted
-from headrace.worker.jobs import Jobs
+from headrace.worker.protocol import frames
+from headrace.worker.services.formatting import unformatted
+from headrace.worker.services.jobs import Jobs
 
 SCHEMA = {"type": "object", "properties": {"a": {"anyOf": [{"enum": [1]}, {"items": {}}]}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}

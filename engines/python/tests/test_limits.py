@@ -16,11 +16,11 @@ from driving import load, responses_of, settings_of, submit_of
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.turns import Cancelled, Turns, checkpoint, standing_aside
 from headrace.dialects.body_limits import FOR_MEDIA, FOR_TEXT
+from headrace.dialects.djl.payloads import read_payload
 from headrace.dialects.parsing import read_csv_inputs, read_json
-from headrace.dialects.payloads import read_payload
 from headrace.text.generator import Generator
-from headrace.worker.formatting import unformatted
-from headrace.worker.jobs import Jobs
+from headrace.worker.services.formatting import unformatted
+from headrace.worker.services.jobs import Jobs
 
 
 @pytest.fixture(scope="module")

@@ -5,16 +5,16 @@ import os
 
 import pytest
 
-from headrace.backends.choice import choose_backend
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Setting, Settings
-from headrace.loading import prepare as preparing
-from headrace.loading.devices import choose_devices, show_only
-from headrace.loading.entry import find_entry
-from headrace.loading.model_files import open_model
-from headrace.loading.prepare import prepare
-from headrace.loading.task import with_task
+from headrace.planning import prepare as preparing
+from headrace.planning.backend import choose_backend
+from headrace.planning.devices import choose_devices, show_only
+from headrace.planning.prepare import prepare
+from headrace.planning.task import with_task
+from headrace.sources.entry_point import find_entry
+from headrace.sources.model_dir import open_model
 
 
 def settings(lines):

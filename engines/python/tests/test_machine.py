@@ -3,11 +3,11 @@ import os
 import pytest
 
 from driving import settings_of
-from headrace.backends.machine import allowed_cpus, available_memory_bytes, share_out
 from headrace.backends.sizing import paged_capabilities
 from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
+from headrace.planning.machine import allowed_cpus, available_memory_bytes, share_out
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box\n",

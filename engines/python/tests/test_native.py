@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from driving import load, logits_of, random_ids, settings_of
-from headrace.backends.choice import name_backend
 from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.checkpoints.lora import load_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
+from headrace.planning.backend import name_backend
 from tiny_models import (
     ARCHITECTURES,
     SMOLLM2,

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from driving import load, respond, settings_of, submit_of
 from headrace.contracts.events import Finish, ScoredToken, TokenSampled
-from headrace.dialects.anthropic import AnthropicAnswer
+from headrace.dialects.anthropic.answer import AnthropicAnswer
 from headrace.text.generator import Generator
-from headrace.text.markup import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, Markup, Thinking, own_call_form
-from headrace.text.parts import Kind, Splitter
 from headrace.text.request import Function, Tools
+from headrace.text.tool_calls.markup import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, Markup, Thinking, own_call_form
+from headrace.text.tool_calls.parser import Kind, Splitter
 from tiny_models import TEMPLATE
 
 FORMS = {"<tool_call>": HERMES, "<|python_tag|>": LLAMA, "[TOOL_CALLS]": MISTRAL, "[TOOL_CALLS][ARGS]": MISTRAL_NAMED}

@@ -6,14 +6,14 @@ import msgspec
 import pytest
 
 from driving import load, settings_of, submit_of
-from headrace.dialects.call import Call
+from headrace.dialects.call import HttpCall
 from headrace.dialects.routing import dialect_of
 from headrace.text.generator import Generator
-from headrace.worker.formatting import unformatted
-from headrace.worker.frames import Chunk, End
-from headrace.worker.job import Job
-from headrace.worker.jobs import Jobs
-from headrace.worker.reply import Reply
+from headrace.worker.protocol.frames import BodyPart, End
+from headrace.worker.protocol.reply import Reply
+from headrace.worker.services.formatting import unformatted
+from headrace.worker.services.job import Job
+from headrace.worker.services.jobs import Jobs
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "logprobs": True, "top_logprobs": 2}
 TEXT = {"prompt": ["🦒 a", "b"], "max_tokens": 12, "echo": True, "logprobs": 2}
@@ -43,7 +43,7 @@ def runner(tiny_llama):
 
 def answer(runner, route, body, steps=None):
     """The bytes after each step, and the steps' events. Given `steps`, those stand in for the engine's."""
-    call, generator = Call(route, "", {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
+    call, generator = HttpCall(route, "", {}, json.dumps(body).encode(), "tiny", "abc", 1700000000), Generator(runner)
     parsed = dialect_of(call).parse(call, settings_of())
     job = Job(dialect_of(call), parsed, generator.prepare(parsed.request, request_id=1, default_seed=5), Reply(1), 0)
     generator.start(job.transcript)
@@ -51,7 +51,7 @@ def answer(runner, route, body, steps=None):
     generator.engine.step = lambda: seen.append(next_step()) or seen[-1]
     while not job.transcript.is_finished:
         frames = [frame for _, choice in generator.step() for frame in job.advance(choice)]
-        sent.append(sent[-1] + b"".join(each.data if isinstance(each, Chunk) else b"" for each in frames))
+        sent.append(sent[-1] + b"".join(each.data if isinstance(each, BodyPart) else b"" for each in frames))
     return sent, seen
 
 
@@ -77,7 +77,7 @@ def test_another_worker_takes_a_job_up_after_any_frame(name, stream, runner):
         while not jobs.is_idle:
             frames += jobs.step()
         assert [type(each) for each in frames].count(End) == 1
-        return [each for each in frames if isinstance(each, Chunk)]
+        return [each for each in frames if isinstance(each, BodyPart)]
 
     whole = frames_after(b"")
     for cut in range(len(whole) + stream):

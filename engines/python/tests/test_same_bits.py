@@ -11,7 +11,7 @@ from headrace.contracts.request import Request, Sampling
 from tiny_models import ARCHITECTURES, SMOLLM2, save_model, save_pruned
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.95, frequency_penalty=0.3)
-WATCHED = Request(0, (tuple(random_ids(90)),), (45,), SAMPLING, seed=11, num_alternatives=3)
+WATCHED = Request(0, (tuple(random_ids(90)),), (45,), SAMPLING, seed=11, num_top_logprobs=3)
 HYBRIDS = {"recurrent": "qwen3_5_text", "int8 recurrent experts": "qwen3_next", "two kinds of attention": "gemma3_text"}
 CROWD = [Request(n, (tuple(random_ids(9 * n, n)),), (70,), SAMPLING, seed=n) for n in range(1, 8)]
 
@@ -54,7 +54,7 @@ def test_from_the_prefix_cache_whether_a_prompt_or_decoding_filled_it(loader, al
     longer = WATCHED.prompts[0] + tuple(each.id for each in alone[:40])
     (continued,) = run(engine, replace(WATCHED, prompts=(longer,), max_tokens=(1,)))
     assert continued[0].num_cached_tokens == 128
-    assert tokens_of(continued)[0].alternatives == alone[40].alternatives
+    assert tokens_of(continued)[0].top_logprobs == alone[40].top_logprobs
 
 
 def test_as_one_of_several_samples(loader, alone):
@@ -65,7 +65,7 @@ def test_as_one_of_several_samples(loader, alone):
 def test_with_drafts_that_are_accepted_and_rejected(loader):
     looping = replace(WATCHED, sampling=Sampling(temperature=50, allowed_token_ids=[5, 6]), max_tokens=(120,))
     assert run(engine := loader(), looping) == run(loader(speculate=0), looping)
-    assert 0 < engine.load().num_accepted_tokens < engine.load().num_guessed_tokens
+    assert 0 < engine.load().num_accepted_tokens < engine.load().num_draft_tokens
 
 
 def test_after_preemption(loader, alone):

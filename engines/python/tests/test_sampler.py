@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from headrace.contracts.request import Request, Sampling, Watermark
-from headrace.engine.cpu_sampler import CpuSampler
+from headrace.engine.sampling.cpu import CpuSampler
 from headrace.engine.sequence import Sequence
 from headrace.kernels.cpu.sampling import keep_candidates
 
@@ -104,17 +104,17 @@ def test_penalties_and_biases_move_logits_by_their_stated_amounts(logits, contex
 
 def test_logprobs_are_the_models_own_whatever_the_sampling():
     logits = np.random.default_rng(0).normal(size=1001) * 4
-    token = sample(logits, temperature=0.01, top_p=0.2, logit_bias={7: 100}, request={"num_alternatives": 5})
+    token = sample(logits, temperature=0.01, top_p=0.2, logit_bias={7: 100}, request={"num_top_logprobs": 5})
     expected = torch.tensor(logits).log_softmax(-1)
     assert (token.id, token.logprob) == (7, pytest.approx(float(expected[7]), abs=1e-5))
-    assert [each for each, _ in token.alternatives] == expected.topk(5).indices.tolist()
-    assert [each for _, each in token.alternatives] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
+    assert [each for each, _ in token.top_logprobs] == expected.topk(5).indices.tolist()
+    assert [each for _, each in token.top_logprobs] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("previous", [0, 1, 277, 999])
 def test_the_watermark_favours_the_tokens_that_transformers_detects(previous):
     marker = transformers.WatermarkLogitsProcessor(1000, "cpu", greenlist_ratio=0.25, bias=2.0)
     expected = marker(torch.tensor([[previous]]), torch.zeros(1, 1000))[0].log_softmax(-1)
-    scoring = {"num_alternatives": 1000, "scores_as_sampled": True}
+    scoring = {"num_top_logprobs": 1000, "scores_as_sampled": True}
     token = sample(np.zeros(1000), [previous], request=scoring, temperature=0, watermark=Watermark(0.25, 2.0))
-    assert [score for _, score in sorted(token.alternatives)] == pytest.approx(expected.tolist(), abs=1e-5)
+    assert [score for _, score in sorted(token.top_logprobs)] == pytest.approx(expected.tolist(), abs=1e-5)

@@ -7,12 +7,12 @@ import pytest
 
 import headrace
 from driving import load, respond, settings_of, submit_of
-from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.request import Sampling
-from headrace.loading.examination import examine
-from headrace.loading.sampling import read_sampling_defaults
-from headrace.worker.built_in import load_model
+from headrace.planning.check import examine
+from headrace.planning.machine import share_out
+from headrace.planning.sampling_defaults import read_sampling_defaults
+from headrace.worker.services.built_in import load_model
 from tiny_models import save_encoder_decoder
 
 STORED = {"temperature": 0.6, "top_k": 1, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8, "repetition_penalty": 1.1}

@@ -8,7 +8,7 @@ import pytest
 
 from driving import engine_of, run, tokens_of
 from headrace.contracts.cache import PoolSize
-from headrace.contracts.events import Finish, PromptRead, RequestFailed
+from headrace.contracts.events import Finish, PrefillDone, RequestFailed
 from headrace.contracts.request import Request
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
 
@@ -109,7 +109,7 @@ def random_request(request_id, chance):
     shared = [[1, 2, 3, 4] * 5, [5] * 20][chance.randrange(2)][: chance.randrange(21)]
     prompt = shared + chance.choices(range(20), k=chance.randint(1, 8))
     prompt += [POISON] * (chance.random() < 0.05)
-    extras = {"num_samples": chance.choice([1, 1, 3]), "scores_prompt": chance.random() < 0.2, "num_alternatives": 1}
+    extras = {"num_samples": chance.choice([1, 1, 3]), "scores_prompt": chance.random() < 0.2, "num_top_logprobs": 1}
     extras["priority"] = chance.randrange(3)
     return a_request(request_id, prompt, chance.randint(0, 20), seed=request_id, end_token_ids=frozenset({0}), **extras)
 
@@ -122,7 +122,7 @@ def most_cached(request, others):
 
 def by_choice(events):
     """Without the cached tokens, which depend on the other requests."""
-    plain = [replace(each, num_cached_tokens=0) if isinstance(each, PromptRead) else each for each in events]
+    plain = [replace(each, num_cached_tokens=0) if isinstance(each, PrefillDone) else each for each in events]
     return sorted(plain, key=lambda each: each.choice)
 
 
@@ -154,7 +154,7 @@ def test_random_traffic_gives_each_request_its_solo_events_and_returns_every_blo
             )
         elif POISON not in request.prompts[0]:
             assert by_choice(events[request.id]) == by_choice(*run(engine_of(FakeRunner(ROOMY)), request))
-            first = next(each for each in events[request.id] if isinstance(each, PromptRead) and each.choice == 0)
+            first = next(each for each in events[request.id] if isinstance(each, PrefillDone) and each.choice == 0)
             assert first.num_cached_tokens <= most_cached(request, requests) or request.num_samples > 1
             assert sum(each.finish is not None for each in events[request.id]) == request.num_choices
     load = engine.load()
@@ -209,7 +209,7 @@ def test_blocks_that_a_preempted_prompt_finds_again_do_not_count_as_cached():
     engine.add(a_request(0, [1] * 3, max_tokens=12))
     engine.step()
     engine.add(a_request(1, [2] * 40, max_tokens=1))
-    events = [event for _ in range(50) for event in engine.step() if isinstance(event, PromptRead)]
+    events = [event for _ in range(50) for event in engine.step() if isinstance(event, PrefillDone)]
     assert engine.load().num_preemptions
     assert [event.num_cached_tokens for event in events] == [0]
 
@@ -273,7 +273,7 @@ def test_a_request_that_fills_the_whole_cache_finishes():
 def test_a_row_of_nan_fails_its_request_alone():
     engine = engine_of(FakeRunner(PAGED))
     bad, good = run(engine, a_request(0, [POISON], num_samples=2), a_request(1, [3]))
-    assert [each for each in bad if not isinstance(each, PromptRead)] == [RequestFailed(0, bad[-1].message)]
+    assert [each for each in bad if not isinstance(each, PrefillDone)] == [RequestFailed(0, bad[-1].message)]
     assert [good] == run(engine, a_request(1, [3]))
 
 

@@ -9,11 +9,11 @@ import transformers
 from PIL import Image
 
 from driving import responses_of, settings_of, submit_of
-from headrace.backends.machine import share_out
 from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.planning.machine import share_out
 from headrace.tasks.media import with_media_decoded
-from headrace.worker.built_in import load_model
-from headrace.worker.formatting import unformatted
+from headrace.worker.services.built_in import load_model
+from headrace.worker.services.formatting import unformatted
 from tiny_models import BERT_SHAPE, SQUAD, save_bert
 
 

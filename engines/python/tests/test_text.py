@@ -7,7 +7,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.events import ScoredToken
 from headrace.contracts.settings import Settings
 from headrace.text.chat import render_chat
-from headrace.text.decoder import Decoder
+from headrace.text.detokenizer import Detokenizer
 from headrace.text.request import Chat
 from headrace.text.stops import StopFinder
 from tiny_models import SMOLLM2, byte_tokenizer, save_sentencepiece_model
@@ -31,7 +31,7 @@ def tokenizer(source):
 
 
 def decode_singly(tokenizer, token_ids, previous_id):
-    decoder = Decoder(tokenizer, previous_id)
+    decoder = Detokenizer(tokenizer, previous_id)
     pieces = [decoder.text(decoder.spell(ScoredToken(each)).raw) for each in token_ids]
     return "".join(pieces) + decoder.text(b"", is_last=True)
 

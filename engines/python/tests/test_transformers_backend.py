@@ -12,7 +12,7 @@ from tiny_models import GPT2, reference_logits, reference_model, save_model
 
 def assert_batch_matches_transformers(runner, source):
     prompts = [random_ids(70), random_ids(3, 1), random_ids(70)[:50], [7], random_ids(20, 2)]
-    options = {"sampling": Sampling(temperature=0), "num_alternatives": 0}
+    options = {"sampling": Sampling(temperature=0), "num_top_logprobs": 0}
     requests = [Request(n, (tuple(each),), (6,), scores_prompt=n == 0, **options) for n, each in enumerate(prompts)]
     model = reference_model(source)
     for prompt, events in zip(prompts, run(engine_of(runner), *requests), strict=True):

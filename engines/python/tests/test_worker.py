@@ -14,11 +14,11 @@ import pytest
 
 from headrace.contracts.plan import Device
 from headrace.contracts.stopwatch import Phases
-from headrace.worker import frames
-from headrace.worker.frames import (
+from headrace.worker.protocol import frames
+from headrace.worker.protocol.frames import (
     PROTOCOL_VERSION,
+    BodyPart,
     Cancel,
-    Chunk,
     End,
     Head,
     Heartbeat,
@@ -85,7 +85,7 @@ def submit(request_id, **body):
 def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
     frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
     head, first, *chunks, end = frontend.answer()
-    assert (head.status, [(type(each), each.num_tokens) for each in chunks]) == (200, [(Chunk, 1)] * 3)
+    assert (head.status, [(type(each), each.num_tokens) for each in chunks]) == (200, [(BodyPart, 1)] * 3)
     assert end == End(1, 4, 0, end.phases)
     assert min(astuple(end.phases)) > 0
     assert [(bool(each.data), bool(each.progress)) for each in [first, *chunks]] == [(False, True)] + [(True, True)] * 3

@@ -13,35 +13,35 @@ from djl_python.hosting.ranks import following_service, leading
 from djl_python.hosting.rolling import RollingService
 from headrace.backends.catalog import BACKENDS
 from headrace.contracts.errors import ConfigError
-from headrace.dialects.lmi_older import asks_for_rolling_batch
-from headrace.worker.batches import BatchService
-from headrace.worker.built_in import Service, built_in_service
-from headrace.worker.formatting import unformatted
-from headrace.worker.seat import Seat
+from headrace.dialects.djl.older_forms import asks_for_rolling_batch
+from headrace.worker.context import WorkerContext
+from headrace.worker.services.batches import BatchService
+from headrace.worker.services.built_in import Service, built_in_service
+from headrace.worker.services.formatting import unformatted
 
 
-def load(seat: Seat) -> Service:
-    assert seat.entry
+def load(context: WorkerContext) -> Service:
+    assert context.entry
     logging.getLogger().setLevel(logging.INFO)
-    settings, ranks = seat.settings, seat.ranks
-    if not seat.entry.handles:
-        if not (formatter := find_formatters(import_entry(seat.entry.target, seat.model_dir), settings)):
+    settings, ranks = context.settings, context.ranks
+    if not context.entry.handles:
+        if not (formatter := find_formatters(import_entry(context.entry.target, context.model_dir), settings)):
             logging.warning(
-                "%s has no effect: no function is marked as an input or output formatter", seat.entry.target
+                "%s has no effect: no function is marked as an input or output formatter", context.entry.target
             )
-        return built_in_service(seat, formatter or unformatted)
-    if ranks and ranks.count > 1 and seat.share.device == "cpu" and _uses_deepspeed(seat):
+        return built_in_service(context, formatter or unformatted)
+    if ranks and ranks.count > 1 and context.share.device == "cpu" and _uses_deepspeed(context):
         from headrace.backends.deepspeed import use_plain_all_reduce
 
         use_plain_all_reduce()
-    module = import_entry(seat.entry.target, seat.model_dir)
-    if seat.entry.falls_back:
+    module = import_entry(context.entry.target, context.model_dir)
+    if context.entry.falls_back:
         from djl_python.hosting.fallback import with_fallback
 
         module = with_fallback(module)
-    handler = Handler(seat, module)
+    handler = Handler(context, module)
     if not hasattr(handler.module, handler.name):
-        raise ConfigError(f"{seat.entry.target}: it has no function `{handler.name}`")
+        raise ConfigError(f"{context.entry.target}: it has no function `{handler.name}`")
     service = _warmed_up(handler)
     if ranks and ranks.rank:
         return following_service(handler)
@@ -54,15 +54,15 @@ def load(seat: Seat) -> Service:
     return service
 
 
-def _uses_deepspeed(seat: Seat) -> bool:
+def _uses_deepspeed(context: WorkerContext) -> bool:
     """Importing it takes seconds, so that is done only where the engine or the model's code names it."""
-    files = seat.model_dir.rglob("*.py") if seat.model_dir else ()
-    is_named = seat.settings["engine"] == "deepspeed" or any(b"deepspeed" in each.read_bytes() for each in files)
+    files = context.model_dir.rglob("*.py") if context.model_dir else ()
+    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in each.read_bytes() for each in files)
     return is_named and BACKENDS["deepspeed"].is_installed
 
 
 def _warmed_up(handler: Handler) -> Service:
-    settings = handler.seat.settings
+    settings = handler.context.settings
     if inspect.iscoroutinefunction(handler.function) or inspect.isasyncgenfunction(handler.function):
         return AsyncService(handler, settings["option.max_rolling_batch_size"])
     handler.check_warm_up(handler.call(handler.warm_up_input()))

@@ -12,8 +12,8 @@ from djl_python.hosting.handler import Handler, as_output, finalize
 from djl_python.hosting.streams import relay
 from djl_python.inputs import Input
 from djl_python.outputs import Output, as_bytes
-from headrace.worker.channel import Channel
-from headrace.worker.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+from headrace.worker.protocol.channel import Channel
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
 
 
 class AsyncService:

@@ -18,10 +18,10 @@ from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.stopwatch import Phase
 from headrace.dialects import kserve
 from headrace.dialects.call import Framing
-from headrace.dialects.ndlist import read_ndlist, write_ndlist
-from headrace.loading.secure_mode import check_adapter
-from headrace.worker.frames import ADAPTER_CALLS, FromWorker, Submit
-from headrace.worker.reply import WORKER_LOST, Reply
+from headrace.dialects.djl.ndlist import read_ndlist, write_ndlist
+from headrace.sources.secure_mode import check_adapter
+from headrace.worker.protocol.frames import ADAPTER_CALLS, FromWorker, Submit
+from headrace.worker.protocol.reply import WORKER_LOST, Reply
 
 Frames = list[FromWorker]
 
@@ -44,13 +44,13 @@ class Exchange:
 
     def read(self) -> Input | Frames:
         """The handler's argument, or the frames that refuse the request."""
-        handler, call = self._handler, self._submit.call(self._handler.seat.name)
+        handler, call = self._handler, self._submit.call(self._handler.context.name)
         if self.changes_adapters:
             return self._read_adapter_call()
         try:
             inputs = input_of(call)
             if call.route == kserve.ROUTE:
-                self._tensors = kserve.Inference(call, handler.seat.version)
+                self._tensors = kserve.Inference(call, handler.context.version)
                 inputs.content = PairList(["data"], [bytearray(write_ndlist(self._tensors.inputs))])
                 inputs.properties |= {"Content-Type": "tensor/ndlist", "content-type": "tensor/ndlist"}
             inputs.function_name = self._function_name(inputs.get_property("handler"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
-from headrace.worker.frames import ADAPTER_CALLS
+from headrace.worker.protocol.frames import ADAPTER_CALLS
 
 
 def with_fallback(users: ModuleType) -> ModuleType:

@@ -8,9 +8,9 @@ from typing import Any
 from djl_python.outputs import as_bytes
 from djl_python.request_io import Sequence, TextGenerationOutput, TextInput, Token
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.call import Answer, Call, Framing, Times
-from headrace.dialects.openai import finish_reason, usage
-from headrace.text import decoder
+from headrace.dialects.call import Answer, Framing, HttpCall, Times
+from headrace.dialects.openai.answer import finish_reason, usage
+from headrace.text import detokenizer
 from headrace.text.transcript import Choice, Transcript
 
 Function = Callable[..., Any]
@@ -22,7 +22,7 @@ class TokenAnswer(Answer):
     framing = Framing.UNSTATED
 
     def __init__(self, answer: Answer, given: TextInput, function: Function, num_arguments: int) -> None:
-        self.request = replace(answer.request, num_alternatives=answer.request.num_alternatives or 0)
+        self.request = replace(answer.request, num_top_logprobs=answer.request.num_top_logprobs or 0)
         if len(self.request.prompts) * self.request.num_samples > 1:
             raise InvalidRequestError("This model's output formatter takes one of `inputs`, and `n` of 1.", "inputs")
         self._sequence = Sequence()
@@ -40,7 +40,7 @@ class TokenAnswer(Answer):
         piece = choice.pieces[-1]
         sequence.tokens.append(_token(piece.token, piece.text))
         sequence.top_tokens.append(
-            [_token(each, each.raw.decode(errors="replace")) for each in piece.token.alternatives]
+            [_token(each, each.raw.decode(errors="replace")) for each in piece.token.top_logprobs]
         )
         sequence.cumulative_log_prob += piece.token.logprob or 0.0
         sequence.finish_reason, output.finished = choice.finish and choice.finish.value, choice.finish is not None
@@ -73,7 +73,7 @@ class TokenAnswer(Answer):
 class ResponseAnswer(Answer):
     """The contract of async mode: the formatter gets the whole response, or each event of a stream as `data: ...`."""
 
-    def __init__(self, answer: Answer, call: Call, function: Function) -> None:
+    def __init__(self, answer: Answer, call: HttpCall, function: Function) -> None:
         self.request = answer.request
         self.framing, self.keep_alive = answer.framing, answer.keep_alive
         self._answer = answer
@@ -182,5 +182,5 @@ def _choices(text: str, choice: Choice) -> dict[str, Any]:
     return {"choices": [{"index": 0, "text": text, "finish_reason": finish_reason(choice)}]}
 
 
-def _token(token: decoder.Token, text: str) -> Token:
+def _token(token: detokenizer.Token, text: str) -> Token:
     return Token(token.id, text, token.logprob, token.is_special or None)

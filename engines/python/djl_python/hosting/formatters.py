@@ -17,10 +17,10 @@ from djl_python.request_io import TextGenerationOutput, TextInput
 from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.dialects.body_limits import FOR_HANDLERS
-from headrace.dialects.call import Answer, Call
-from headrace.dialects.lmi_older import asks_for_rolling_batch
-from headrace.dialects.payloads import read_payload
-from headrace.worker.formatting import Formatter, Formatting
+from headrace.dialects.call import Answer, HttpCall
+from headrace.dialects.djl.older_forms import asks_for_rolling_batch
+from headrace.dialects.djl.payloads import read_payload
+from headrace.worker.services.formatting import Formatter, Formatting
 
 log = logging.getLogger("headrace.handler")
 
@@ -83,7 +83,7 @@ class _Request(dict[str, Any], Input):
 
 
 class _UsersFormatting(Formatting):
-    def __init__(self, call: Call, tokenizer: Any, formatters: _Formatters) -> None:
+    def __init__(self, call: HttpCall, tokenizer: Any, formatters: _Formatters) -> None:
         self._formatters = formatters
         self._tokenizer = tokenizer
         self._given: TextInput | None = None
@@ -106,7 +106,7 @@ class _UsersFormatting(Formatting):
     def value(self, value: Any) -> Any:
         return format_response(self._formatters.call_after, value) if self._formatters.after else value
 
-    def _reshape(self, call: Call) -> Call:
+    def _reshape(self, call: HttpCall) -> HttpCall:
         request, formatters = _Request(), self._formatters
         with _blamed_on("input", InvalidRequestError):
             vars(request).update(vars(input_of(call)))

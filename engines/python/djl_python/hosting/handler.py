@@ -9,24 +9,24 @@ from djl_python.hosting.properties import properties_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from headrace.contracts.errors import ConfigError, NoMemoryError, is_out_of_memory
-from headrace.worker.seat import Seat
+from headrace.worker.context import WorkerContext
 
 log = logging.getLogger("headrace.handler")
 
 
 class Handler:
-    def __init__(self, seat: Seat, module: ModuleType) -> None:
+    def __init__(self, context: WorkerContext, module: ModuleType) -> None:
         self.module = module
-        self.seat = seat
+        self.context = context
         self.call: Callable[[Input], Any] = self._call
-        self.name: str = seat.settings["option.handler"]
-        self._configuration = {"engine": "Python", **properties_of(seat.settings)}
-        device_id = {"cpu": "-1", "auto": "0"}.get(seat.share.device) or seat.share.device.removeprefix("cuda:")
-        self.shared: dict[str, Any] = {"model_dir": str(seat.model_dir or ""), "device_id": device_id}
-        if seat.settings["option.tensor_parallel_degree"] == "max":
-            self._configuration["tensor_parallel_degree"] = str(len(seat.device.ids) or 1)
-        if seat.ranks:
-            self.shared["tensor_parallel_degree"] = seat.ranks.count
+        self.name: str = context.settings["option.handler"]
+        self._configuration = {"engine": "Python", **properties_of(context.settings)}
+        device_id = {"cpu": "-1", "auto": "0"}.get(context.share.device) or context.share.device.removeprefix("cuda:")
+        self.shared: dict[str, Any] = {"model_dir": str(context.model_dir or ""), "device_id": device_id}
+        if context.settings["option.tensor_parallel_degree"] == "max":
+            self._configuration["tensor_parallel_degree"] = str(len(context.device.ids) or 1)
+        if context.ranks:
+            self.shared["tensor_parallel_degree"] = context.ranks.count
 
     @property
     def function(self) -> Any:

@@ -7,7 +7,7 @@ from djl_python.hosting.handler import Handler, as_output, finalize
 from djl_python.hosting.streams import relay
 from djl_python.inputs import BATCH_KEY, Input, join_batch
 from djl_python.outputs import Output
-from headrace.worker.frames import Submit
+from headrace.worker.protocol.frames import Submit
 
 
 def answer_batch(handler: Handler, submits: list[Submit], cancelled: set[int]) -> Iterator[Frames]:

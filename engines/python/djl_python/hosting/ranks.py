@@ -13,8 +13,8 @@ from djl_python.hosting.streams import chunks_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
-from headrace.worker.frames import Advance, Invoke
-from headrace.worker.ranks import FollowerService, Ranks
+from headrace.worker.protocol.frames import Advance, Invoke
+from headrace.worker.tensor_parallel.ranks import FollowerService, Ranks
 
 log = logging.getLogger("headrace.handler")
 

@@ -5,15 +5,15 @@ import email.policy
 from urllib.parse import parse_qsl
 
 from djl_python.inputs import BATCH_KEY, Input
-from headrace.dialects.call import Call
+from headrace.dialects.call import HttpCall
+from headrace.dialects.djl.payloads import FORM
 from headrace.dialects.parsing import looks_like_json, media_type
-from headrace.dialects.payloads import FORM
 
 _ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _MAX_FIELDS = 1000
 
 
-def input_of(call: Call) -> Input:
+def input_of(call: HttpCall) -> Input:
     """Raises ValueError for a form that cannot be read."""
     inputs = Input()
     attributes = (part.partition("=") for part in call.header(_ATTRIBUTES).split(";"))
@@ -25,7 +25,7 @@ def input_of(call: Call) -> Input:
     return inputs
 
 
-def _fields(call: Call) -> list[tuple[str, bytes]]:
+def _fields(call: HttpCall) -> list[tuple[str, bytes]]:
     content_type, body = call.header("content-type"), call.body
     kind = media_type(content_type)
     if kind == FORM and b"=" in body and not looks_like_json(body):  # curl calls any body a form.

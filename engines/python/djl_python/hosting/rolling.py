@@ -13,8 +13,8 @@ from djl_python.hosting.streams import relay
 from djl_python.inputs import Input, join_batch
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
-from headrace.worker.channel import Channel
-from headrace.worker.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+from headrace.worker.protocol.channel import Channel
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
 
 
 class RollingService:

@@ -14,10 +14,10 @@ from accelerate.utils import convert_file_size_to_int, get_max_memory
 
 from headrace.backends.transformers.loader import runner_around
 from headrace.backends.transformers.pretrained import load_pretrained
-from headrace.contracts.caches import cache_dir
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+from headrace.storage.cache_files import cache_dir
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from transformers_neuronx.config import ContinuousBatchingConfig
 
 from headrace.backends import sizing
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
-from headrace.contracts.cached_folder import cached_folder
-from headrace.contracts.caches import cache_dir
-from headrace.contracts.identity import stamp
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities, Chunk, Logits, Runner
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
+from headrace.storage.cache_files import cache_dir
+from headrace.storage.cached_folder import cached_folder
+from headrace.storage.identity import stamp
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.contracts.adapter import Adaptable, Adapter, Factors
-from headrace.contracts.cached_folder import cached_folder
-from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.identity import stamp
 from headrace.kernels.bfloat16 import to_float32
+from headrace.storage.cache_files import cache_dir
+from headrace.storage.cached_folder import cached_folder
+from headrace.storage.identity import stamp
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # These are applied, or show in which tensors there are, or matter only to training. Any other must be unset.

@@ -10,8 +10,8 @@ from headrace.cli.chat import chat
 from headrace.cli.check import check
 from headrace.cli.download import download_weights
 from headrace.cli.serve import serve
-from headrace.cli.tgi import TgiCommand
 from headrace.cli.worker import worker
+from headrace.launch.tgi import TgiCommand
 
 _CONTEXT = {"help_option_names": ["-h", "--help"]}
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli import workload
-from headrace.cli.client import Client
-from headrace.cli.options import ApiKey, ServedModel
-from headrace.cli.output import as_text, exiting_on_error, warn
+from headrace.client import workload
+from headrace.client.openai_api import Client
 from headrace.contracts.errors import ConfigError
+from headrace.launch.options import ApiKey, ServedModel
+from headrace.launch.output import as_text, exiting_on_error, warn
 
 _MAX_STREAMS = 4096
 _REQUESTS_A_STREAM = 4
@@ -50,7 +50,7 @@ def bench(
     chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw them, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Measure the throughput and latency of any OpenAI-style server."""
-    from headrace.cli import bench_report
+    from headrace.client import report as bench_report
 
     counts, route = _read_streams(streams), "chat/completions" if chat else "completions"
     with exiting_on_error():
@@ -98,7 +98,7 @@ def _check_outputs(json_file: Path | None, chart: Path | None) -> None:
 
 
 def _write(results: dict[str, Any], json_file: Path | None, chart: Path | None) -> None:
-    from headrace.cli import bench_report
+    from headrace.client import report as bench_report
 
     text, is_piped = json.dumps(results, indent=2) + "\n", json_file == Path("-")
     bench_report.print_table(results, to_stderr=is_piped)

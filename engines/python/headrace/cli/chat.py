@@ -11,12 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from headrace.cli.client import Client, text_of
-from headrace.cli.options import ApiKey, Options, ServedModel, read_flags
-from headrace.cli.output import as_text, exiting_on_error
+from headrace.client.openai_api import Client, text_of
 from headrace.contracts.errors import ConfigError, HeadraceError
-from headrace.loading.archives import is_archive
-from headrace.loading.sources import without_secrets
+from headrace.launch.options import ApiKey, Options, ServedModel, read_flags
+from headrace.launch.output import as_text, exiting_on_error
+from headrace.sources.archives import is_archive
+from headrace.sources.locations import without_secrets
 
 Messages = list[dict[str, str]]
 Answerer = Callable[[Messages], Iterator[str]]

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from headrace.cli import tgi
-from headrace.cli.launch import read_config
-from headrace.cli.options import ConfigFile, Options, read_flags
-from headrace.cli.output import as_text, exiting_on_error
-from headrace.cli.ranking import rank_settings
 from headrace.contracts.settings import DECLARATIONS, Settings
-from headrace.loading.sources import without_secrets
+from headrace.launch import tgi
+from headrace.launch.options import ConfigFile, Options, read_flags
+from headrace.launch.output import as_text, exiting_on_error
+from headrace.launch.plan import read_config
+from headrace.launch.precedence import rank_settings
+from headrace.sources.locations import without_secrets
 
 if TYPE_CHECKING:
-    from headrace.loading.examination import Findings
+    from headrace.planning.check import Findings
 
 _MAX_COLUMN = 44
 _SECRET = re.compile(r"(?i)(keys?|token|secret|pass(word)?|\.env)$")
@@ -32,7 +32,7 @@ def check(
     shows_all: Annotated[bool, typer.Option("--all", help="List the settings that keep their defaults too.")] = False,
 ) -> None:
     """Show a model's backend, settings, memory and faults, without loading its weights."""
-    from headrace.loading.examination import examine
+    from headrace.planning.check import examine
 
     with exiting_on_error():
         ranked = rank_settings(

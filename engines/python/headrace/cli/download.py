@@ -8,15 +8,15 @@ from typing import Annotated
 import typer
 
 from headrace.checkpoints.files import MERGED, is_adapter
-from headrace.cli import tgi
-from headrace.cli.options import JsonOutput, LoggerLevel, read_flags
-from headrace.cli.output import exiting_on_error
-from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting, Settings
-from headrace.loading.hub import download
-from headrace.loading.model_files import open_model
-from headrace.loading.weights import find_weights
+from headrace.launch import tgi
+from headrace.launch.options import JsonOutput, LoggerLevel, read_flags
+from headrace.launch.output import exiting_on_error
+from headrace.launch.precedence import rank_settings
+from headrace.sources.hub import download
+from headrace.sources.model_dir import open_model
+from headrace.sources.weights import find_weights
 from headrace.worker.logs import configure_log
 
 log = logging.getLogger(__name__)

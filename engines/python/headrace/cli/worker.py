@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli import tgi
-from headrace.cli.options import JsonOutput, LoggerLevel, Options, read_flags
-from headrace.cli.output import exiting_on_error
-from headrace.cli.ranking import rank_settings
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting
-from headrace.loading.devices import count_gpus
+from headrace.launch import tgi
+from headrace.launch.options import JsonOutput, LoggerLevel, Options, read_flags
+from headrace.launch.output import exiting_on_error
+from headrace.launch.precedence import rank_settings
+from headrace.planning.devices import count_gpus
 from headrace.worker.logs import configure_log
 
 
@@ -31,9 +31,9 @@ def worker(
     json_output: JsonOutput = False,
 ) -> None:
     """Run one worker alone, for a frontend that sets option.worker_address."""
-    from headrace.loading.prepare import prepare
-    from headrace.worker.alone import serve_alone
-    from headrace.worker.frames import PROTOCOL_VERSION, Load
+    from headrace.planning.prepare import prepare
+    from headrace.worker.protocol.frames import PROTOCOL_VERSION, Load
+    from headrace.worker.remote.standalone import serve_alone
 
     flags = [*read_flags(options, logger_level, json_output), Setting("option.worker_address", "", "headrace worker")]
     if max_input_tokens:

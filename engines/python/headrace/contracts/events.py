@@ -18,12 +18,12 @@ class ScoredToken:
 
     id: int
     logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()  # Best first.
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # Best first.
     rank: int | None = None  # Of a prompt's token, from 1.
 
 
 @dataclass(frozen=True, slots=True)
-class PromptRead:
+class PrefillDone:
     """A choice's first event, and its last too if no token was asked for."""
 
     request_id: int
@@ -54,4 +54,4 @@ class RequestFailed:
         return InvalidRequestError(self.message, self.field) if self.field else GenerationError(self.message)
 
 
-Event = PromptRead | TokenSampled | RequestFailed
+Event = PrefillDone | TokenSampled | RequestFailed

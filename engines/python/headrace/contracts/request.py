@@ -70,7 +70,7 @@ class Request:
     num_samples: int = 1
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()
-    num_alternatives: int | None = None  # None asks for no log-probabilities, 0 for the chosen token's alone.
+    num_top_logprobs: int | None = None  # None asks for no log-probabilities, 0 for the chosen token's alone.
     scores_prompt: bool = False
     scores_as_sampled: bool = False  # The output's log-probabilities are taken after `sampling`, not before.
     sources: tuple[tuple[int, ...], ...] = ()  # What an encoder reads, for each prompt. The prompts are its decoder's.

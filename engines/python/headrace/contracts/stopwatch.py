@@ -8,7 +8,7 @@ from enum import Enum, auto
 class Phase(Enum):
     PREPROCESS = auto()
     QUEUE = auto()
-    PROMPT = auto()
+    PREFILL = auto()
     DECODE = auto()
     POSTPROCESS = auto()
 

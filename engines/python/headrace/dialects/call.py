@@ -16,7 +16,7 @@ from headrace.text.transcript import Choice, Transcript
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpCall:
     """An HTTP request, with everything that its answer may depend on."""
 
     route: str

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.dialects.body_limits import FOR_MEDIA
-from headrace.dialects.call import Call
+from headrace.dialects.call import HttpCall
 from headrace.dialects.parsing import quote, read_fields, read_object
 
 ROUTE = "/v2/infer"
@@ -43,7 +43,7 @@ class Body(Struct):
 
 
 class Inference:
-    def __init__(self, call: Call, model_version: str | None) -> None:
+    def __init__(self, call: HttpCall, model_version: str | None) -> None:
         stated = call.header(_JSON_LENGTH)
         length = int(stated) if stated.isdecimal() and len(stated) < 10 else len(call.body)
         self._body = read_fields(read_object(call.body[:length], FOR_MEDIA), Body)

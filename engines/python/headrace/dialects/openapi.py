@@ -7,18 +7,13 @@ from typing import Any
 
 import msgspec
 
-from headrace.dialects import (
-    anthropic_request,
-    kserve,
-    lmi_request,
-    messages,
-    openai_chat,
-    openai_embeddings,
-    openai_text,
-    responses_request,
-    tgi,
-    tokenizing,
-)
+from headrace.dialects import kserve, messages, tgi, tokenizing
+from headrace.dialects.anthropic import request as anthropic_request
+from headrace.dialects.djl import lmi_request
+from headrace.dialects.openai import chat as openai_chat
+from headrace.dialects.openai import completions as openai_text
+from headrace.dialects.openai import embeddings as openai_embeddings
+from headrace.dialects.openai import responses_request
 
 
 class LmiBody(lmi_request.Body, kw_only=True):

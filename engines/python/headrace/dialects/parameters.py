@@ -12,12 +12,12 @@ from headrace.dialects.formats import Formats
 from headrace.dialects.parsing import quote
 from headrace.text.request import Constraint, Prompt, TextRequest, Truncation
 
-MAX_SAMPLES, MAX_ALTERNATIVES, MAX_STOPS = 128, 20, 64
+MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS = 128, 20, 64
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Temperature = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]

@@ -11,18 +11,22 @@ from msgspec import Struct
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
-from headrace.dialects import anthropic, kserve, lmi, lmi_older, openai, tgi, tokenizing
-from headrace.dialects.call import Answer, Call
-from headrace.dialects.openai_chat import ChatAnswer
-from headrace.dialects.openai_text import TextAnswer
+from headrace.dialects import kserve, tgi, tokenizing
+from headrace.dialects.anthropic import answer as anthropic
+from headrace.dialects.call import Answer, HttpCall
+from headrace.dialects.djl import lmi
+from headrace.dialects.djl import older_forms as lmi_older
+from headrace.dialects.openai import answer as openai
+from headrace.dialects.openai.chat import ChatAnswer
+from headrace.dialects.openai.completions import TextAnswer
+from headrace.dialects.openai.responses import ResponsesAnswer
 from headrace.dialects.parameters import listed
 from headrace.dialects.parsing import read_fields
-from headrace.dialects.responses import ResponsesAnswer
 
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"  # The frontend sets it too, if `model` names an adapter.
 
 
-def _refuse(call: Call, settings: Settings) -> Answer:
+def _refuse(call: HttpCall, settings: Settings) -> Answer:
     raise InvalidRequestError(
         f"{call.model_name} generates text. Use /v1/completions, /v1/chat/completions or /invocations."
     )
@@ -31,8 +35,8 @@ def _refuse(call: Call, settings: Settings) -> Answer:
 @dataclass(frozen=True, slots=True)
 class Dialect:
     describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
-    parse: Callable[[Call, Settings], Answer] = _refuse
-    look_up: Callable[[Call, Runner], Any] | None = None  # The whole answer, for a route that generates nothing.
+    parse: Callable[[HttpCall, Settings], Answer] = _refuse
+    look_up: Callable[[HttpCall, Runner], Any] | None = None  # The whole answer, for a route that generates nothing.
 
 
 class _Adapters(Struct):
@@ -59,7 +63,7 @@ _BY_ROUTE = {
 _BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
 
 
-def dialect_of(call: Call, settings: Settings | None = None) -> Dialect:
+def dialect_of(call: HttpCall, settings: Settings | None = None) -> Dialect:
     """SageMaker has only /invocations, so there the body decides. Only a setting can say whose `inputs` are meant."""
     if call.route in _BY_ROUTE:
         return _BY_ROUTE[call.route]
@@ -69,7 +73,7 @@ def dialect_of(call: Call, settings: Settings | None = None) -> Dialect:
     return default
 
 
-def adapters_of(call: Call, known: Container[str]) -> list[str]:
+def adapters_of(call: HttpCall, known: Container[str]) -> list[str]:
     if named := call.header(ADAPTER_HEADER) or dict(parse_qsl(call.query)).get("adapter"):
         return [named]
     nested = call.fields.get("parameters")

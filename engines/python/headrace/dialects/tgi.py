@@ -9,10 +9,10 @@ from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.events import Finish
 from headrace.contracts.request import Sampling
 from headrace.contracts.settings import Settings
-from headrace.dialects.call import Answer, Call, Framing, Times
+from headrace.dialects.call import Answer, Framing, HttpCall, Times
 from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Parameters, Positive, Samples, listed
 from headrace.dialects.parsing import read_fields, refuse_unsupported
-from headrace.text.decoder import Token
+from headrace.text.detokenizer import Token
 from headrace.text.transcript import Choice, Piece, Transcript
 
 _ENOUGH_TOKENS = 1024  # A `max_new_tokens` that does not fit is refused only if this many do not either.
@@ -36,7 +36,7 @@ class Body(Struct):
     stream: bool = False
 
 
-def read_body(call: Call) -> Body:
+def read_body(call: HttpCall) -> Body:
     """The parameters are read first, so that null means absent there too, and errors name them."""
     given = call.fields.get("parameters")
     if not isinstance(given, dict):
@@ -48,7 +48,7 @@ def read_body(call: Call) -> Body:
 
 
 class TgiAnswer(Answer):
-    def __init__(self, call: Call, settings: Settings) -> None:
+    def __init__(self, call: HttpCall, settings: Settings) -> None:
         body = read_body(call)
         self._fields = fields = body.parameters
         self._backend = settings["option.engine"]
@@ -67,7 +67,7 @@ class TgiAnswer(Answer):
             max_tokens=fields.max_new_tokens,
             enough_tokens=_ENOUGH_TOKENS,
             num_samples=fields.best_of,
-            num_alternatives=fields.top_n_tokens if streams or self._has_details or fields.best_of > 1 else None,
+            num_top_logprobs=fields.top_n_tokens if streams or self._has_details or fields.best_of > 1 else None,
             scores_prompt=fields.decoder_input_details,
             scores_as_sampled=True,
         )
@@ -102,7 +102,7 @@ class TgiAnswer(Answer):
             "generated_text": None,
             "details": None,
         }
-        if piece.token.alternatives:
+        if piece.token.top_logprobs:
             event["top_tokens"] = _alternatives(piece)
         if choice.finish:
             event["generated_text"] = self._text(choice)
@@ -179,4 +179,4 @@ def _piece(piece: Piece) -> dict[str, Any]:
 
 
 def _alternatives(piece: Piece) -> list[dict[str, Any]]:
-    return [_token(each) for each in piece.token.alternatives]
+    return [_token(each) for each in piece.token.top_logprobs]

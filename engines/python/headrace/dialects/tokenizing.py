@@ -7,8 +7,8 @@ from msgspec import Struct
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.dialects import anthropic_request
-from headrace.dialects.call import Call
+from headrace.dialects.anthropic import request as anthropic_request
+from headrace.dialects.call import HttpCall
 from headrace.dialects.messages import read_chat
 from headrace.dialects.parsing import read_fields
 from headrace.text.chat import render_chat
@@ -37,7 +37,7 @@ class _Token(Struct, gc=False):
     stop: int
 
 
-def tokenize(call: Call, runner: Runner) -> Any:
+def tokenize(call: HttpCall, runner: Runner) -> Any:
     given, tokenizer = read_fields(call.fields, Text), runner.tokenizer
     if given.inputs is not None:
         return _listed(given.inputs, _encode(given.inputs, runner, given.add_special_tokens is not False), tokenizer)
@@ -55,13 +55,13 @@ def tokenize(call: Call, runner: Runner) -> Any:
     return {"count": len(ids), "max_model_len": runner.capabilities.max_model_len, "tokens": ids, "token_strs": texts}
 
 
-def tokenize_chat(call: Call, runner: Runner) -> Any:
+def tokenize_chat(call: HttpCall, runner: Runner) -> Any:
     escaped = render_chat(runner.tokenizer, read_chat(call.fields))
     text, ids = unescaped(escaped), _encode(escaped, runner, adds_special=False, is_chat=True)
     return {"tokenize_response": _listed(text, ids, runner.tokenizer), "templated_text": text}
 
 
-def count_tokens(call: Call, runner: Runner) -> Any:
+def count_tokens(call: HttpCall, runner: Runner) -> Any:
     text = render_chat(runner.tokenizer, read_fields(call.fields, anthropic_request.Conversation).chat())
     return {"input_tokens": len(_encode(text, runner, adds_special=False, is_chat=True))}
 

@@ -6,10 +6,10 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from headrace.contracts.errors import HeadraceError
-from headrace.contracts.events import Event, Finish, PromptRead, RequestFailed, ScoredToken, TokenSampled
+from headrace.contracts.events import Event, Finish, PrefillDone, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
 from headrace.contracts.runner import Chunk, Runner
-from headrace.engine.rules import Ask, Sampler
+from headrace.engine.sampling.rules import Sampler, SampleRow
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 
@@ -22,7 +22,7 @@ class EngineLoad:
     num_used_blocks: int
     num_blocks: int
     num_preemptions: int
-    num_guessed_tokens: int
+    num_draft_tokens: int
     num_accepted_tokens: int
 
 
@@ -34,7 +34,7 @@ class Engine:
         self.sampler = _sampler_for(runner)
         self._scheduler = Scheduler(runner.capabilities)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.
-        self._num_steps = self._num_guessed_tokens = self._num_accepted_tokens = 0
+        self._num_steps = self._num_draft_tokens = self._num_accepted_tokens = 0
         self.last_batch: set[int] = set()  # The ids of the requests in the last step.
 
     @property
@@ -45,7 +45,7 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.cache.full.pool
         queues = len(scheduler.running), len(scheduler.waiting)
         blocks = pool.num_used_blocks, pool.num_blocks
-        guesses = self._num_guessed_tokens, self._num_accepted_tokens
+        guesses = self._num_draft_tokens, self._num_accepted_tokens
         return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *guesses)
 
     def add(self, request: Request, outputs: Mapping[int, list[int]] | None = None, ended: Container[int] = ()) -> None:
@@ -56,7 +56,7 @@ class Engine:
         self._live[request.id] = {n: Sequence(request, n) for n in range(request.num_choices) if n not in ended}
         for choice, sequence in self._live[request.id].items():
             if outputs and choice in outputs:
-                sequence.is_prompt_read = True
+                sequence.is_prefilled = True
                 for token_id in outputs[choice]:
                     sequence.append(token_id)
             self._scheduler.add(sequence)
@@ -87,31 +87,31 @@ class Engine:
         self._num_steps += 1
         return events
 
-    def _pick(self, logits: Any, asks: list[Ask]) -> Iterator[Event]:
+    def _pick(self, logits: Any, asks: list[SampleRow]) -> Iterator[Event]:
         for ask, outcome in zip(asks, self.sampler.pick(logits, asks), strict=True):
             if ask.sequence.request.id in self._live:
                 yield from self._record(ask, outcome)
 
     def _verify(self, logits: Any, drafts: list["_Draft"]) -> Iterator[Event]:
         """A draft's row counts only if the draft is what was picked anyway, so guessing changes no answer."""
-        self._num_guessed_tokens += len(drafts)
+        self._num_draft_tokens += len(drafts)
         for row, (sequence, position, token_id, is_first) in enumerate(drafts):
             is_live = sequence.choice in self._live.get(sequence.request.id, ())
             is_hit = is_live and sequence.num_computed_tokens == position and sequence.token_ids[position] == token_id
             if is_first:
-                sequence.drafter.learn(is_hit)
+                sequence.proposer.learn(is_hit)
             if is_hit:
                 self._num_accepted_tokens += 1
                 self._scheduler.confirm(sequence)
-                yield from self._pick(logits[row : row + 1], [Ask(sequence, None)])
+                yield from self._pick(logits[row : row + 1], [SampleRow(sequence, None)])
 
-    def _record(self, ask: Ask, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
+    def _record(self, ask: SampleRow, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
         sequence, request, finish = ask.sequence, ask.sequence.request, None
-        if ask.known_id is None and not sequence.is_prompt_read:
-            sequence.is_prompt_read = True
+        if ask.known_id is None and not sequence.is_prefilled:
+            sequence.is_prefilled = True
             finish = None if sequence.max_tokens else Finish.LENGTH
             scores = tuple(sequence.prompt_scores)
-            yield PromptRead(request.id, sequence.choice, sequence.num_cached_tokens, scores, finish)
+            yield PrefillDone(request.id, sequence.choice, sequence.num_cached_tokens, scores, finish)
         if finish:
             self.retire(request.id, sequence.choice)
         elif isinstance(outcome, HeadraceError):
@@ -132,12 +132,12 @@ class _Draft(NamedTuple):
     is_first: bool
 
 
-def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[Ask | _Draft]:
+def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[SampleRow | _Draft]:
     """What each row of the chunk's logits is for."""
     known = sequence.token_ids
     for position in range(chunk.end - chunk.num_logits, chunk.end):
         if position < len(known):
-            yield Ask(sequence, known[position + 1] if position + 1 < len(known) else None)
+            yield SampleRow(sequence, known[position + 1] if position + 1 < len(known) else None)
         else:
             yield _Draft(sequence, position, chunk.token_ids[position - chunk.start], position == len(known))
 
@@ -145,9 +145,9 @@ def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[Ask | _Draft]:
 def _sampler_for(runner: Runner) -> Sampler:
     """One brings Numba, and the other PyTorch."""
     if device := runner.capabilities.logits_device:
-        from headrace.engine.gpu_sampler import GpuSampler
+        from headrace.engine.sampling.gpu import GpuSampler
 
         return GpuSampler(runner.vocab_size, device)
-    from headrace.engine.cpu_sampler import SharedSampler
+    from headrace.engine.sampling.cpu import SharedSampler
 
     return SharedSampler(runner.vocab_size, runner.capabilities.num_idle_threads)

@@ -68,7 +68,7 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:
         limit = min(limit, sequence.max_tokens - sequence.num_output_tokens - 1)
-        draft = sequence.drafter.propose(sequence.token_ids, limit) if limit > 0 else []
+        draft = sequence.proposer.propose(sequence.token_ids, limit) if limit > 0 else []
         return draft if draft and self.cache.grow(sequence, len(draft)) else []
 
     def _make_room(self) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from headrace.contracts.events import Finish, ScoredToken
 from headrace.contracts.request import Grammar, Request
-from headrace.engine.drafts import Drafter
+from headrace.engine.speculation.ngram import NgramProposer
 
 
 class Sequence:
@@ -25,11 +25,11 @@ class Sequence:
         self.token_ids = list(self.prompt)
         self.output_counts: Counter[int] = Counter()
         self.prompt_scores: list[ScoredToken] = []
-        self.is_prompt_read = False
+        self.is_prefilled = False
         self.num_computed_tokens = 0
         self.num_cached_tokens = len(self.prompt)  # The fewest that it has found in the cache when it was admitted.
         self.rank = request.priority  # The scheduler's: lower runs first.
-        self.drafter = Drafter()
+        self.proposer = NgramProposer()
         self.resume_points: list[int] = []  # The Cache's: counts of blocks after which a later prompt may resume.
         self._block_keys: list[bytes] = []
 
@@ -59,7 +59,7 @@ class Sequence:
     @property
     def first_logit_position(self) -> int:
         """The first token whose logits are still needed. Logits are not cached, so it has to run."""
-        if self.request.scores_prompt and not self.is_prompt_read:
+        if self.request.scores_prompt and not self.is_prefilled:
             return len(self.prompt_scores)
         return len(self.token_ids) - 1
 

@@ -5,7 +5,7 @@ from importlib import import_module
 from headrace.backends import blaming
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
-from headrace.loading.task import EMBEDDING, QUESTIONS, RANKING, TENSORS
+from headrace.planning.task import EMBEDDING, QUESTIONS, RANKING, TENSORS
 from headrace.tasks.batching import Task
 
 _CLASSES = {

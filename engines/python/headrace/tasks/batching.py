@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
-from headrace.dialects.call import Call
-from headrace.dialects.payloads import read_payload
+from headrace.dialects.call import HttpCall
+from headrace.dialects.djl.payloads import read_payload
 
 MAX_ITEMS = 2048  # In one request, as at OpenAI.
 MAX_CHARACTERS = 1_000_000  # In one request, for the tasks that do not cut their texts first.
@@ -43,7 +43,7 @@ class Task(Protocol):
     model: Any
     tokenizer: Any
 
-    def read(self, call: Call) -> Work: ...
+    def read(self, call: HttpCall) -> Work: ...
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
         """One result for each item. It calls `checkpoint` before each forward pass."""
@@ -68,7 +68,7 @@ def check_count(num_items: int) -> None:
         raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {num_items}.")
 
 
-def read_inputs(call: Call, limits: BodyLimits = FOR_TEXT) -> tuple[Any, dict[str, Any]]:
+def read_inputs(call: HttpCall, limits: BodyLimits = FOR_TEXT) -> tuple[Any, dict[str, Any]]:
     """The `inputs` and `parameters` of DJL's pipeline schema. Without the first, the whole body is the input."""
     if call.route not in ("/invocations", "/predictions", "/"):
         raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")

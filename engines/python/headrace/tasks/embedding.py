@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from headrace.checkpoints.sentence_transformers import read_recipe
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint
-from headrace.dialects.call import Call
-from headrace.dialects.lmi_older import asks_for_rolling_batch
-from headrace.dialects.openai_embeddings import Embeddings, unit_length
-from headrace.loading.embedding_recipe import read_recipe
+from headrace.dialects.call import HttpCall
+from headrace.dialects.djl.older_forms import asks_for_rolling_batch
+from headrace.dialects.openai.embeddings import Embeddings, unit_length
 from headrace.tasks.batching import Work, check_count, read_inputs, rows_in_a_pass
 from headrace.tasks.embedding_head import EmbeddingHead
 from headrace.tasks.embedding_input import EmbeddingInput
@@ -39,7 +39,7 @@ class Embedding:
         is_vllm = asks_for_rolling_batch(settings) or settings["option.async_mode"]
         self._always_lists = is_vllm or "vllm" in (settings["option.entryPoint"] or "")
 
-    def read(self, call: Call) -> Work:
+    def read(self, call: HttpCall) -> Work:
         """OpenAI's schema refuses a text that is too long. DJL's truncates it, as DJL does."""
         inputs, parameters = (None, {}) if call.route == "/v1/embeddings" else read_inputs(call)
         if inputs is None or (isinstance(inputs, dict) and "input" in inputs):

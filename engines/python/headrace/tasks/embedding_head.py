@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from headrace.loading.embedding_recipe import TOKEN_STATES, VECTOR, Module, Recipe
+from headrace.checkpoints.sentence_transformers import TOKEN_STATES, VECTOR, Module, Recipe
 
 _Layer = Callable[[Tensor], Tensor]
 

@@ -8,11 +8,11 @@ from transformers import AutoTokenizer
 
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
+from headrace.checkpoints.sentence_transformers import Recipe
 from headrace.contracts.errors import ConfigError, ContextLengthError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint
 from headrace.dialects.parsing import quote
-from headrace.loading.embedding_recipe import Recipe
 from headrace.text.escaping import added_ends, escaping_for, with_breaks_restored
 from headrace.text.lengths import clip
 from headrace.text.prompts import counting_encoder, encode_prompt

@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.payloads import read_image
+from headrace.dialects.djl.payloads import read_image
 
 MAX_PIXELS = 1 << 26  # In one request. A blank image of any size takes only a few bytes of a body.
 

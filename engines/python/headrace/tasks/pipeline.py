@@ -11,9 +11,9 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint
 from headrace.dialects.body_limits import FOR_MEDIA, FOR_TEXT
-from headrace.dialects.call import Call
+from headrace.dialects.call import HttpCall
 from headrace.dialects.parsing import quote
-from headrace.loading.task import check_pipeline_task
+from headrace.planning.task import check_pipeline_task
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, rows_in_a_pass
 from headrace.tasks.media import leaves, with_media_decoded
 
@@ -33,7 +33,7 @@ class Pipeline:
         self.model, self.tokenizer = detach_from_files(self._pipeline.model), self._pipeline.tokenizer
         self.model.register_forward_pre_hook(lambda *_: checkpoint())
 
-    def read(self, call: Call) -> Work:
+    def read(self, call: HttpCall) -> Work:
         return self._work(*read_inputs(call, FOR_MEDIA if self._takes_media else FOR_TEXT))
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:

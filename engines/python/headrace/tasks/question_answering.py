@@ -12,7 +12,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint
-from headrace.dialects.call import Call
+from headrace.dialects.call import HttpCall
 from headrace.dialects.parsing import read_fields
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, rows_in_a_pass
 
@@ -40,7 +40,7 @@ class QuestionAnswering:
         self.tokenizer = AutoTokenizer.from_pretrained(weights_dir, trust_remote_code=trusted)
         self.model = load_pretrained(AutoModelForQuestionAnswering, weights_dir, settings, share)
 
-    def read(self, call: Call) -> Work:
+    def read(self, call: HttpCall) -> Work:
         inputs, parameters = read_inputs(call)
         objects = inputs if isinstance(inputs, list) else [inputs]
         if not all(isinstance(each, dict) for each in objects):

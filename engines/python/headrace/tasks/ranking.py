@@ -6,8 +6,8 @@ from typing import Any
 from headrace.contracts.errors import InvalidRequestError, UntranslatableError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
-from headrace.dialects.call import Call
-from headrace.loading.task import RANKING
+from headrace.dialects.call import HttpCall
+from headrace.planning.task import RANKING
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs
 from headrace.tasks.pipeline import Pipeline
 
@@ -22,7 +22,7 @@ class Classification(Pipeline):
         self._only_ranks = settings["option.task"] == RANKING
         self._activation = "sigmoid" if settings["sigmoid"] else "none"
 
-    def read(self, call: Call) -> Work:
+    def read(self, call: HttpCall) -> Work:
         try:
             inputs, parameters = read_inputs(call)
             pairs = _read_pairs(inputs)

@@ -13,8 +13,8 @@ from headrace.contracts.settings import Settings
 from headrace.contracts.turns import checkpoint
 from headrace.dialects import kserve
 from headrace.dialects.body_limits import FOR_MEDIA
-from headrace.dialects.call import Call
-from headrace.dialects.ndlist import write_ndlist
+from headrace.dialects.call import HttpCall
+from headrace.dialects.djl.ndlist import write_ndlist
 from headrace.dialects.parsing import media_type
 from headrace.tasks.batching import Encoded, Work, read_inputs
 
@@ -31,7 +31,7 @@ class Tensors:
         self._dtypes = {each.name: dtype_of(each) for each in self.model.get_inputs()}
         self._names = [each.name for each in self.model.get_outputs()]
 
-    def read(self, call: Call) -> Work:
+    def read(self, call: HttpCall) -> Work:
         if call.route == kserve.ROUTE:
             request = kserve.Inference(call, None)
             given = dict(zip(request.input_names, request.inputs, strict=True))

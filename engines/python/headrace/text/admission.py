@@ -10,12 +10,12 @@ from headrace.contracts.errors import ContextLengthError, InvalidRequestError
 from headrace.contracts.request import Request, Sampling, Watermark, count_repeats
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
-from headrace.engine.grammar import Grammars
+from headrace.engine.sampling.grammar import Grammars
 from headrace.text.constraints import write_grammar
 from headrace.text.lengths import check_request_tokens
-from headrace.text.markup import Markup
 from headrace.text.prompts import check_ids, read_prompt
 from headrace.text.request import MAX_CHOICES, TextRequest
+from headrace.text.tool_calls.markup import Markup
 from headrace.text.transcript import Transcript
 
 MAX_PROMPT_LOGPROBS = 1 << 18
@@ -49,7 +49,7 @@ class Admission:
             raise InvalidRequestError(f"This model gives no log-probabilities of `{field}`.", field)
         sampling, adapters = self._sampling(text), self._adapters(text)
         sources, prompts, markup = self._read_prompts(text)
-        num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_alternatives or 0))
+        num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_top_logprobs or 0))
         if text.scores_prompt and num_scores > MAX_PROMPT_LOGPROBS:
             message = f"Scoring `{field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
             raise InvalidRequestError(message, field)
@@ -67,7 +67,7 @@ class Admission:
             num_samples=text.num_samples,
             min_tokens=max(text.min_tokens, text.min_length - max(map(len, prompts))),
             end_token_ids=self._end_token_ids(text, has_grammar=bool(written)),
-            num_alternatives=text.num_alternatives,
+            num_top_logprobs=text.num_top_logprobs,
             scores_prompt=text.scores_prompt,
             scores_as_sampled=text.scores_as_sampled,
             adapters=adapters,

@@ -11,7 +11,7 @@ from headrace.contracts.turns import checkpoint
 from headrace.text.escaping import escaping_for, unescaped, with_breaks_restored
 from headrace.text.lengths import MAX_CHAT_CHARACTERS, MAX_MESSAGES, check_characters
 from headrace.text.request import Chat
-from headrace.text.tool_prompt import with_tools
+from headrace.text.tool_calls.prompt import with_tools
 
 _MARK = "\ue000system\ue000"  # Private-use characters, which neither a template nor a user writes.
 _INDENT = 4

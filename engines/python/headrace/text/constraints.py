@@ -8,9 +8,9 @@ from typing import Any
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.engine.grammar import MAX_GRAMMAR_CHARACTERS
-from headrace.text.markup import END_THINK, THINK, Markup, Thinking
+from headrace.engine.sampling.grammar import MAX_GRAMMAR_CHARACTERS
 from headrace.text.request import Constraint, Function
+from headrace.text.tool_calls.markup import END_THINK, THINK, Markup, Thinking
 
 MAX_GBNF_RULES = 1000
 

@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.contracts.tokenizer import Message, Tokenizer
-from headrace.text.markup import END_THINK, HERMES, THINK, own_call_form
 from headrace.text.request import Chat
+from headrace.text.tool_calls.markup import END_THINK, HERMES, THINK, own_call_form
 
 BREAK = "\udb80"  # Half a surrogate pair, which no request can hold.
 

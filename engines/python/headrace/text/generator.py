@@ -33,7 +33,7 @@ class Generator:
         """From where the transcript has come to, which need not be the beginning."""
         request, choices = transcript.request, transcript.choices
         self._live[request.id] = transcript, stopwatch or Stopwatch()
-        outputs = {each.index: [piece.token.id for piece in each.pieces] for each in choices if each.is_prompt_read}
+        outputs = {each.index: [piece.token.id for piece in each.pieces] for each in choices if each.is_prefilled}
         self.engine.add(request, outputs, ended={each.index for each in choices if each.finish})
 
     def retire(self, request_id: int) -> None:
@@ -52,17 +52,17 @@ class Generator:
         begun, events = time.perf_counter(), self.engine.step()
         for request_id in self.engine.last_batch & self._live.keys():
             if (stopwatch := self._live[request_id][1]).phase is Phase.QUEUE:
-                stopwatch.enter(Phase.PROMPT, begun)
+                stopwatch.enter(Phase.PREFILL, begun)
         for event in (each for each in events if each.request_id in self._live):
             transcript, stopwatch = self._live[event.request_id]
             stopwatch.enter(Phase.POSTPROCESS)
             if change := self._record(event, transcript):
                 yield event.request_id, change
-            stopwatch.enter(Phase.DECODE if isinstance(event, TokenSampled) else Phase.PROMPT)
+            stopwatch.enter(Phase.DECODE if isinstance(event, TokenSampled) else Phase.PREFILL)
 
     def warm_up(self) -> None:
         """Runs one token through everything that compiles at first use, so that no request waits for it."""
-        text = TextRequest([[0]], "prompt", "max_tokens", 1, sampling=Sampling(top_p=0.9), num_alternatives=1)
+        text = TextRequest([[0]], "prompt", "max_tokens", 1, sampling=Sampling(top_p=0.9), num_top_logprobs=1)
         self.engine.sampler.warm_up()
         self.start(self.prepare(text, request_id=0, default_seed=0))
         while not self.engine.is_idle:

@@ -9,8 +9,8 @@ from headrace.contracts.turns import checkpoint
 from headrace.text.chat import render_chat
 from headrace.text.escaping import BREAK, escaping_for, unescaped
 from headrace.text.lengths import clip
-from headrace.text.markup import Markup, markup_of
 from headrace.text.request import Chat, Prompt, TextRequest
+from headrace.text.tool_calls.markup import Markup, markup_of
 
 
 def read_prompt(prompt: Prompt, text: TextRequest, runner: Runner, limit: int) -> tuple[tuple[int, ...], Markup | None]:

@@ -78,7 +78,7 @@ class TextRequest:
     keeps_stop: bool = False
     adds_special_tokens: bool | None = None  # None adds them to a string, and leaves them to a chat's template.
     skips_special_tokens: bool = True
-    num_alternatives: int | None = None
+    num_top_logprobs: int | None = None
     scores_prompt: bool = False
     scores_as_sampled: bool = False
     adapters: Sequence[str] = ()  # One name for all prompts, or one for each. An empty one is the model alone.

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from headrace.contracts.events import Finish, PromptRead, ScoredToken, TokenSampled
+from headrace.contracts.events import Finish, PrefillDone, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.text.decoder import Decoder, Token
-from headrace.text.markup import Markup
-from headrace.text.parts import Delta, Kind, Part, Splitter
+from headrace.text.detokenizer import Detokenizer, Token
 from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
+from headrace.text.tool_calls.markup import Markup
+from headrace.text.tool_calls.parser import Delta, Kind, Part, Splitter
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class PromptText:
 
     def _spell(self) -> list[Piece]:
         first, *rest = (ScoredToken(token_id) for token_id in self.token_ids)
-        decoder, offset, pieces = Decoder(self._tokenizer), 0, []
+        decoder, offset, pieces = Detokenizer(self._tokenizer), 0, []
         for number, scored in enumerate((first, *(self.scores or rest)), start=1):
             token = decoder.spell(scored)
             raw = b"" if token.is_special and self._skips_special else token.raw
@@ -60,7 +60,7 @@ class PromptText:
 class Choice:
     """One answer so far."""
 
-    last_event: PromptRead | TokenSampled
+    last_event: PrefillDone | TokenSampled
 
     def __init__(
         self,
@@ -75,12 +75,12 @@ class Choice:
         self.prompt = prompt
         self.continues_prompt = continues  # An encoder-decoder's answer is a text of its own.
         self.pieces: list[Piece] = []
-        self.is_prompt_read = False
+        self.is_prefilled = False
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # The stop string or stop token of the request that ended it.
         self.num_cached_tokens = self.num_reasoning_tokens = 0
         self._request = text
-        self._decoder = Decoder(tokenizer, prompt.token_ids[-1] if continues else None)
+        self._decoder = Detokenizer(tokenizer, prompt.token_ids[-1] if continues else None)
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
         self._splitter = Splitter(markup) if markup else None
@@ -106,10 +106,10 @@ class Choice:
     def mean_logprob(self) -> float:
         return sum(piece.token.logprob or 0.0 for piece in self.pieces) / max(1, len(self.pieces))
 
-    def record(self, event: PromptRead | TokenSampled) -> None:
+    def record(self, event: PrefillDone | TokenSampled) -> None:
         self.finish, self.last_event = event.finish, event
-        if isinstance(event, PromptRead):
-            self.is_prompt_read = True
+        if isinstance(event, PrefillDone):
+            self.is_prefilled = True
             self.num_cached_tokens = event.num_cached_tokens
             self.prompt.scores = self.prompt.scores or event.scores
             return
@@ -147,7 +147,7 @@ class Transcript:
             for n in range(request.num_choices)
         ]
 
-    def record(self, event: PromptRead | TokenSampled) -> Choice | None:
+    def record(self, event: PrefillDone | TokenSampled) -> Choice | None:
         """None if its choice has ended at a stop string or a last call, which the engine does not see."""
         if (choice := self.choices[event.choice]).finish:
             return None
@@ -179,7 +179,7 @@ class Transcript:
         """The most that a whole answer may have to describe, with the prompts and the top logprobs."""
         request = self.request
         num_tokens = self.num_prompt_tokens * request.num_samples + self.num_generated_tokens
-        return num_tokens * (1 + (request.num_alternatives or 0))
+        return num_tokens * (1 + (request.num_top_logprobs or 0))
 
     def completed_steps(self, changed: Choice) -> Iterator[list[str]]:
         """The texts, one for each choice, of the positions that every choice has passed since `changed` grew."""

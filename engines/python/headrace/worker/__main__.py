@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError, is_out_of_memory
 from headrace.contracts.settings import Settings
-from headrace.worker.attaching import attach
-from headrace.worker.channel import Channel, connect, start_vital_thread
-from headrace.worker.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
+from headrace.worker.context import WorkerContext, enter_context
 from headrace.worker.logs import configure_log
-from headrace.worker.seat import Seat, take_seat
+from headrace.worker.protocol.channel import Channel, connect, start_vital_thread
+from headrace.worker.protocol.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
+from headrace.worker.remote.attach import attach
 from headrace.worker.tether import tether
 
 if TYPE_CHECKING:
-    from headrace.worker.built_in import Service
+    from headrace.worker.services.built_in import Service
 
 log = logging.getLogger("headrace.worker")
 
@@ -43,18 +43,18 @@ class Worker:
                 attach(self._channel, first, first.plan.worker_address)
                 return
             if isinstance(first, Load) and Settings(first.plan.settings)["option.ray_address"]:
-                from headrace.worker.placing import place
+                from headrace.worker.remote.ray_placement import place
 
                 place(self._channel, first)
                 return
             start_vital_thread("reader", self._read)
             if isinstance(first, Prepare):
-                from headrace.loading.prepare import prepare
+                from headrace.planning.prepare import prepare
 
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
             gc.set_threshold(_LOADING_THRESHOLD)
-            self._service = _load(take_seat(first, rank, self._channel))
+            self._service = _load(enter_context(first, rank, self._channel))
         except Exception as error:
             self._channel.send([_describe(error)])
             return
@@ -70,13 +70,13 @@ class Worker:
             self._service.accept(frame)
 
 
-def _load(seat: Seat) -> "Service":
-    if seat.entry:
-        service: Service = import_module("djl_python.hosting").load(seat)
+def _load(context: WorkerContext) -> "Service":
+    if context.entry:
+        service: Service = import_module("djl_python.hosting").load(context)
         return service
-    from headrace.worker.built_in import built_in_service
+    from headrace.worker.services.built_in import built_in_service
 
-    return built_in_service(seat)
+    return built_in_service(context)
 
 
 def _describe(error: Exception) -> LoadFailed:

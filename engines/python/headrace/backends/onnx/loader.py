@@ -14,13 +14,13 @@ from headrace.backends.onnx.runner import OnnxRunner
 from headrace.backends.onnx.session import open_session
 from headrace.checkpoints.files import find_onnx
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
-from headrace.contracts.cached_folder import cached_folder
-from headrace.contracts.caches import cache_dir
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.identity import stamp
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+from headrace.storage.cache_files import cache_dir
+from headrace.storage.cached_folder import cached_folder
+from headrace.storage.identity import stamp
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from headrace.backends.transformers.layers import refuse_unusual_attention
 from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu import plain, uses_triton
 from headrace.kernels.gpu.checks import verified
-from headrace.kernels.gpu.step import BLOCK_SIZE, Step
+from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 from headrace.kernels.gpu.trials import Heads, Trials
 
 NAME = "headrace_paged"
@@ -41,11 +41,11 @@ class PagedStep:
         self._batch = batch
         self._cache = cache
         self._num_calls = 0
-        self._steps: dict[torch.device, Step] = {}
+        self._steps: dict[torch.device, GpuStep] = {}
 
-    def on(self, device: torch.device) -> Step:
+    def on(self, device: torch.device) -> GpuStep:
         if device not in self._steps:
-            self._steps[device] = Step(self._batch, device)
+            self._steps[device] = GpuStep(self._batch, device)
         return self._steps[device]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:

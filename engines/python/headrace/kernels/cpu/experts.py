@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import Format
+from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs
 from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
 from headrace.kernels.cpu.vectors import filled, load, multiply_add, store
@@ -22,7 +22,9 @@ _ARGUMENTS = record(*_FIELDS, "given", "width", "out")
 class Routing:
     """Tables at fixed addresses, filled anew in each layer."""
 
-    def __init__(self, form: Format, max_rows: int, num_experts: int, num_active: int, renormalises: bool) -> None:
+    def __init__(
+        self, form: WeightFormat, max_rows: int, num_experts: int, num_active: int, renormalises: bool
+    ) -> None:
         self.max_slots = max_rows * num_active + num_experts * form.tile_rows
         self._num_active = num_active
         self.spans = np.zeros((num_experts, 3), np.int64)  # Of the experts in use: number, first slot, slots.

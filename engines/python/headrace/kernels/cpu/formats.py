@@ -35,7 +35,7 @@ SHIFTER = 12582912.0
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class WeightFormat:
     name: str
     header_bytes: int  # Of a square.
     values_bytes: int  # For pruned weights, with half of them zero.
@@ -59,25 +59,25 @@ class Format:
         return ISA.int8_rows if self.is_integer else ISA.float_rows
 
     @property
-    def wide(self) -> "Format":
+    def wide(self) -> "WeightFormat":
         """The format that reads the same inputs, and holds the weights as they are multiplied."""
         return {4: FP32, 2: BF16_DOT, 1: INT8}[self.input_bytes]
 
 
-FP32 = Format("fp32", 0, 4 * SQUARE, step_inputs=1, input_bytes=4)
-FP16 = Format("fp16", 0, 2 * SQUARE, step_inputs=1, input_bytes=4)
-BF16 = Format("bf16", 0, 2 * SQUARE, step_inputs=2, input_bytes=4)
-BF16_DOT = Format("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
-INT8 = Format("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
-INT4 = Format("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
-PRUNED = Format("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
+FP32 = WeightFormat("fp32", 0, 4 * SQUARE, step_inputs=1, input_bytes=4)
+FP16 = WeightFormat("fp16", 0, 2 * SQUARE, step_inputs=1, input_bytes=4)
+BF16 = WeightFormat("bf16", 0, 2 * SQUARE, step_inputs=2, input_bytes=4)
+BF16_DOT = WeightFormat("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
+INT8 = WeightFormat("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
+INT4 = WeightFormat("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
+PRUNED = WeightFormat("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
 FORMATS = {each.name: each for each in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
 
 
 class Inputs:
     """Room for the inputs of a product, which `put_inputs` writes."""
 
-    def __init__(self, form: Format, max_rows: int, num_groups: int) -> None:
+    def __init__(self, form: WeightFormat, max_rows: int, num_groups: int) -> None:
         self.form, self.max_rows, self.num_groups = form.wide, round_up(max_rows, form.tile_rows), num_groups
         self.data = allocate((self.max_rows, num_groups, form.group_bytes), np.uint8)
 

@@ -13,8 +13,8 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
-from headrace.contracts.caches import cache_dir, entry_name, read_entry, source_digest, write_entry
 from headrace.kernels.cpu.isa import TARGET
+from headrace.storage.cache_files import cache_dir, entry_name, read_entry, source_digest, write_entry
 
 # No reference counts, and IEEE division instead of exceptions. No fast-math either: sums keep their written order.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}

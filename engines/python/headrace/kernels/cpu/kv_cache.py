@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, I32, LANES, Builder, Value
-from headrace.kernels.cpu.formats import FORMATS, FP16, GROUP, SQUARE, Format
+from headrace.kernels.cpu.formats import FORMATS, FP16, GROUP, SQUARE, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import VECTOR
@@ -34,7 +34,7 @@ def pad_heads(head_size: int | None, array: NDArray[Any], axis: int = 0) -> NDAr
 class KvCache:
     """One layer's."""
 
-    def __init__(self, form: Format, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int) -> None:
+    def __init__(self, form: WeightFormat, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int) -> None:
         self.form, self.num_heads, self.num_kv_heads = form, num_heads, num_kv_heads
         self.head_size, self.padded_head_size = head_size, round_up(head_size, GROUP)
         block_bytes = 2 * self.padded_head_size // GROUP * form.square_bytes

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from headrace.contracts.runner import Chunk, adapter_spans
 from headrace.kernels.bfloat16 import to_bfloat16
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import BF16_DOT, GROUP, Format, Inputs, put_inputs
+from headrace.kernels.cpu.formats import BF16_DOT, GROUP, Inputs, WeightFormat, put_inputs
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.memory import as_longs
@@ -32,7 +32,9 @@ _ZEROS = np.zeros(GROUP, np.float32)
 
 
 class PackedAdapter:
-    def __init__(self, form: Format, sites: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]) -> None:
+    def __init__(
+        self, form: WeightFormat, sites: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]
+    ) -> None:
         """For each site A and B, laid out as its own inputs and outputs are, or None."""
         stored = to_bfloat16 if form == BF16_DOT else np.asarray
         self._matrices = [pair and [pack(form.wide, stored(each)) for each in pair] for pair in sites]
@@ -45,7 +47,7 @@ class PackedAdapter:
 class Segments:
     """A table at a fixed address, filled anew for each step: a count, then each one's first row, rows and adapter."""
 
-    def __init__(self, form: Format, max_rows: int) -> None:
+    def __init__(self, form: WeightFormat, max_rows: int) -> None:
         self.count = 0
         self._form = form.wide
         self._table = np.zeros(1 + 3 * max_rows, np.int64)

@@ -9,7 +9,18 @@ from numpy.typing import NDArray
 
 from headrace.kernels.bfloat16 import BFLOAT16, to_bfloat16, to_float32
 from headrace.kernels.cpu import quantizing
-from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, PRUNED, SCALES_BYTES, Format
+from headrace.kernels.cpu.formats import (
+    BF16,
+    BF16_DOT,
+    FP16,
+    FP32,
+    GROUP,
+    INT4,
+    INT8,
+    PRUNED,
+    SCALES_BYTES,
+    WeightFormat,
+)
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.int4 import Int4, Weight
@@ -17,7 +28,7 @@ from headrace.kernels.int4 import Int4, Weight
 SLAB_BYTES = 16 << 10
 """A slab is a part of a panel. Two of them, widened, stay in the first cache."""
 
-_FLOATS: dict[Format, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
+_FLOATS: dict[WeightFormat, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
 _MIN_ZEROS = 0.35  # With fewer, expanding them costs more than reading them.
 
@@ -26,7 +37,7 @@ _MIN_ZEROS = 0.35  # With fewer, expanding them costs more than reading them.
 class Matrix:
     """[outputs, inputs] weights with a bias, padded with zeros to whole groups. Or several such, one after another."""
 
-    form: Format
+    form: WeightFormat
     num_panels: int
     num_groups: int
     squares: NDArray[np.uint8]
@@ -56,7 +67,7 @@ class Matrix:
         return to_float32(rows.reshape(len(indices), -1))
 
 
-def pack(form: Format, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
+def pack(form: WeightFormat, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
     """Weights that are int4 already stay as they are."""
     order = None
     if isinstance(weights, Int4):
@@ -98,18 +109,18 @@ def compressed(matrix: Matrix) -> Matrix:
     return replace(matrix, form=PRUNED, squares=out[: starts[-1]], starts=starts)
 
 
-def _slab_groups(form: Format, num_groups: int) -> int:
+def _slab_groups(form: WeightFormat, num_groups: int) -> int:
     num_slabs = -(-num_groups // (SLAB_BYTES // form.wide.square_bytes))
     return -(-num_groups // num_slabs)
 
 
-def _starts(form: Format, square_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+def _starts(form: WeightFormat, square_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     num_groups = square_sizes.shape[1]
     slab_sizes = np.add.reduceat(square_sizes, np.arange(0, num_groups, _slab_groups(form, num_groups)), axis=1)
     return np.concatenate([[0], slab_sizes.cumsum()])
 
 
-def _parts(form: Format, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+def _parts(form: WeightFormat, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """Views of the scales, the offsets and the values. A column's values in one step are one word."""
     header = form.header_bytes
     words = squares[:, :, header:].view(np.uint16 if form == FP16 else np.uint32)
@@ -117,7 +128,7 @@ def _parts(form: Format, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDAr
     return squares[:, :, :SCALES_BYTES].view(np.float16), squares[:, :, SCALES_BYTES:header], values
 
 
-def _fill(form: Format, squares: NDArray[np.uint8], weights: Weight) -> None:
+def _fill(form: WeightFormat, squares: NDArray[np.uint8], weights: Weight) -> None:
     num_panels, num_groups, _ = squares.shape
     scales, offsets, values = _parts(form, squares)
 

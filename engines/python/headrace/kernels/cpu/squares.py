@@ -7,18 +7,18 @@ from numba.core import cgutils
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import BYTES, FLOATS, I8, I64, INTS, LANES, SHORTS, Builder, Value, constant, vector
-from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, Format
+from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 
 VECTOR_BYTES = 4 * LANES
 TURN_STEPS = 8  # In one turn of the loop over a square.
 
 
-def turns_in(form: Format) -> int:
+def turns_in(form: WeightFormat) -> int:
     return GROUP // form.wide.step_inputs // TURN_STEPS
 
 
-class Step(NamedTuple):
+class InputStep(NamedTuple):
     """One of the wide format's."""
 
     turn: Value
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 class Squares:
     """A place in a panel, which moves on as it is read. Halves 2 and 3 are those of a `second`, so many bytes on."""
 
-    def __init__(self, b: Builder, form: Format, panel: Value, halves: range, second: Value | int = 0) -> None:
+    def __init__(self, b: Builder, form: WeightFormat, panel: Value, halves: range, second: Value | int = 0) -> None:
         self._b, self._form, self._halves, self._second = b, form, halves, second
         self._place = cgutils.alloca_once_value(b, panel)
 
@@ -44,7 +44,7 @@ class Squares:
         own = emit.offset(self._b, square, half // 2, self._second)
         return ISA.widen_half(self._b, emit.load(self._b, SHORTS, own, half % 2 * LANES * 2))
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[InputStep]:
         """Emits the loop over one square, and yields inside it."""
         b, form, square = self._b, self._form, self.address
         step_bytes = VECTOR_BYTES if form is FP16 else 2 * VECTOR_BYTES
@@ -58,7 +58,7 @@ class Squares:
                 else:
                     columns = {half: self._column(half, number % num_parts, offsets.get(half)) for half in self._halves}
                     self._skip(0 if (number + 1) % num_parts else step_bytes)
-                yield Step(turn.index, number, columns)
+                yield InputStep(turn.index, number, columns)
 
     def _skip(self, num_bytes: Value | int) -> None:
         self._b.store(emit.offset(self._b, self.address, num_bytes), self._place)

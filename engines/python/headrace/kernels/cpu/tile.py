@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit, formats
 from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SHIFTER, Format
+from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SHIFTER, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
 from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turns_in
@@ -64,7 +64,7 @@ widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
 """`widen(op.widener, panel, num_groups, out)`: copies squares into the wide format."""
 
 
-def tile_arguments(form: Format) -> dict[str, int]:
+def tile_arguments(form: WeightFormat) -> dict[str, int]:
     """The values of TILE_FIELDS."""
     is_quickest = form == INT4 and ISA.sums_in_pairs
     many_rows = 1 << 30 if is_quickest else _FEW_TILES * form.tile_rows + 1
@@ -110,7 +110,7 @@ def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
     return types.none(name, what, integers), generate
 
 
-def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: Value) -> None:
+def emit_widen(b: Builder, form: WeightFormat, panel: Value, num_groups: Value, out: Value) -> None:
     squares, header_bytes = Squares(b, form, panel, range(2)), form.wide.header_bytes
     with cgutils.for_range(b, num_groups) as group:
         square = emit.offset(b, out, group.index, form.wide.square_bytes)
@@ -121,7 +121,7 @@ def emit_widen(b: Builder, form: Format, panel: Value, num_groups: Value, out: V
                 emit.store(b, values, step.address(b, square, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES)
 
 
-def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
+def emit_multiply(b: Builder, form: WeightFormat, *operands: Value) -> None:
     """Of Operands, and for a pair also of Second."""
     given, more = Operands(*operands[: len(Operands._fields)]), operands[len(Operands._fields) :]
     emit.align_stack(b)
@@ -137,7 +137,7 @@ def emit_multiply(b: Builder, form: Format, *operands: Value) -> None:
     b.position_at_end(end)
 
 
-def _passes(form: Format, num_rows: int, is_pair: bool) -> Iterator[tuple[range, range]]:
+def _passes(form: WeightFormat, num_rows: int, is_pair: bool) -> Iterator[tuple[range, range]]:
     """Cuts a tile into rows and halves whose sums fit the registers. Broadcasting an input costs more than a load."""
     height, width = num_rows, 2 if 2 * num_rows <= ISA.accumulators else 1
     if is_pair and ISA.accumulators >= 4 * 4:
@@ -147,7 +147,9 @@ def _passes(form: Format, num_rows: int, is_pair: bool) -> Iterator[tuple[range,
             yield range(row, min(num_rows, row + height)), range(half, half + width)
 
 
-def _multiply(b: Builder, form: Format, given: Operands, second: Second | None, rows: range, halves: range) -> None:
+def _multiply(
+    b: Builder, form: WeightFormat, given: Operands, second: Second | None, rows: range, halves: range
+) -> None:
     def place(first: Value, stride: Value, row: int, half: int) -> Value:
         own = emit.offset(b, first, half // 2, second.out if second else 0)
         return emit.offset(b, emit.offset(b, own, row, stride), half % 2 * VECTOR_BYTES)
@@ -179,7 +181,7 @@ def _multiply(b: Builder, form: Format, given: Operands, second: Second | None, 
 class _Prefetcher:
     """Each step has one stream, so that there is no burst for the products to wait behind."""
 
-    def __init__(self, b: Builder, form: Format, given: Operands, is_calm: bool) -> None:
+    def __init__(self, b: Builder, form: WeightFormat, given: Operands, is_calm: bool) -> None:
         self._b = b
         self._streams = [emit.load(b, I64, given.streams, 8 * each) for each in range(NUM_STREAMS)]
         lines = form.square_bytes / LINE_BYTES / turns_in(form) / TURN_STEPS
@@ -197,14 +199,14 @@ class _Prefetcher:
             b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
 
 
-def _add_products(b: Builder, form: Format, steps: Any, combine: Any, sums: Sums) -> None:
+def _add_products(b: Builder, form: WeightFormat, steps: Any, combine: Any, sums: Sums) -> None:
     for inputs, columns in steps:
         for (row, half), variable in sums.items():
             x = emit.splat(b, emit.load(b, F32 if form.input_bytes == 4 else I32, inputs, row * form.group_bytes))
             b.store(combine(b, columns[half], x, b.load(variable)), variable)
 
 
-def _add_integer_square(b: Builder, form: Format, inputs: Value, scales: Any, steps: Any, sums: Sums) -> None:
+def _add_integer_square(b: Builder, form: WeightFormat, inputs: Value, scales: Any, steps: Any, sums: Sums) -> None:
     def field(kind: Any, row: int, place: int) -> Value:
         return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
 

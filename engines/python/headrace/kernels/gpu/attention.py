@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.gpu.launching import launch, takes_large_tiles
-from headrace.kernels.gpu.step import BLOCK_SIZE, Step
+from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 
 _MAX_SPLITS = 32
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, window: int | None, cap: float | None
+    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None
 ) -> Tensor:
     """Nothing on the host but the numbers of rows and of chunks decides the launch, so a graph can replay it."""
     (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2], len(step.batch)

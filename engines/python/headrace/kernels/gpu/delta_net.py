@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.gpu.launching import launch
-from headrace.kernels.gpu.step import Step
+from headrace.kernels.gpu.step import GpuStep
 
 _CHANNELS_AT_ONCE = 256
 _VALUES_AT_ONCE = 32  # A state's columns are independent, and narrow strips make more programs.
 
 
-def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
+def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> Tensor:
     (num_rows, num_channels), width = inputs.shape, weight.shape[1]
     out = inputs.new_empty((num_rows, num_channels))
     launch(
@@ -31,7 +31,7 @@ def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tens
     return out
 
 
-def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: Step) -> Tensor:
+def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: GpuStep) -> Tensor:
     _, num_heads, key_size, value_size = states.shape
     out = qkv.new_empty((len(qkv), num_heads, value_size), dtype=torch.float32)
     launch(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.gpu.step import Step
+from headrace.kernels.gpu.step import GpuStep
 from headrace.kernels.int4 import RUN
 
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -14,7 +14,7 @@ _MAX_SCORES = 1 << 25  # At once: the cache was sized without a long context in 
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, window: int | None, cap: float | None
+    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None
 ) -> Tensor:
     """The query and the result are [row, head, dimension]. The step's own keys are in the cache already."""
     results = []
@@ -35,7 +35,13 @@ def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float)
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step, norm_weights: Tensor | None, epsilon: float
+    qkv: Tensor,
+    cos_sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    step: GpuStep,
+    norm_weights: Tensor | None,
+    epsilon: float,
 ) -> None:
     """Rotates the queries in place, and caches the rotated keys and the values.
 
@@ -89,7 +95,7 @@ def matmul(
     return torch.cat([*map(product, inputs.chunk(len(experts)), experts.tolist())])
 
 
-def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tensor:
+def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> Tensor:
     """SiLU of a causal convolution of each channel. A state has the input of position p in its row p % width."""
     results, width = [], weight.shape[1]
     for chunk, rows in zip(step.batch, inputs.split_with_sizes(step.lengths), strict=True):
@@ -105,7 +111,7 @@ def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: Step) -> Tens
     return torch.stack(results).to(inputs.dtype)
 
 
-def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: Step) -> Tensor:
+def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: GpuStep) -> Tensor:
     """The scan of `layers/delta_net.py`, to [row, head, dimension] in float32. `decay` is A_log and then dt_bias."""
     _, num_heads, key_size, value_size = states.shape
     num_key_dims = (qkv.shape[1] - num_heads * value_size) // 2

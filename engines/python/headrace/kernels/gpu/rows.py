@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.gpu.launching import launch
-from headrace.kernels.gpu.step import Step
+from headrace.kernels.gpu.step import GpuStep
 
 _HEADS_AT_ONCE = 8
 _GATES_AT_ONCE = 1024
@@ -20,7 +20,13 @@ def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float)
 
 
 def rope_and_store(
-    qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, step: Step, norm_weights: Tensor | None, epsilon: float
+    qkv: Tensor,
+    cos_sin: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    step: GpuStep,
+    norm_weights: Tensor | None,
+    epsilon: float,
 ) -> None:
     num_rows, num_heads, size = qkv.shape
     launch(

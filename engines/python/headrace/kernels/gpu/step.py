@@ -25,7 +25,7 @@ _COLUMNS = (
 )
 
 
-class Step:
+class GpuStep:
     """`slots` and `table_starts` are those of the full cache group. `windowed` has the window group's."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Step:
         self.wanted_rows = sent["wanted_rows"]
 
     @cached_property
-    def windowed(self) -> "Step":
+    def windowed(self) -> "GpuStep":
         step = copy.copy(self)
         step.slots, step.table_starts = self._sent["window_slots"], self._sent["window_table_starts"]
         step._table_starts, step._views = self._columns["window_table_starts"], {}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu.launching import takes_large_tiles
-from headrace.kernels.gpu.step import BLOCK_SIZE, Step
+from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 from headrace.kernels.int4 import RUN
 
 Arguments = tuple[Any, ...]
@@ -108,7 +108,7 @@ class Trials:
     def _bytes(self, *shape: int) -> Tensor:
         return torch.randint(256, shape, generator=self._noise, device=self._device, dtype=torch.uint8)
 
-    def _step(self, spans: Spans, num_padding: int = 0) -> tuple[Step, int]:
+    def _step(self, spans: Spans, num_padding: int = 0) -> tuple[GpuStep, int]:
         """Over shuffled blocks. With the number of slots."""
         counts = [-(-(start + length) // BLOCK_SIZE) for start, length in spans]
         free = self._random.sample(range(sum(counts) + 1), sum(counts))
@@ -116,19 +116,19 @@ class Trials:
             Chunk([0] * length, start, [free.pop() for _ in range(count)], 1)
             for (start, length), count in zip(spans, counts, strict=True)
         ]
-        return Step(batch, self._device, num_padding=num_padding), (sum(counts) + 1) * BLOCK_SIZE
+        return GpuStep(batch, self._device, num_padding=num_padding), (sum(counts) + 1) * BLOCK_SIZE
 
-    def _recurrent_step(self) -> Step:
+    def _recurrent_step(self) -> GpuStep:
         """A first chunk that passes a snapshot, one that resumes from another, a draft in place, and padding."""
         batch = [
             Chunk([0] * 3, 0, [0], 1, saved_states=[(2, 5), (3, 0)]),
             Chunk([0], 6, [0], 1, state_id=1, saved_states=[(7, 2)]),
             Chunk([0] * 2, 9, [0], 1, state_id=3, saved_states=[(10, 3), (11, 4)]),
         ]
-        return Step(batch, self._device, num_padding=1)
+        return GpuStep(batch, self._device, num_padding=1)
 
     @staticmethod
-    def _written(store: Tensor, step: Step) -> Tensor:
+    def _written(store: Tensor, step: GpuStep) -> Tensor:
         """A real cache may hold anything in the other slots."""
         slots = torch.cat([each for each, _ in step.views(None)])
         return torch.full_like(store, torch.nan).index_copy_(1, slots, store[:, slots])

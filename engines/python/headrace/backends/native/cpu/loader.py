@@ -15,8 +15,6 @@ from headrace.backends.native.cpu.store import mapped
 from headrace.backends.native.cpu.weights import PackedWeights, pack_weights
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.safetensors import Checkpoint
-from headrace.contracts.caches import source_digest
-from headrace.contracts.identity import check_unchanged, model_identity
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
@@ -29,6 +27,8 @@ from headrace.kernels.cpu.program import Threads
 from headrace.layers.cache import footprint_of
 from headrace.layers.model import Model
 from headrace.models import build_model
+from headrace.storage.cache_files import source_digest
+from headrace.storage.identity import check_unchanged, model_identity
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     return weights
 
 
-def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.Format:
+def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.WeightFormat:
     """Widening the weights would take memory and change no result."""
     dtype = settings["option.dtype"]
     form = formats.BF16 if stored == BFLOAT16 else formats.FP16 if stored == np.float16 else formats.FP32

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.native.cpu.step import Step
+from headrace.backends.native.cpu.batch import CpuBatch
 from headrace.backends.native.cpu.weights import PackedWeights
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities
 from headrace.kernels.cpu import attention, delta_net, elementwise
 from headrace.kernels.cpu.experts import Routing
-from headrace.kernels.cpu.formats import FP32, GROUP, Format, Inputs
+from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, WeightFormat
 from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.kv_cache import KvCache
 from headrace.kernels.cpu.linear import gated_linear, linear
@@ -56,14 +56,14 @@ class CpuOps:
     """Owns the caches, and the buffers that the operations work on. All blocks share the buffers."""
 
     def __init__(
-        self, model: Model, weights: PackedWeights, sizes: Capabilities, cache_format: Format, num_threads: int
+        self, model: Model, weights: PackedWeights, sizes: Capabilities, cache_format: WeightFormat, num_threads: int
     ) -> None:
         self.operations: list[Operation] = []
         self.cuts: list[Cut] = []  # Since the last write to a cache.
-        self.step = Step(sizes, weights.input_format)
+        self.batch = CpuBatch(sizes, weights.input_format)
         self.hidden, self.embedded = allocate((2, sizes.max_step_tokens, weights.matrix(model.embedding).num_columns))
         self._weights, self._sizes, self._cache_format, self._num_threads = weights, sizes, cache_format, num_threads
-        self._sites = {target: self.step.segments.site(number) for number, target in enumerate(model.lora_targets)}
+        self._sites = {target: self.batch.segments.site(number) for number, target in enumerate(model.lora_targets)}
         self._angles: dict[Rope, Floats] = {}
         self._routing: Routing | None = None
         self._buffers: dict[object, Any] = {}
@@ -92,7 +92,7 @@ class CpuOps:
         return _Deferred(matrix.num_panels // 2, partial(gated_linear, matrix, inputs, **options))
 
     def attend(self, layer: Attention, qkv: Floats, gate: Floats | None) -> _Deferred:
-        layout, pool = self.step.layout_for(layer.window)
+        layout, pool = self.batch.layout_for(layer.window)
         cache = KvCache(self._cache_format, layer.cache.num_heads, layer.cache.num_kv_heads, layer.head_size, pool)
         if layer.rope not in self._angles:
             self._angles[layer.rope] = angles = allocate((self._max_rows, cache.padded_head_size))
@@ -108,13 +108,13 @@ class CpuOps:
         self.cuts, own = [], layer.cache
         shape = delta_net.Shape(own.num_key_heads, own.num_value_heads, own.key_size, own.value_size, own.conv_width)
         weights = [self._weights.vector(vector) for vector in (layer.conv, layer.decay, layer.norm_weight)]
-        write = partial(delta_net.delta_rule, qkvz, ba, self.step.states, shape, weights, layer.epsilon)
+        write = partial(delta_net.delta_rule, qkvz, ba, self.batch.states, shape, weights, layer.epsilon)
         return _Deferred(own.num_value_heads * own.padded(GROUP).value_size // GROUP, write)
 
     def dispatch(self, layer: MixtureOfExperts, scores: Floats, x: _Deferred) -> _Deferred:
         counts = layer.num_experts, layer.num_active, layer.renormalises
         routing = self._routing = self._buffer(Routing, self._weights.input_format, self._max_rows, *counts)
-        self.step.routings.add(routing)
+        self.batch.routings.add(routing)
         self.operations += routing.choose(scores)
         normed = self._written(x, FP32)
         return _Deferred(x.num_groups, partial(gather, normed, spans=routing.spans, sources=routing.sources))
@@ -158,10 +158,10 @@ class CpuOps:
             floats, inputs = inputs, self._buffer(Inputs, matrix.form.wide, self._max_rows, matrix.num_groups)
             self.operations.append(gather(floats, inputs, matrix.order, self._spans))
         if site := self._sites.get(weight):
-            self.operations.append(self.step.segments.shrink(site, inputs))
+            self.operations.append(self.batch.segments.shrink(site, inputs))
         return matrix, inputs, site or NO_SITE
 
-    def _written(self, x: _Deferred, form: Format) -> Inputs:
+    def _written(self, x: _Deferred, form: WeightFormat) -> Inputs:
         """In `form`, unless an earlier matmul has had them written."""
         if x.written is None:
             x.written = inputs = self._buffer(Inputs, form.wide, self._max_rows, x.num_groups)

@@ -11,7 +11,7 @@ from headrace.backends.native.cpu.weights import PackedWeights
 from headrace.contracts.adapter import Factors
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.kernels.cpu.formats import Format
+from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.lora import PackedAdapter
 from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.layers.model import Model
@@ -26,7 +26,7 @@ class CpuRunner:
         weights: PackedWeights,
         tokenizer: Tokenizer,
         capabilities: Capabilities,
-        cache_format: Format,
+        cache_format: WeightFormat,
         threads: Threads,
     ) -> None:
         self.tokenizer = tokenizer
@@ -68,7 +68,7 @@ class CpuRunner:
             yield self._logits[:count]
 
     def run_program(self, program: Program, batch: Sequence[Chunk]) -> None:
-        program.run(self._ops.step.fill(batch))
+        program.run(self._ops.batch.fill(batch))
 
 
 def _wanted_part(chunk: Chunk) -> Chunk:

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 import xxhash
 
-from headrace.contracts.caches import cache_dir, entry_name, make_private
+from headrace.storage.cache_files import cache_dir, entry_name, make_private
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from headrace.backends.native.lora import fuse_factors
 from headrace.backends.native.weights import WeightReader
 from headrace.contracts.adapter import Factors
 from headrace.contracts.errors import ConfigError
-from headrace.kernels.cpu.formats import FP32, INT4, INT8, Format
+from headrace.kernels.cpu.formats import FP32, INT4, INT8, WeightFormat
 from headrace.kernels.cpu.kv_cache import pad_heads
 from headrace.kernels.cpu.linear import interleave
 from headrace.kernels.cpu.lora import MAX_RANK, PackedAdapter
@@ -45,7 +45,7 @@ class PackedWeights:
         return [self.matrix(linear) for linear in self._model.linears if linear.role is Role.BLOCK]
 
     @property
-    def input_format(self) -> Format:
+    def input_format(self) -> WeightFormat:
         """Of every LoRA target."""
         return self.block_matrices[0].form.wide
 
@@ -64,7 +64,7 @@ class PackedWeights:
         return PackedAdapter(self.input_format, [*map(pairs.get, self._model.lora_targets)])
 
 
-def pack_weights(model: Model, reader: WeightReader, form: Format, num_threads: int) -> Iterator[Any]:
+def pack_weights(model: Model, reader: WeightReader, form: WeightFormat, num_threads: int) -> Iterator[Any]:
     """One at a time, so that each can be stored and dropped. `form` is for the weights that are stored as floats."""
     num_packers, pending = min(num_threads, _MAX_PACKERS), deque[Future[Any]]()
     with ThreadPoolExecutor(num_packers) as packers:
@@ -76,7 +76,7 @@ def pack_weights(model: Model, reader: WeightReader, form: Format, num_threads: 
             yield pending.popleft().result()
 
 
-def format_for(role: Role, form: Format, is_quantized: bool) -> Format:
+def format_for(role: Role, form: WeightFormat, is_quantized: bool) -> WeightFormat:
     """Of weights that are stored as floats. Beside a checkpoint's int4 ones they must take the same int8 inputs."""
     if role is Role.ROUTER:
         return FP32
@@ -85,7 +85,7 @@ def format_for(role: Role, form: Format, is_quantized: bool) -> Format:
     return INT8 if is_quantized and not form.is_integer and role in (Role.BLOCK, Role.GATE) else form
 
 
-def _pack(weight: Linear | Vector, reader: WeightReader, form: Format) -> Matrix | NDArray[np.float32] | None:
+def _pack(weight: Linear | Vector, reader: WeightReader, form: WeightFormat) -> Matrix | NDArray[np.float32] | None:
     if isinstance(weight, Vector):
         return _join(weight, *reader.vectors(weight))
     if reader.is_tied(weight):
@@ -95,7 +95,7 @@ def _pack(weight: Linear | Vector, reader: WeightReader, form: Format) -> Matrix
     return compressed(matrix) if weight.role in (Role.BLOCK, Role.LM_HEAD) else matrix
 
 
-def _pack_matrix(linear: Linear, reader: WeightReader, form: Format, expert: int) -> Matrix:
+def _pack_matrix(linear: Linear, reader: WeightReader, form: WeightFormat, expert: int) -> Matrix:
     weights, biases = zip(*reader.projections(linear, expert), strict=True)
     joined = join_outputs(partial(_join, linear), *weights)
     joined = as_floats(joined) if linear.role is Role.ROUTER else joined

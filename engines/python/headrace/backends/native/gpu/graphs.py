@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.contracts.runner import Chunk
-from headrace.kernels.gpu.step import Step, decoding_buffer
+from headrace.kernels.gpu.step import GpuStep, decoding_buffer
 
 _SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 
@@ -33,7 +33,7 @@ class Graphs:
     """One for each of some batch sizes. A step is padded to the next."""
 
     def __init__(
-        self, forward: Callable[[Step], Tensor], max_sequences: int, max_model_len: int, device: torch.device
+        self, forward: Callable[[GpuStep], Tensor], max_sequences: int, max_model_len: int, device: torch.device
     ) -> None:
         """Runs each size once, so that nothing is left to compile during a capture."""
         self._forward = forward
@@ -66,9 +66,9 @@ class Graphs:
         self._replays[size]()
         return self._logits[: len(batch)]
 
-    def _step(self, batch: Sequence[Chunk], size: int) -> Step:
-        return Step(batch, self._device, self._buffer, size - len(batch))
+    def _step(self, batch: Sequence[Chunk], size: int) -> GpuStep:
+        return GpuStep(batch, self._device, self._buffer, size - len(batch))
 
 
-def _work(forward: Callable[[Step], Tensor], step: Step, logits: Tensor) -> None:
+def _work(forward: Callable[[GpuStep], Tensor], step: GpuStep, logits: Tensor) -> None:
     logits[: len(step.batch)].copy_(forward(step))

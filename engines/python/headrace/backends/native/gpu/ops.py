@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
 from headrace.kernels.gpu.routing import Routing, route
-from headrace.kernels.gpu.step import Step
+from headrace.kernels.gpu.step import GpuStep
 from headrace.layers.attention import Attention
 from headrace.layers.delta_net import GatedDeltaNet
 from headrace.layers.layer import Layer
@@ -25,7 +25,7 @@ class GpuOps:
         placed: PlacedModel,
         caches: Mapping[Layer, tuple[Tensor, Tensor]],
         rope_tables: Mapping[Rope, Tensor],
-        step: Step,
+        step: GpuStep,
         adapters: Sequence[tuple[PlacedAdapter, slice]] = (),
     ) -> None:
         self._placed, self._kernels, self._caches, self._step, self._adapters = (

@@ -14,7 +14,7 @@ from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
 from headrace.contracts.adapter import Factors
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.kernels.gpu.step import Step
+from headrace.kernels.gpu.step import GpuStep
 from headrace.layers.attention import Attention
 from headrace.layers.model import Model
 
@@ -42,7 +42,7 @@ class GpuRunner:
         if self.graphs and self.graphs.takes(batch):
             yield self.graphs.replay(batch)
             return
-        model, step = self._placed.model, Step(batch, self._placed.device)
+        model, step = self._placed.model, GpuStep(batch, self._placed.device)
         ops = self._ops_for(step, adapter_spans(batch))
         if len(hidden_states := model.forward(ops)[step.wanted_rows]):
             for rows in torch.split(hidden_states, max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)):
@@ -85,7 +85,7 @@ class GpuRunner:
         return bool(least_of_ranks([holds], self._placed.model.rank.world_size, self._placed.device)[0])
 
 
-def _decode(model: Model, ops_for: Callable[[Step], GpuOps], step: Step) -> Tensor:
+def _decode(model: Model, ops_for: Callable[[GpuStep], GpuOps], step: GpuStep) -> Tensor:
     ops = ops_for(step)
     logits: Tensor = model.logits(ops, model.forward(ops))
     return logits

@@ -31,7 +31,7 @@ final class Frontend extends VerticleBase {
     private Registry registry;
     private Clients clients;
     private Reports reports;
-    private Reception reception;
+    private Intake intake;
     private Routes routes;
     private Future<?> ready;
 
@@ -53,8 +53,8 @@ final class Frontend extends VerticleBase {
         Heap.watch(vertx);
         clients = new Clients(vertx, launch);
         reports = new Reports(launch.reports(), registry);
-        reception = new Reception(launch, clients, reports);
-        routes = new Routes(vertx, launch, registry, reception, reports);
+        intake = new Intake(launch, clients, reports);
+        routes = new Routes(vertx, launch, registry, intake, reports);
         Future<?> management = launch.sharesAddress()
                 ? Future.succeededFuture()
                 : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true), clients)
@@ -87,7 +87,7 @@ final class Frontend extends VerticleBase {
     Future<Void> drain() {
         Promise<Void> drained = Promise.promise();
         context.runOnContext(ignored -> {
-            reception.close();
+            intake.close();
             long seconds = registry.hasStarted() ? launch.graceSeconds() : 0;
             long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(seconds);
             LOG.info("Shutting down. Open requests have {} s", seconds);

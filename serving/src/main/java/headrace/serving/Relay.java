@@ -84,7 +84,7 @@ final class Relay implements Job.Listener {
     }
 
     @Override
-    public Future<Void> onChunk(byte[] data, boolean waits) {
+    public Future<Void> onBodyPart(byte[] data, boolean waits) {
         if (!isStream()) {
             wholeBody = data;
         } else if (!isOver && client.numUnsentBytes() > Clients.MAX_UNSENT_BYTES && !waits) {
@@ -164,7 +164,7 @@ final class Relay implements Job.Listener {
 
     private void sendKeepAlive(byte[] event) {
         if (client.numUnsentBytes() == 0) {
-            onChunk(event, false);
+            onBodyPart(event, false);
         }
     }
 

@@ -28,11 +28,11 @@ final class Routes {
     private final Listing listing;
     private final AdapterRoutes adapters;
     private final OpenApi openApi;
-    private final Reception reception;
+    private final Intake intake;
     private final Access access;
 
-    Routes(Vertx vertx, Launch launch, Registry registry, Reception reception, Reports reports) {
-        this.reception = reception;
+    Routes(Vertx vertx, Launch launch, Registry registry, Intake intake, Reports reports) {
+        this.intake = intake;
         this.access = new Access(launch);
         this.vertx = vertx;
         this.reports = reports;
@@ -50,7 +50,7 @@ final class Routes {
 
     Router create(boolean infers, boolean manages) {
         Router router = Router.router(vertx);
-        router.route().handler(reception);
+        router.route().handler(intake);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
         router.getWithRegex(Console.FILES).handler(Console::send);

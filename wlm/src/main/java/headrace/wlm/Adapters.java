@@ -152,7 +152,7 @@ public final class Adapters {
         }
 
         @Override
-        public Future<Void> onChunk(byte[] data, boolean waits) {
+        public Future<Void> onBodyPart(byte[] data, boolean waits) {
             message = new String(data, UTF_8);
             return Future.succeededFuture();
         }

@@ -23,7 +23,7 @@ public final class Job {
         void onHead(Head head);
 
         /** Completes when the client is ready for more. Unless it {@code waits}, the worker goes on regardless. */
-        Future<Void> onChunk(byte[] data, boolean waits);
+        Future<Void> onBodyPart(byte[] data, boolean waits);
 
         /** Whether there is memory for that much more of the job's progress. */
         default boolean mayKeep(int numBytes) {

@@ -5,14 +5,14 @@ import headrace.wlm.frames.FromWorker.Heartbeat;
 /** Running totals for one model name, over all its versions and reloads. */
 public final class Totals {
     public long numPreemptions;
-    public long numGuessedTokens;
+    public long numDraftTokens;
     public long numAcceptedTokens;
     public long numRestarts;
 
     /** Two in a row, from one worker. */
     void add(Heartbeat before, Heartbeat after) {
         numPreemptions += after.numPreemptions() - before.numPreemptions();
-        numGuessedTokens += after.numGuessedTokens() - before.numGuessedTokens();
+        numDraftTokens += after.numDraftTokens() - before.numDraftTokens();
         numAcceptedTokens += after.numAcceptedTokens() - before.numAcceptedTokens();
     }
 }

@@ -2,7 +2,7 @@ package headrace.wlm;
 
 import headrace.wlm.frames.FromWorker;
 import headrace.wlm.frames.FromWorker.Cause;
-import headrace.wlm.frames.FromWorker.Chunk;
+import headrace.wlm.frames.FromWorker.BodyPart;
 import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.FromWorker.Heartbeat;
@@ -209,8 +209,8 @@ public final class Worker {
         if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && !jobs.isEmpty())) {
             lastProgress = clock.millis();
         }
-        if (frame instanceof Chunk chunk) {
-            onChunk(chunk);
+        if (frame instanceof BodyPart chunk) {
+            onBodyPart(chunk);
         } else if (frame instanceof Head head) {
             jobs.get(head.requestId()).listener().onHead(head);
         } else if (frame instanceof End end) {
@@ -228,7 +228,7 @@ public final class Worker {
     }
 
     /** A worker that serves one request at a time can wait for its client. A shared one must not. */
-    private void onChunk(Chunk chunk) {
+    private void onBodyPart(BodyPart chunk) {
         boolean waits = ready.capacity() == 1 || (ready.isSerial() && jobs.size() == 1);
         Job job = jobs.get(chunk.requestId());
         if (chunk.numTokens() > 0) {
@@ -239,7 +239,7 @@ public final class Worker {
         }
         Future<Void> caughtUp = chunk.data().length == 0
                 ? Future.succeededFuture()
-                : job.listener().onChunk(chunk.data(), waits);
+                : job.listener().onBodyPart(chunk.data(), waits);
         if (waits && !caughtUp.isComplete()) {
             client = caughtUp.onComplete(ignored -> {
                 lastProgress = clock.millis();

@@ -97,7 +97,7 @@ final class FakeHost implements Clock {
             public void onHead(FromWorker.Head head) {}
 
             @Override
-            public Future<Void> onChunk(byte[] data, boolean waits) {
+            public Future<Void> onBodyPart(byte[] data, boolean waits) {
                 bodies.merge(id, data[0] + " ", String::concat);
                 return Future.succeededFuture();
             }
@@ -151,7 +151,7 @@ final class FakeHost implements Clock {
 
         void chunk(long id, int number) {
             byte[] bytes = {(byte) number};
-            onFrame.accept(new FromWorker.Chunk(id, bytes, bytes, 1));
+            onFrame.accept(new FromWorker.BodyPart(id, bytes, bytes, 1));
         }
 
         void end(long id) {

@@ -33,7 +33,7 @@ final class OwnMeters extends Meters {
         gauge("headrace.kv.used.blocks", "KV cache blocks in use", ofWorkers(each -> each.load().numUsedBlocks()));
         gauge("headrace.kv.blocks", "KV cache blocks", ofWorkers(each -> each.load().numBlocks()));
         total("headrace.preemptions", "Sequences that gave up their blocks", each -> each.numPreemptions);
-        total("headrace.guessed.tokens", "Tokens that speculation proposed", each -> each.numGuessedTokens);
+        total("headrace.guessed.tokens", "Tokens that speculation proposed", each -> each.numDraftTokens);
         total("headrace.accepted.tokens", "Guessed tokens that were right", each -> each.numAcceptedTokens);
         total("headrace.worker.restarts", "Workers started in place of another", each -> each.numRestarts);
     }

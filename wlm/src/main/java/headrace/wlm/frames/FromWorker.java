@@ -36,7 +36,7 @@ public sealed interface FromWorker {
     }
 
     /**
-     * Opens an answer, whose body is a stream or one Chunk. {@code abort} ends an open stream: if the worker dies, or
+     * Opens an answer, whose body is a stream or one BodyPart. {@code abort} ends an open stream: if the worker dies, or
      * if this Head is a refusal that comes too late. {@code keepAlive}, unless it is empty, fills a stream's silences.
      */
     record Head(
@@ -50,7 +50,7 @@ public sealed interface FromWorker {
             implements FromWorker {}
 
     /** Part of an answer's body, which may be empty, the worker's record of how it came about, and its new tokens. */
-    record Chunk(long requestId, byte[] data, byte[] progress, int numTokens) implements FromWorker {}
+    record BodyPart(long requestId, byte[] data, byte[] progress, int numTokens) implements FromWorker {}
 
     /** Comes exactly once for each Submit, cancelled or not. {@code lateStatus} is null unless a stream failed. */
     record End(long requestId, int numPromptTokens, int numCachedTokens, Phases phases, Integer lateStatus)
@@ -70,7 +70,7 @@ public sealed interface FromWorker {
             int numUsedBlocks,
             int numBlocks,
             long numPreemptions,
-            long numGuessedTokens,
+            long numDraftTokens,
             long numAcceptedTokens)
             implements FromWorker {}
 }

@@ -41,7 +41,7 @@ class FrameCodecTest {
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), true,
                     "lost\n".getBytes(UTF_8), ":\n\n".getBytes(UTF_8)),
-            new FromWorker.Chunk(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
+            new FromWorker.BodyPart(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
             new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125), 424),
             new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7));
 

@@ -1,0 +1,38 @@
+"""Describes each step's batch to the kernels, in tables at fixed addresses."""
+
+from collections.abc import Sequence
+
+from headrace.contracts.runner import Capabilities, Chunk
+from headrace.kernels.cpu.delta_net import StateTable
+from headrace.kernels.cpu.experts import Routing
+from headrace.kernels.cpu.formats import WeightFormat
+from headrace.kernels.cpu.layout import Layout
+from headrace.kernels.cpu.lora import Segments
+from headrace.kernels.cpu.program import Counts
+
+
+class CpuBatch:
+    def __init__(self, sizes: Capabilities, input_format: WeightFormat) -> None:
+        limits = sizes.max_step_tokens, sizes.max_sequences, sizes.max_model_len
+        self.segments = Segments(input_format, sizes.max_step_tokens)
+        self.states = StateTable(sizes.max_step_tokens, sizes.states.num_blocks)
+        self.routings: set[Routing] = set()
+        self._full, self._windowed = Layout(*limits), Layout(*limits)
+        self._sizes = sizes
+
+    def layout_for(self, window: int | None) -> tuple[Layout, int]:
+        """With the number of blocks in that cache group."""
+        return (
+            (self._windowed, self._sizes.window_blocks.num_blocks) if window else (self._full, self._sizes.num_blocks)
+        )
+
+    def fill(self, batch: Sequence[Chunk]) -> Counts:
+        self._full.fill(batch, [chunk.block_ids for chunk in batch])
+        if self._sizes.window:
+            self._windowed.fill(batch, [chunk.window_block_ids or chunk.block_ids for chunk in batch])
+        if self._sizes.states.num_blocks:
+            self.states.fill(batch)
+        self.segments.fill(batch)
+        num_rows = self._full.num_rows
+        num_experts = max((routing.most_experts(num_rows) for routing in self.routings), default=0)
+        return Counts(num_rows, self._full.num_query_tiles, self.segments.count, num_experts, len(batch))

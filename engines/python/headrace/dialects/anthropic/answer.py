@@ -1,0 +1,116 @@
+"""Anthropic's Messages API."""
+
+from typing import Any
+
+from headrace.contracts.errors import HeadraceError, InvalidRequestError
+from headrace.contracts.events import Finish
+from headrace.contracts.settings import Settings
+from headrace.dialects.anthropic.request import Conversation, Fields
+from headrace.dialects.call import Answer, Framing, HttpCall, named_event
+from headrace.dialects.parameters import UNSUPPORTED, listed
+from headrace.dialects.parsing import read_fields, refuse_unsupported
+from headrace.dialects.tools import arguments_object, part_id
+from headrace.text.tool_calls.parser import Kind, Part
+from headrace.text.transcript import Choice, Transcript
+
+_DELTAS = {
+    Kind.REASONING: ("thinking_delta", "thinking"),
+    Kind.CONTENT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+
+
+class AnthropicAnswer(Answer):
+    keep_alive = named_event("ping")
+
+    def __init__(self, call: HttpCall, settings: Settings) -> None:
+        refuse_unsupported(call.fields, {**UNSUPPORTED, "mcp_servers": ([],), "container": ()})
+        conversation, fields = read_fields(call.fields, Conversation), read_fields(call.fields, Fields)
+        fields.stop = [*listed(fields.stop), *listed(fields.stop_sequences)]
+        wanted = conversation.output_config.format or fields.output_format
+        self._call = call
+        self.framing = Framing.EVENTS if fields.stream or call.asks_to_stream else Framing.JSON
+        self.request = fields.text_request(
+            [conversation.chat()],
+            prompt_field="messages",
+            max_tokens_field="max_tokens",
+            max_tokens=fields.max_tokens,
+            constraint=wanted.constraint("output_config") if wanted else None,
+        )
+
+    def progress(self, choice: Choice, transcript: Transcript) -> bytes:
+        if not choice.pieces:
+            return named_event("message_start", message=self._message(transcript, []))
+        events = []
+        for delta in choice.pieces[-1].deltas:
+            index, (kind, key) = delta.part.number, _DELTAS[delta.part.kind]
+            if delta.opens:
+                events += [named_event("content_block_stop", index=index - 1)] if index else []
+                events += [named_event("content_block_start", index=index, content_block=self._block(delta.part, ""))]
+            else:
+                events += [named_event("content_block_delta", index=index, delta={"type": kind, key: delta.text})]
+        return b"".join(events)
+
+    def ending(self, transcript: Transcript) -> bytes:
+        (choice,) = transcript.choices
+        parts = choice.parts or [Part(0, Kind.CONTENT)]  # Clients take the first block without looking.
+        if self.framing is Framing.JSON:
+            blocks = [
+                self._block(Part(each.number, Kind.CONTENT) if _is_malformed(each, choice) else each, each.text)
+                for each in parts
+            ]
+            return self.framing.frame(self._message(transcript, blocks))
+        empty = named_event("content_block_start", index=0, content_block=self._block(parts[0], ""))
+        events = [
+            b"" if choice.parts else empty,
+            named_event("content_block_stop", index=len(parts) - 1),
+            named_event("message_delta", delta=_outcome(choice), usage=_usage(transcript)),
+            named_event("message_stop"),
+        ]
+        return b"".join(events)
+
+    def error_event(self, body: dict[str, Any]) -> bytes:
+        return named_event("error", error=body["error"])
+
+    def _message(self, transcript: Transcript, content: list[dict[str, Any]]) -> dict[str, Any]:
+        head = {
+            "id": f"msg_{self._call.answer_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._call.model_name,
+        }
+        return {**head, "content": content, **_outcome(transcript.choices[0]), "usage": _usage(transcript)}
+
+    def _block(self, part: Part, text: str) -> dict[str, Any]:
+        if part.kind is Kind.CALL:
+            call_id = part_id("toolu_", self._call.answer_id, part.number)
+            return {"type": "tool_use", "id": call_id, "name": part.name, "input": arguments_object(text) or {}}
+        if part.kind is Kind.REASONING:
+            return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "text", "text": text}
+
+
+def describe_error(error: HeadraceError) -> tuple[int, dict[str, Any]]:
+    status, kind = (400, "invalid_request_error") if isinstance(error, InvalidRequestError) else (500, "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def _is_malformed(part: Part, choice: Choice) -> bool:
+    """Its `input` would be empty, and the client would run the function with that."""
+    return part.kind is Kind.CALL and choice.finish is Finish.END_TOKEN and arguments_object(part.text) is None
+
+
+def _outcome(choice: Choice) -> dict[str, Any]:
+    end = "end_turn" if all(_is_malformed(each, choice) for each in choice.calls) else "tool_use"
+    reason = {None: None, Finish.LENGTH: "max_tokens", Finish.STOP_STRING: "stop_sequence", Finish.END_TOKEN: end}
+    stop = choice.stop_reason if choice.finish is Finish.STOP_STRING else None
+    return {"stop_reason": reason[choice.finish], "stop_sequence": stop}
+
+
+def _usage(transcript: Transcript) -> dict[str, int]:
+    return {
+        "input_tokens": transcript.num_prompt_tokens - transcript.num_cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": transcript.num_cached_tokens,
+        "output_tokens": transcript.num_generated_tokens,
+    }

@@ -1,0 +1,1 @@
+"""DJL Serving's and LMI's schemas."""

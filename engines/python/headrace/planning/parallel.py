@@ -1,0 +1,49 @@
+"""Decides how many processes make up one worker."""
+
+import logging
+from pathlib import Path
+
+from headrace.backends.catalog import BACKENDS
+from headrace.checkpoints.files import read_config
+from headrace.contracts.plan import Device
+from headrace.contracts.settings import Settings
+from headrace.kernels.gpu import uses_triton
+from headrace.planning.machine import allowed_cpus
+
+log = logging.getLogger(__name__)
+
+_DEGREE = "option.tensor_parallel_degree"
+_MAX_CPU_RANKS = 64
+
+
+def handlers_ranks(settings: Settings, device: Device) -> int | None:
+    """None if the handler was not written for ranks."""
+    if settings["engine"] not in ("mpi", "deepspeed", "fastertransformer") and not settings["option.mpi_mode"]:
+        return None
+    return _asked(settings, device)
+
+
+def backends_ranks(backend: str, weights: Path, settings: Settings, device: Device) -> int | None:
+    """A degree in a file that names no backend was meant for another machine, so it counts only where it can."""
+    if backend == "native" and (device.ids or uses_triton("cpu")):
+        count = len(device.ids) or _asked(settings, device)
+    elif not BACKENDS[backend].shards:
+        count = 1
+    elif settings["option.engine"] != "auto":
+        count = _asked(settings, device)
+    else:
+        config, asked = read_config(weights), _asked(settings, device)
+        shards = backend == "deepspeed" and config.get("model_type") != "gpt2" and not config.get("is_encoder_decoder")
+        count = asked if shards and (device.ids or asked <= allowed_cpus()) else 1
+    if count == 1 and not device.ids and settings[_DEGREE] not in (None, "1") and backend != "transformers-neuronx":
+        log.info("%s=%s: on the CPU, each copy of this model is one process", _DEGREE, settings[_DEGREE])
+    return count if count > 1 else None
+
+
+def _asked(settings: Settings, device: Device) -> int:
+    if settings[_DEGREE] is None:
+        return 1
+    count = len(device.ids) or (1 if settings[_DEGREE] == "max" else int(settings[_DEGREE]))
+    if not device.ids and count > _MAX_CPU_RANKS:
+        raise settings.error(_DEGREE, f"a CPU takes at most {_MAX_CPU_RANKS} ranks")
+    return count

@@ -1,0 +1,133 @@
+"""The short step before a model's workers start: everything that needs a download, a library or the hardware."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from headrace.backends.catalog import BACKENDS
+from headrace.contracts.plan import Device, ModelPlan, PoolPlan
+from headrace.contracts.settings import Setting, Settings
+from headrace.dialects.djl.lmi import FRAMINGS
+from headrace.planning.backend import name_backend
+from headrace.planning.devices import choose_devices, count_gpus
+from headrace.planning.info import describe_model
+from headrace.planning.machine import available_memory_bytes
+from headrace.planning.parallel import backends_ranks, handlers_ranks
+from headrace.planning.task import generates, with_task
+from headrace.sources.adapters import find_adapters
+from headrace.sources.entry_point import find_entry, unused_code, with_entry_fetched
+from headrace.sources.interpreter import find_interpreter
+from headrace.sources.model_dir import open_model
+from headrace.sources.requirements import python_for
+from headrace.sources.weights import find_weights
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    source: str, defaults: Sequence[Setting], overrides: Sequence[Setting], num_models: int
+) -> tuple[ModelPlan, PoolPlan]:
+    model_dir, settings = open_model(source, defaults, overrides)
+    return plan_model(model_dir, settings, num_models)
+
+
+def plan_model(
+    model_dir: Path | None, settings: Settings, num_models: int, installs: bool = True
+) -> tuple[ModelPlan, PoolPlan]:
+    given, settings = settings, with_entry_fetched(settings)
+    entry = find_entry(model_dir, settings)
+    if settings["option.worker_address"] or settings["option.ray_address"]:
+        return _plan_elsewhere(model_dir, given, num_models, find_adapters(model_dir, settings, entry))
+    has_handler = entry is not None and entry.handles
+    for warning in (*settings.warnings(has_handler=entry is not None), *unused_code(model_dir, settings, entry)):
+        log.warning("%s", warning)
+    if has_handler:
+        devices = choose_devices(settings, count_gpus(), prefers_all=False)
+        num_ranks = handlers_ranks(settings, devices[0])
+    else:
+        settings, devices, num_ranks = _plan_built_in(model_dir, settings)
+    interpreter, environment = find_interpreter(model_dir, settings, has_handler), _environment(settings)
+    paths = [*interpreter.python_path, environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
+    if not entry and model_dir and (model_dir / "requirements.txt").exists():
+        paths += interpreter.package_folders  # Pins that were made for DJL's handlers would break ours.
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    adapters = find_adapters(model_dir, settings, entry)
+    if adapters and not has_handler and not BACKENDS.get(settings["option.engine"], BACKENDS["native"]).adapts:
+        raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
+    python = python_for(model_dir, interpreter) if installs else interpreter.python
+    pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, given["option.model_id"])
+    folder = str(model_dir) if model_dir else None
+    return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
+
+
+def _plan_elsewhere(
+    model_dir: Path | None, settings: Settings, num_models: int, adapters: dict[str, str] | None
+) -> tuple[ModelPlan, PoolPlan]:
+    """What depends on the machine is left to the worker's own side, which prepares the model again."""
+    if address := settings["option.worker_address"]:
+        path = (model_dir or Path.cwd()) / Path(address.removeprefix("unix:")).expanduser()
+        plan = ModelPlan(None, [], 0, num_models, None, str(path))
+        settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
+    else:
+        plan = ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None)
+    return plan, _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
+
+
+def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:
+    """The settings gain the weights' place, the task and the backend, so that every worker takes the same."""
+    settings.check()
+    if settings["option.output_formatter"] not in (None, *FRAMINGS):
+        log.warning("%s", settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}"))
+    weights = find_weights(model_dir, settings)
+    settings = with_task(weights, settings.with_value("option.model_id", str(weights)))
+    devices = choose_devices(settings, count_gpus(), prefers_all=generates(settings["option.task"]))
+    if not generates(settings["option.task"]):
+        return settings, devices, None
+    backend = name_backend(weights, settings)
+    return (
+        settings.with_value("option.engine", backend),
+        devices,
+        backends_ranks(backend, weights, settings, devices[0]),
+    )
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    pairs = [each.partition("=") for each in (settings["option.env"] or "").split(",") if each.strip()]
+    if not all(equals and name.strip().isidentifier() and "\0" not in value for name, equals, value in pairs):
+        raise settings.error("option.env", "expected NAME=value pairs, separated by commas")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _pool(
+    settings: Settings,
+    python: str,
+    environment: dict[str, str],
+    devices: list[Device],
+    adapters: dict[str, str] | None,
+    named_id: str | None,
+) -> PoolPlan:
+    min_workers = settings["minWorkers"]
+    max_workers = settings["maxWorkers"] or max(1, min_workers)
+    if max_workers < min_workers:
+        raise settings.error("maxWorkers", f"that is less than minWorkers, which is {min_workers}")
+    return PoolPlan(
+        python=python,
+        environment=environment,
+        devices=devices,
+        min_workers=min_workers,
+        max_workers=max_workers,
+        queue_size=settings["job_queue_size"],
+        max_requests=settings["max_concurrent_requests"],
+        batch_size=settings["batch_size"],
+        batch_delay_millis=settings["max_batch_delay"],
+        idle_seconds=settings["max_idle_time"],
+        predict_seconds=settings["option.predict_timeout"],
+        load_seconds=settings["option.model_loading_timeout"],
+        retry_threshold=settings["retry_threshold"],
+        served_name=settings["option.served_model_name"],
+        adapters=adapters,
+        speaks_tgi=settings["option.tgi_compat"] == "full",
+        info=describe_model(named_id, settings, devices[0]),
+    )

@@ -1,0 +1,107 @@
+"""Brings a path or a URL to this machine."""
+
+import hashlib
+import http.client
+import logging
+import os
+import re
+import shutil
+import tempfile
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.sources.archives import SUFFIXES, is_archive, unpack
+from headrace.storage.cache_files import download_root
+from headrace.storage.cached_folder import cached_folder
+from headrace.storage.identity import stamp
+
+log = logging.getLogger(__name__)
+
+_SILENCE_SECONDS = 60
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"(?i)(file:/|[a-z][a-z0-9]*://)", text) is not None
+
+
+def fetch_folder(source: str) -> Path:
+    """The folder that `source` names, or that its archive unpacks to, without the folders that only wrap it."""
+    path, label = fetch(source), without_secrets(source)
+    if path.is_file() and not (is_archive(path.name) or source.lower().startswith("http")):
+        raise ConfigError(f"{label}: that is a file; name the model's directory, or an archive: {', '.join(SUFFIXES)}")
+    path = _unwrapped(_unpacked(path, label) if path.is_file() else path)
+    children = _visible(path)
+    if len(children) == 1 and children[0].suffix.lower() == ".zip":
+        return _unwrapped(_unpacked(children[0], f"{label}/{children[0].name}"))
+    return path
+
+
+def fetch(source: str) -> Path:
+    """A file or a folder that exists."""
+    scheme = source.partition(":")[0].lower() if is_url(source) else None
+    if scheme in ("http", "https"):
+        return _download(source)
+    if scheme == "s3":
+        from headrace.sources.s3 import download_s3
+
+        return download_s3(source)
+    if scheme not in (None, "file"):
+        raise ConfigError(f"{without_secrets(source)}: expected a path, or a file:, http:, https: or s3: URL")
+    path = Path(urllib.request.url2pathname(urlsplit(source).path) if scheme else source).expanduser().absolute()
+    if not path.exists():
+        raise NoModelError(f"{source}: there is no such file or folder")
+    return path
+
+
+def without_secrets(source: str) -> str:
+    """A URL may carry a password, or a signature in its query."""
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", source) if is_url(source) else source
+
+
+def _download(url: str) -> Path:
+    label, root = without_secrets(url), download_root()
+    name = Path(urlsplit(url).path).name.lstrip(".") or "download"
+    log.info("Downloading %s", label)
+    with ExitStack() as stack:
+        try:
+            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
+                file = stack.enter_context(tempfile.TemporaryFile(dir=_if_roomy(root, response.length)))
+                shutil.copyfileobj(response, file)
+                if response.length:
+                    raise OSError("the connection closed early")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            is_missing = isinstance(error, urllib.error.HTTPError) and error.code == 404
+            raise (NoModelError if is_missing else ConfigError)(f"{label}: cannot be downloaded: {error}") from error
+
+        def keep(folder: Path) -> None:
+            file.seek(0)
+            with (folder / name).open("wb") as target:
+                shutil.copyfileobj(file, target)
+
+        file.seek(0)
+        return cached_folder(root, (name, hashlib.file_digest(file, "sha256").digest()), keep) / name
+
+
+def _if_roomy(folder: Path, num_bytes: int | None) -> Path | None:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > (num_bytes or 0) else None
+    return None
+
+
+def _unpacked(archive: Path, label: str) -> Path:
+    return cached_folder(download_root(), stamp(archive), lambda folder: unpack(archive, folder, label))
+
+
+def _unwrapped(folder: Path) -> Path:
+    while len(children := _visible(folder)) == 1 and children[0].is_dir():
+        folder = children[0]
+    return folder
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX", "__pycache__"))]

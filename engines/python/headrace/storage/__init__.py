@@ -1,0 +1,1 @@
+"""The disk cache, and the identity of the files that it is made from."""

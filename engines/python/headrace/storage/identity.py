@@ -1,0 +1,84 @@
+"""Identifies a model's files by their contents, for whatever must never mix two versions: caches and replay."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from headrace.contracts.errors import ConfigError
+from headrace.storage.cache_files import cache_dir, entry_name, read_entry, write_entry
+
+# The files that can change an answer. A log that lies beside them cannot.
+_MODEL_FILE = re.compile(
+    r".*\.(safetensors|bin|onnx|onnx_data|data|model|spm|tiktoken|jinja)"
+    r"|(.*config|.*index|tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
+)
+_CLOCK_TICK_NANOSECONDS = 50_000_000
+_SMALL_FILE_BYTES = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the file is written, even by `cp -p`: no program can set the ctime. StoreScan.java agrees."""
+
+    path: str
+    size: int
+    inode: int
+    ctime_nanoseconds: int
+
+
+def stamp(file: Path) -> Stamp:
+    status = file.stat()
+    return Stamp(str(file), status.st_size, status.st_ino, status.st_ctime_ns)
+
+
+def model_identity(weights: Path) -> bytes:
+    """Of a folder's weights, config and tokenizer, or of a GGUF file. Every copy of them has the same."""
+    files = _model_files(weights)
+    named = zip((file.name for file in files), file_digests(files), strict=True)
+    return hashlib.sha256(repr([*named]).encode()).digest()
+
+
+def check_unchanged(weights: Path, identity: bytes) -> None:
+    """For the end of a load, which may otherwise hold a part of each version."""
+    if model_identity(weights) != identity:
+        raise ConfigError(f"{weights}: the model's files changed while it loaded")
+
+
+def file_digests(files: Iterable[Path]) -> list[bytes]:
+    with ThreadPoolExecutor() as readers:
+        return list(readers.map(_file_digest, files))
+
+
+def _model_files(weights: Path) -> list[Path]:
+    if weights.is_file():
+        shards = re.compile(re.sub(r"00001(?=\\-of\\-)", r"\\d{5}", re.escape(weights.name)))
+        return sorted(file for file in weights.parent.iterdir() if shards.fullmatch(file.name))
+    files = [*weights.iterdir(), *weights.glob("onnx/*")]
+    return sorted(file for file in files if _MODEL_FILE.fullmatch(file.name) and file.is_file())
+
+
+def _file_digest(file: Path) -> bytes:
+    """A large file is read only once for each stamp, by any process."""
+    current = stamp(file.resolve())
+    # A file that has only just been written can be written again under the same ctime.
+    is_settled = abs(time.time_ns() - current.ctime_nanoseconds) > _CLOCK_TICK_NANOSECONDS
+    return _remembered_digest(current) if is_settled and current.size > _SMALL_FILE_BYTES else _read_digest(file)
+
+
+@lru_cache(maxsize=1024)
+def _remembered_digest(file: Stamp) -> bytes:
+    entry = cache_dir("digests") / entry_name(file)
+    if not (digest := read_entry(entry)):
+        write_entry(entry, digest := _read_digest(Path(file.path)))
+    return digest
+
+
+def _read_digest(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).digest()

@@ -1,0 +1,181 @@
+"""The messages between frontend and worker: a 4-byte big-endian length, then a MessagePack map with a `type`."""
+
+import os
+from typing import Any, BinaryIO, Literal
+
+import msgspec
+
+from headrace.contracts.plan import Device, ModelPlan, PoolPlan
+from headrace.contracts.settings import Setting
+from headrace.contracts.stopwatch import Phases
+from headrace.dialects.call import HttpCall
+
+PROTOCOL_VERSION = 6
+HEARTBEAT_SECONDS = 0.25
+NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
+ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
+"""Routes of a Submit that the frontend makes itself. It may come to a full worker. The answer's body is a message."""
+
+
+class Frame(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Prepare(Frame, frozen=True):
+    """Asks a process of its own for the plans. The model's file ranks between the two lists of settings."""
+
+    protocol_version: int
+    model_name: str
+    url: str
+    defaults: list[Setting]
+    overrides: list[Setting]
+    num_models: int  # On this server.
+
+
+class Load(Frame, frozen=True):
+    protocol_version: int
+    model_name: str
+    model_version: str | None
+    plan: ModelPlan
+    device: Device
+    num_workers: int  # The most that the model may have.
+    place: int  # From 0, and unlike that of any other running worker of the model.
+    max_model_len: int | None = None  # That of the model's running workers, which this one must match.
+
+
+class Submit(Frame, frozen=True):
+    request_id: int
+    route: str
+    query: str
+    headers: dict[str, str]
+    body: bytes
+    seed: int  # Used if the request names none.
+    answer_id: str
+    received_millis: int  # Unix time.
+    progress: bytes = b""  # That of its BodyParts from workers that have died.
+    key_name: str = ""  # Of the API key that it came with.
+
+    @property
+    def submits(self) -> "list[Submit]":
+        return [self]
+
+    def call(self, model_name: str) -> HttpCall:
+        created = self.received_millis // 1000
+        return HttpCall(self.route, self.query, self.headers, self.body, model_name, self.answer_id, created)
+
+
+class Batch(Frame, frozen=True):
+    submits: list[Submit]
+
+
+class Cancel(Frame, frozen=True):
+    request_id: int
+
+
+class Prepared(Frame, frozen=True):
+    plan: ModelPlan
+    pool: PoolPlan
+
+
+class Ready(Frame, frozen=True):
+    capacity: int  # The frontend submits no more requests than this at a time.
+    max_model_len: int | None
+    batch_size: int = 1  # How many the frontend gathers into a Batch, if they come in time.
+    is_serial: bool = False  # If so it gets nothing more until each of its requests has ended.
+    repeats: bool = False  # No code of the user's runs, so a request that it dies with may go to another worker.
+    beats: bool = False  # Its Heartbeats come whatever it is doing.
+    pid: int = msgspec.field(default_factory=os.getpid)
+    node: str | None = os.environ.get(NODE_VARIABLE)
+
+
+class LoadFailed(Frame, frozen=True):
+    message: str
+    cause: str  # MISSING, MEMORY or OTHER.
+
+
+class Head(Frame, frozen=True):
+    """The frontend holds it back until it has something to send. Until then another may take its place."""
+
+    request_id: int
+    status: int
+    reason: str  # Empty for the status's usual one.
+    headers: dict[str, str]
+    is_stream: bool = False  # If not, the body is one BodyPart.
+    abort: bytes = b""  # What ends an open stream: if this worker dies, or if this Head is a refusal that is too late.
+    keep_alive: bytes = b""  # What the frontend sends between a stream's events, while there are none.
+
+
+class BodyPart(Frame, frozen=True):
+    request_id: int
+    data: bytes  # If empty, it may come before the Head.
+    progress: bytes = b""  # See progress.py.
+    num_tokens: int = 0  # Generated since the last BodyPart, whether or not `data` shows them yet.
+
+
+class End(Frame, frozen=True):
+    """Sent exactly once for each Submit, cancelled or not."""
+
+    request_id: int
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    phases: Phases
+    late_status: int | None = None  # Of a failure that came after the Head.
+
+
+class Heartbeat(Frame, frozen=True):
+    num_steps: int  # While this rises, the worker is not stuck.
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_blocks: int = 0
+    num_blocks: int = 0
+    num_preemptions: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+
+class Follow(Frame, frozen=True):
+    """This and the next three go from rank 0 to another rank, and never pass the frontend."""
+
+    load: Load
+    rank: int
+
+
+class RunBatch(Frame, frozen=True):
+    chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
+    adapters: list[tuple[int, bytes | None]]  # By number: a new one's pickled factors, or None if it has gone.
+
+
+class Invoke(Frame, frozen=True):
+    """A call of the handler."""
+
+    call_id: int
+    function_name: str | None
+    properties: dict[str, Any]
+    keys: list[str | None]
+    values: list[bytearray]
+
+
+class Advance(Frame, frozen=True):
+    """What rank 0 has come to in a call."""
+
+    call_id: int
+    stage: Literal["returned", "next", "close", "finalize"]
+
+
+Order = RunBatch | Invoke | Advance
+Work = Submit | Batch | Cancel
+ToWorker = Prepare | Load | Work
+FromWorker = Prepared | Ready | LoadFailed | Head | BodyPart | End | Heartbeat
+
+
+def encode(frame: Frame) -> bytes:
+    payload = msgspec.msgpack.encode(frame)
+    return len(payload).to_bytes(4, "big") + payload
+
+
+def read(stream: BinaryIO, kinds: Any) -> Any:
+    """The next frame, which must be one of the union `kinds`. None once the stream has closed."""
+    prefix = stream.read(4)
+    length = int.from_bytes(prefix, "big")
+    payload = stream.read(length)
+    return msgspec.msgpack.decode(payload, type=kinds) if len(prefix) == 4 and len(payload) == length else None

@@ -1,0 +1,94 @@
+"""Loads a Hugging Face model into the service that its task calls for."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from headrace.backends import load_runner
+from headrace.backends.catalog import BACKENDS
+from headrace.contracts.plan import LoadPlan, Share
+from headrace.contracts.settings import Settings
+from headrace.kernels.gpu import uses_triton
+from headrace.planning.backend import choose_backend
+from headrace.planning.sampling_defaults import read_sampling_defaults
+from headrace.planning.task import generates, with_task
+from headrace.sources.weights import find_weights
+from headrace.storage.identity import check_unchanged, model_identity
+from headrace.tasks import load_task
+from headrace.worker.context import WorkerContext
+from headrace.worker.protocol.channel import Channel
+from headrace.worker.services.formatting import Formatter, unformatted
+
+if TYPE_CHECKING:  # They bring Numba, which a handler does without.
+    from headrace.contracts.runner import Runner
+    from headrace.worker.services.jobs import Jobs
+    from headrace.worker.services.predictions import Predictions
+
+
+class Service(Protocol):
+    def accept(self, frame: Any) -> None:
+        """Called by the thread that reads the socket."""
+        ...
+
+    def run(self, channel: Channel) -> NoReturn:
+        """Sends Ready, then answers for ever. Called by the main thread."""
+        ...
+
+
+def built_in_service(context: WorkerContext, formatter: Formatter | None = None) -> Service:
+    from headrace.worker.services.generation import GenerationService
+    from headrace.worker.services.jobs import Jobs
+    from headrace.worker.services.tasks import TaskService
+    from headrace.worker.tensor_parallel.runner import LeadingRunner, following_service
+
+    settings, ranks = context.settings, context.ranks
+    if ranks and ranks.rank:
+        return following_service(
+            choose_backend(find_weights(context.model_dir, settings), settings, context.share), settings
+        )
+    load = partial(LeadingRunner, ranks=ranks) if ranks else load_runner
+    model = load_model(context.model_dir, context.name, settings, context.share, formatter, formatter is None, load)
+    if isinstance(model, Jobs):
+        return GenerationService(model, settings["batch_size"])
+    return TaskService(model, settings["batch_size"], settings["option.max_rolling_batch_size"], formatter is None)
+
+
+def load_model(
+    model_dir: Path | None,
+    name: str,
+    settings: Settings,
+    share: Share,
+    formatter: Formatter | None,
+    is_repeatable: bool = False,
+    load: "Callable[[LoadPlan, Settings], Runner]" = load_runner,
+) -> "Jobs | Predictions":
+    """`formatter` is None if the process holds no code of the user's."""
+    from headrace.text.generator import Generator
+    from headrace.worker.services.jobs import Jobs
+    from headrace.worker.services.predictions import Predictions
+
+    settings.check()
+    weights_dir = find_weights(model_dir, settings)
+    settings = with_task(weights_dir, settings)
+    name = settings["option.served_model_name"] or name
+    if not generates(settings["option.task"]):
+        return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
+    plan = choose_backend(weights_dir, settings, share)
+    needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
+    if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
+        _hide_optional_libraries()
+    identity, sampling_defaults = model_identity(weights_dir), read_sampling_defaults(weights_dir, settings)
+    generator = Generator(load(plan, settings), settings, sampling_defaults)
+    check_unchanged(weights_dir, identity)
+    generator.warm_up()
+    return Jobs(generator, name, settings, formatter or unformatted, identity if is_repeatable else b"")
+
+
+def _hide_optional_libraries() -> None:
+    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
+    for name in ("torch", "scipy"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,82 @@
+"""Serves generation requests: they are parsed on side threads, and stepped on one."""
+
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from queue import SimpleQueue
+from typing import NoReturn
+
+from headrace.contracts.turns import Cancelled, Turns
+from headrace.worker.protocol.channel import Channel, start_vital_thread, vital
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, FromWorker, Heartbeat, Ready, Submit, Work
+from headrace.worker.protocol.reply import Reply
+from headrace.worker.services.jobs import Jobs, Parsed
+
+_SMALL_BODY_BYTES = 32 << 10
+_SWITCH_SECONDS = 0.0005  # The step takes the GIL back after each kernel, and waits this long if a parser has it.
+
+
+class GenerationService:
+    """Its queues hold no more than the capacity that it announces, because the frontend sends no more."""
+
+    def __init__(self, jobs: Jobs, batch_size: int) -> None:
+        self._jobs = jobs
+        self._batch_size = batch_size
+        # One for each request that it can hold, and for an adapter, so that none waits for another's slow grammar.
+        self._side_threads = ThreadPoolExecutor(jobs.generator.runner.capabilities.max_sequences + 1, "parser")
+        self._turns = Turns()  # For large work, so that the step competes with only one thread for the GIL.
+        self._parsing: dict[int, Future[None]] = {}
+        self._cancelled: set[int] = set()  # Of those that are being parsed.
+        self._inbox: SimpleQueue[list[Parsed] | Cancel] = SimpleQueue()
+
+    def accept(self, frame: Work) -> None:
+        if not isinstance(frame, Cancel):
+            request_ids = [submit.request_id for submit in frame.submits]
+            parsed = self._side_threads.submit(self._parse_all, frame.submits)
+            self._parsing |= dict.fromkeys(request_ids, parsed)
+            parsed.add_done_callback(lambda _: [self._parsing.pop(request_id) for request_id in request_ids])
+        elif pending := self._parsing.get(frame.request_id):
+            self._cancelled.add(frame.request_id)
+            pending.add_done_callback(lambda _: self._cancelled.discard(frame.request_id))
+            pending.add_done_callback(lambda _: self._inbox.put(frame))  # It must not overtake its job.
+        else:
+            self._inbox.put(frame)
+
+    def run(self, channel: Channel) -> NoReturn:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        capabilities, jobs = self._jobs.generator.runner.capabilities, self._jobs
+        # Behind an encoder only the sequences that start together share a forward pass, so waiting for company pays.
+        gathers = self._batch_size > 1 and bool(capabilities.decoder_prompt)
+        capacity, batch_size = (self._batch_size,) * 2 if gathers else (capabilities.max_sequences, 1)
+        repeats = bool(jobs.model_identity)
+        channel.send([Ready(capacity, capabilities.max_model_len, batch_size, gathers, repeats, beats=True)])
+        start_vital_thread("heartbeat", lambda: self._beat(channel))
+        while True:
+            while jobs.is_idle or not self._inbox.empty():
+                message = self._inbox.get()
+                channel.send(jobs.cancel(message.request_id) if isinstance(message, Cancel) else jobs.start(message))
+            channel.send(jobs.step(lambda finish: self._side_threads.submit(self._finish, finish)))
+
+    @vital("parser")
+    def _parse_all(self, submits: list[Submit]) -> None:
+        self._inbox.put([self._parse(submit) for submit in submits])
+
+    def _parse(self, submit: Submit) -> Parsed:
+        if (num_bytes := len(submit.body) + len(submit.progress)) <= _SMALL_BODY_BYTES:
+            return self._jobs.parse(submit)
+        try:
+            with self._turns.taking(lambda: submit.request_id in self._cancelled, num_bytes):
+                return self._jobs.parse(submit)
+        except Cancelled:
+            return Reply(submit.request_id).end()
+
+    @vital("writer")
+    def _finish(self, finish: Callable[[], list[FromWorker]]) -> None:
+        self._inbox.put([finish()])
+
+    def _beat(self, channel: Channel) -> NoReturn:
+        while True:
+            channel.send([Heartbeat(**asdict(self._jobs.generator.engine.load()))])
+            time.sleep(HEARTBEAT_SECONDS)

@@ -1,0 +1,71 @@
+"""Serves embeddings and the other tasks, so that a long request holds up no other, and can be cancelled."""
+
+import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import NoReturn
+
+from headrace.contracts.turns import Cancelled, Turns
+from headrace.worker.protocol.channel import Channel, start_vital_thread, vital
+from headrace.worker.protocol.frames import Cancel, Heartbeat, Ready, Submit, Work
+from headrace.worker.protocol.reply import Reply
+from headrace.worker.services.predictions import Predictions
+
+_PATIENCE_SECONDS = 0.1
+
+
+class TaskService:
+    """Dynamic batches run on the main thread, in order. Behind a long one, each gets a thread, and all take turns.
+
+    Those threads do not stay, because OpenMP slows small operations by half while several threads have teams.
+    """
+
+    def __init__(self, predictions: Predictions, batch_size: int, capacity: int, repeats: bool) -> None:
+        self._predictions = predictions
+        self._ready = Ready(max(capacity, 2 * batch_size), None, batch_size, repeats=repeats)
+        self._turns = Turns()
+        self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
+        self._wanted: dict[int, set[int]] = {}  # For each request: those of its batch whose clients are still there.
+        self._num_begun = 0
+
+    def accept(self, frame: Work) -> None:
+        if isinstance(frame, Cancel):
+            self._wanted.get(frame.request_id, set()).discard(frame.request_id)
+        else:
+            wanted = {submit.request_id for submit in frame.submits}
+            self._wanted |= dict.fromkeys(wanted, wanted)
+            self._inbox.put((frame.submits, wanted))
+
+    def run(self, channel: Channel) -> NoReturn:
+        channel.send([self._ready])
+        start_vital_thread("watcher", lambda: self._watch(channel))
+        while True:
+            batch = self._inbox.get()
+            self._num_begun += 1
+            self._answer(channel, *batch)
+
+    def _watch(self, channel: Channel) -> NoReturn:
+        """Each turn counts as progress, so only a single forward pass has to fit into `option.predict_timeout`."""
+        last_beat = Heartbeat(0)
+        while True:
+            num_begun = self._num_begun
+            time.sleep(_PATIENCE_SECONDS)
+            with suppress(Empty):
+                while self._num_begun == num_begun:
+                    Thread(target=self._answer, args=[channel, *self._inbox.get_nowait()], daemon=True).start()
+            beat = Heartbeat(self._turns.num_taken, num_waiting=self._turns.num_waiting + self._inbox.qsize())
+            channel.send([beat] if beat != last_beat else [])
+            last_beat = beat
+
+    @vital("task")
+    def _answer(self, channel: Channel, submits: list[Submit], wanted: set[int]) -> None:
+        num_bytes = sum(len(submit.body) for submit in submits)
+        try:
+            with self._turns.taking(lambda: not wanted, num_bytes):
+                frames = self._predictions.answer(submits)
+        except Cancelled:
+            frames = [frame for submit in submits for frame in Reply(submit.request_id).end()]
+        for submit in submits:
+            del self._wanted[submit.request_id]
+        channel.send(frames)

@@ -1,0 +1,1 @@
+"""Makes one worker out of several processes, one for each rank."""

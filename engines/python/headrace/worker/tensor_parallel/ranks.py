@@ -1,0 +1,111 @@
+"""Makes a worker the first of several ranks. It starts the others, is their frontend, and dies if one of them does."""
+
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from headrace.worker.protocol import frames
+from headrace.worker.protocol.channel import Channel, start_vital_thread
+from headrace.worker.protocol.frames import Follow, Heartbeat, Load, LoadFailed, Order, Ready
+
+log = logging.getLogger(__name__)
+
+
+class Ranks:
+    """This process's place among them."""
+
+    def __init__(self, rank: int, count: int) -> None:
+        self.rank = rank
+        self.count = count
+        self._followers: list[Channel] = []
+        self._num_told = 0
+        self._num_obeyed: dict[int, int] = {}  # By rank, once it has loaded.
+        self._progress = threading.Condition()
+        self._listener: socket.socket | None = None
+
+    def start_followers(self, load: Load, frontend: Channel) -> None:
+        """For rank 0, before it changes its environment."""
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        shared = {"MASTER_PORT": str(self._listener.getsockname()[1]), "HEADRACE_SEED": str(secrets.randbits(62))}
+        os.environ |= shared
+        for rank in range(1, self.count):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = [sys.executable, "-uP", "-m", "headrace.worker", str(theirs.fileno())]
+                subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            self._followers.append(Channel(ours))
+            self._followers[-1].send([Follow(load, rank)])
+            start_vital_thread(f"rank {rank}", partial(self._watch, rank, frontend))
+
+    def announce(self) -> None:
+        """Sets the variables that torch.distributed, DeepSpeed and users' handlers read."""
+        os.environ |= dict.fromkeys(
+            ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), str(self.rank)
+        )
+        sizes = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+        os.environ |= {**dict.fromkeys(sizes, str(self.count)), "MASTER_ADDR": "127.0.0.1"}
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+        # PyTorch's own meeting point would listen on every interface. This makes it use ours, as under torchrun.
+        os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+
+    def prepare_torch(self, device: str) -> None:
+        """After this, `init_process_group` needs no arguments. The ranks draw the same random numbers."""
+        import torch
+
+        if self._listener:
+            port = self._listener.getsockname()[1]
+            self._store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+                "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=self._listener.detach()
+            )
+        if device != "cpu":
+            torch.cuda.set_device(self.rank)
+        torch.manual_seed(int(os.environ["HEADRACE_SEED"]))
+
+    def wait_for_followers(self, timeout_seconds: float | None = None) -> bool:
+        """True once all have loaded, and have done all that they were told."""
+        with self._progress:
+            caught_up = [self._num_told] * len(self._followers)
+            return self._progress.wait_for(lambda: [*self._num_obeyed.values()] == caught_up, timeout_seconds)
+
+    def tell(self, order: Order) -> None:
+        self._num_told += 1
+        for follower in self._followers:
+            follower.send([order])
+
+    def _watch(self, rank: int, frontend: Channel) -> NoReturn:
+        while isinstance(frame := self._followers[rank - 1].read(frames.FromWorker), Ready | Heartbeat):
+            with self._progress:
+                self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
+                self._progress.notify_all()
+        if isinstance(frame, LoadFailed):
+            frontend.send([frame])
+        else:
+            log.error("Rank %d has died, so all ranks stop", rank)
+        os._exit(1)
+
+
+class FollowerService:
+    """Does what rank 0 does, in the same order, and answers nobody."""
+
+    def __init__(self, obey: Callable[[Any], None]) -> None:
+        self._obey = obey
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def accept(self, frame: Any) -> None:
+        self._inbox.put(frame)
+
+    def run(self, channel: Channel) -> NoReturn:
+        channel.send([Ready(1, None)])
+        num_obeyed = 0
+        while True:
+            self._obey(self._inbox.get())
+            channel.send([Heartbeat(num_obeyed := num_obeyed + 1)])
