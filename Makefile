@@ -22,11 +22,10 @@ test: lint
 	tests/install-programs
 	gradle/run test
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
-	$(BIN)/pytest -n 2 -m 'not slow_install' engines/python/gpu_tests $(ARGS)
+	$(BIN)/pytest -n 2 engines/python/gpu_tests $(ARGS)
 
 test-all: test $(SLOW_BACKENDS)
 	$(BIN)/pytest -m slow_install $(ARGS)
-	$(BIN)/pytest -n 2 -m slow_install engines/python/gpu_tests $(ARGS)
 
 soak: setup
 	PYTHONPATH=.:engines/python/tests timeout 1800 $(BIN)/python tests/soak.py $(ARGS)

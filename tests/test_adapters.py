@@ -173,7 +173,7 @@ def test_a_bad_adapter_in_the_folder_fails_the_start(base, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["option.rolling_batch=disable", "option.rolling_batch=auto"])
-def test_a_handler_gets_the_calls(tmp_path, mode):
+def test_a_handler_gets_the_adapter_commands(tmp_path, mode):
     (model_dir(tmp_path / "base", mode, "minWorkers=2", code=HANDLER) / "adapters/first").mkdir(parents=True)
     with Server([tmp_path / "base"]) as server:
         assert change(server.ready(), "POST", name="c", src="x", colour="red").json() == {"status": "Mine is in"}

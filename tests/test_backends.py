@@ -63,7 +63,7 @@ def test_every_rank_of_a_handler_gets_each_request_and_they_stop_a_stream_togeth
     assert listening == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow_install), 1])
+@pytest.mark.parametrize("rank", [0, 1])
 def test_ranks_survive_a_failure_in_all_and_are_replaced_after_one_in_a_single_rank(server, tmp_path, rank):
     load(server, model_dir(tmp_path / "m", "engine=MPI", "option.tensor_parallel_degree=2", code="sharded.py"))
     answers = [server.http.post("/invocations", content=each) for each in ("fail", "a", f"fail in {rank}", "b")]
@@ -71,7 +71,7 @@ def test_ranks_survive_a_failure_in_all_and_are_replaced_after_one_in_a_single_r
     assert ([each[1] for each in answers[3].json()["seen"]], "in one rank alone" in server.log) == (["b", "b"], True)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow_install), 1])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_rank_dies_the_group_is_replaced(server, tiny_dir, tmp_path, victim):
     load(
         server,
@@ -139,7 +139,6 @@ def test_a_worker_runs_on_another_python_once_that_has_what_it_needs(server, tmp
     assert Path(server.http.post("/invocations").text).resolve() == tmp_path / "env" != Path(sys.prefix)
 
 
-@pytest.mark.slow_install
 def test_a_neuron_file_of_djls_is_compiled_once_or_without_the_library_runs_elsewhere(tiny_dir, tmp_path, server):
     lines = [
         f"option.model_id={tiny_dir}",
@@ -158,7 +157,7 @@ def test_a_neuron_file_of_djls_is_compiled_once_or_without_the_library_runs_else
     server.wait_for_log("The settings suggest transformers-neuronx(?s:.*)Backend native")
 
 
-@pytest.mark.parametrize("engine", ["native", pytest.param("onnxruntime", marks=pytest.mark.slow_install)])
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
 def test_pinned_compute_threads_keep_to_a_cpu_each(server, tiny_dir, tmp_path, engine):
     lines = [f"option.model_id={tiny_dir}", f"option.engine={engine}", "option.thread_pinning=core"]
     load(server, model_dir(tmp_path / "m", *lines, "option.num_cores=2"))

@@ -15,7 +15,6 @@ from ray_cluster import ISOLATED
 CPU, GPU = {"CPU": 8.0}, {"CPU": 32.0, "GPU": 4.0}
 
 
-@pytest.mark.slow_install
 @pytest.mark.timeout(1200)
 def test_two_nodes():
     command = [*ISOLATED, "--map-root-user", sys.executable, "-m", "pytest", "tests/cluster_cases.py"]

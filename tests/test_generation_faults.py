@@ -117,7 +117,7 @@ def test_one_requests_penalty_leaves_its_neighbour_alone(server, model, request)
     assert together(*calls) == [call() for call in calls]
 
 
-def test_alternatives_are_finite_and_each_tokens_own(smol):
+def test_top_logprobs_are_finite_and_each_tokens_own(smol):
     body = {
         "messages": user(BOAT),
         "temperature": 0.01,

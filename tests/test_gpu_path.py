@@ -17,7 +17,6 @@ def answer(server, **body):
     return server.json(TEXT, prompt="The mill", max_tokens=4, logprobs=1, **body)["choices"][0]
 
 
-@pytest.mark.slow_install
 def test_two_ranks_answer_as_the_cpu_does_with_adapters_grammars_and_seeds(tmp_path):
     base = save_model(tmp_path / "base")
     save_adapter(base, base / "adapters/a", target_modules="all-linear")

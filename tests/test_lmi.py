@@ -66,7 +66,7 @@ def test_the_end_token_is_marked_and_adds_no_text(smol):
     )
 
 
-def test_details_can_hold_the_prompt_alternatives_and_other_samples(smol):
+def test_details_can_hold_the_prefill_top_logprobs_and_other_samples(smol):
     details = generate(
         smol, max_new_tokens=3, do_sample=True, seed=2, best_of=3, top_n_tokens=2, decoder_input_details=True
     )["details"]

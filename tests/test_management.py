@@ -133,7 +133,7 @@ def test_a_failed_load_says_why_and_is_rolled_back(server, tmp_path, lines, code
         ("POST", "/server/logging?level=loud", 400, "level"),
     ],
 )
-def test_a_bad_call_is_refused(server, method, route, status, word):
+def test_a_bad_management_request_is_refused(server, method, route, status, word):
     response = server.http.request(method, route)
     assert (response.status_code, word in response.json()["message"]) == (status, True), response.text
 

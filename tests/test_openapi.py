@@ -41,7 +41,6 @@ def test_the_description_agrees_with_the_parser(server, document):
     assert [validator.is_valid(each) for each in bodies] == [server.post(CHAT, **each).is_success for each in bodies]
 
 
-@pytest.mark.slow_install
 def test_schemathesis_finds_no_server_error_and_disturbs_no_stream(server, tmp_path):
     def stream():
         return server.streamed_text("The mill", max_tokens=200, ignore_eos=True)

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from harness import CHAT, TEXT, Server, at_once, model_dir, strict_json, user, wait_until, without_keep_alives
-from tiny_models import replace_keeping_size_and_mtime, save_adapter, save_encoder_decoder
+from tiny_models import ARCHITECTURES, replace_keeping_size_and_mtime, save_adapter, save_encoder_decoder, save_model
 
 LENGTH = 1200
 SAMPLED = {"seed": 1, "ignore_eos": True, "repetition_penalty": 1.1, "stop": ["aaaaaaab"]}
@@ -87,10 +87,14 @@ def test_every_dialect_goes_on_with_the_bytes_of_an_undisturbed_run(server, undi
     assert server.http.get("/health").status_code == 200
 
 
-@pytest.mark.slow_install
-@pytest.mark.parametrize("kind", ["transformers", "t5"])
-def test_other_backends_go_on_too(tiny_dir, tmp_path, kind):
-    arguments = [save_encoder_decoder(tmp_path, kind)] if kind == "t5" else [tiny_dir, "-o", f"option.engine={kind}"]
+@pytest.mark.parametrize("kind", ["transformers", "t5", "hybrid"])
+def test_other_backends_and_kinds_of_cache_go_on_too(tiny_dir, tmp_path, kind):
+    hybrid = {**ARCHITECTURES["qwen3_5_text"], "max_position_embeddings": 1000}
+    arguments = {
+        "transformers": lambda: [tiny_dir, "-o", "option.engine=transformers"],
+        "t5": lambda: [save_encoder_decoder(tmp_path, kind)],
+        "hybrid": lambda: [save_model(tmp_path, "qwen3_5_text", **hybrid)],
+    }[kind]()
     with Server([*arguments, "-o", "option.dtype=fp32"]) as server, ThreadPoolExecutor() as threads:
         ask = partial(server.ready().streamed_text, "The mill", max_tokens=500, ignore_eos=True, temperature=1, seed=1)
         expected, _ = ask(), server.wait_until_idle()

@@ -47,7 +47,7 @@ def test_a_response_that_is_cut_short_says_so(smol):
     assert [len(each.top_logprobs) for each in answer.output[0].content[0].logprobs] == [2, 2]
 
 
-def test_a_function_is_called_and_its_output_goes_back(smol):
+def test_a_tool_is_called_and_its_output_goes_back(smol):
     (call,) = both_ways(
         smol, input="Book for four.", tools=[TOOL], tool_choice={"type": "function", "name": "book_table"}
     ).output

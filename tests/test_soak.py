@@ -1,9 +1,6 @@
-import pytest
-
 from soak import soak
 
 
-@pytest.mark.slow_install
 def test_a_short_soak(tiny_dir):
     counts, history = soak(tiny_dir, num_requests=2000, seconds_between_faults=4, num_kinds=60)
     assert [each for each in counts if each.startswith("FAULT")] == [], history

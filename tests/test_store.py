@@ -62,7 +62,7 @@ def test_a_changed_model_takes_over_without_a_failed_request_and_a_broken_one_do
         wait_until(lambda: "two" in answers and is_gone(old))
 
 
-@pytest.mark.parametrize("backend", ["native", pytest.param("transformers", marks=pytest.mark.slow_install)])
+@pytest.mark.parametrize("backend", ["native", "transformers"])
 def test_weights_may_be_copied_over_those_in_use(server, store, tmp_path, backend):
     store.mkdir(exist_ok=True)
     folder = model_dir(save_model(tmp_path / "old"), f"option.engine={backend}").rename(store / backend)

@@ -50,7 +50,7 @@ def both_ways(server, **body):
     return whole
 
 
-def test_a_named_call_has_an_id_and_its_arguments_as_a_string(smol):
+def test_a_named_tool_call_has_an_id_and_its_arguments_as_a_string(smol):
     named = {"type": "function", "function": {"name": "book_table"}}
     choice = both_ways(smol, messages=user("Hello."), tools=[WEATHER, BOOK], tool_choice=named)
     (call,) = choice.message.tool_calls
@@ -59,7 +59,7 @@ def test_a_named_call_has_an_id_and_its_arguments_as_a_string(smol):
     jsonschema.validate(json.loads(call.function.arguments), GUESTS)
 
 
-def test_a_required_call_is_of_an_offered_function_at_any_temperature(smol):
+def test_a_required_tool_call_is_of_an_offered_tool_at_any_temperature(smol):
     body = {"tools": [WEATHER, BOOK], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 150}
     choices = smol.json(CHAT, messages=user("Hello."), n=8, temperature=2, seed=1, **body)["choices"]
     calls = [call for each in choices for call in each["message"]["tool_calls"]]
@@ -68,7 +68,7 @@ def test_a_required_call_is_of_an_offered_function_at_any_temperature(smol):
         jsonschema.validate(json.loads(call["arguments"]), {"book_table": GUESTS, "get_weather": CITY}[call["name"]])
 
 
-def test_functions_are_described_where_the_template_has_no_place_for_them(smol):
+def test_tools_are_described_where_the_template_has_no_place_for_them(smol):
     def prompt(**body):
         return smol.json("/chat_tokenize", messages=user("Hello."), **body)["templated_text"]
 
@@ -90,7 +90,7 @@ def reciter(tmp_path_factory):
 
 
 @pytest.mark.parametrize("is_strict", [False, True])
-def test_a_model_reasons_and_then_chooses_to_call(reciter, is_strict):
+def test_a_model_reasons_and_then_chooses_a_tool_call(reciter, is_strict):
     tools = [{**each, "function": {**each["function"], "strict": is_strict}} for each in (WEATHER, BOOK)]
     choice = both_ways(reciter, messages=user("Well?"), tools=tools)
     message = choice.message
@@ -109,7 +109,7 @@ def test_a_schema_begins_after_the_reasoning(reciter):
     assert (message.reasoning, [*json.loads(message.content)]) == ("Hm.", ["ok"])
 
 
-def test_reasoning_and_calls_are_blocks_for_anthropic_and_items_for_responses(reciter):
+def test_reasoning_and_tool_calls_are_blocks_for_anthropic_and_items_for_responses(reciter):
     functions = [each["function"] for each in (WEATHER, BOOK)]
     client = anthropic.Anthropic(base_url=reciter.url, api_key="unused", max_retries=0)
     tools = [{"name": each["name"], "input_schema": each["parameters"]} for each in functions]

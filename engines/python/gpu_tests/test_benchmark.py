@@ -1,14 +1,12 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.shapes import SHAPES
 
 
-@pytest.mark.slow_install
 def test_every_contender_gives_a_rate(pytestconfig):
     command = [sys.executable, "-m", "benchmarks.gpu", "--shapes", "tiny", "--streams", "1", "2"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -10,7 +10,7 @@ KERNELS = {"_attend", "_merge", "_add_and_norm", "_rotate_and_store", "_gate", "
 SHARED_BYTES = 99 << 10  # Of an A10G or an L4.
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("80", marks=pytest.mark.slow_install), "90"])
+@pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_and_fits_the_smaller_cards(architecture):
     variables = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), architecture]

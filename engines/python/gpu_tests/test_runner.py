@@ -27,7 +27,8 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def nothing_falls_back(caplog):
     yield
-    assert not [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING and "slower" in each.msg]
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("headrace")]
+    assert not [record for record in ours if record.levelno >= logging.WARNING and "slower" in record.msg]
 
 
 def assert_like(actual, expected):
@@ -35,7 +36,7 @@ def assert_like(actual, expected):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_architecture_matches_transformers(device, name, tmp_path):
+def test_a_family_matches_transformers(device, name, tmp_path):
     model_type, overrides = MODELS[name]
     folder = save_model(tmp_path, model_type, **overrides)
     assert_like(logits_of(load(folder, device), IDS, CHUNKS), reference_logits(folder, IDS))

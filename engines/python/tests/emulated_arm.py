@@ -12,7 +12,6 @@ import unicorn
 from llvmlite import ir
 from unicorn import arm64_const as arm
 
-import products
 from headrace.kernels.cpu import squares, tile
 from headrace.kernels.cpu.emit import I64
 from headrace.kernels.cpu.formats import FORMATS

@@ -74,12 +74,12 @@ def assert_matches_transformers(directory, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_architecture_matches_transformers(name, tmp_path):
+def test_a_family_matches_transformers(name, tmp_path):
     model_type, overrides = MODELS[name]
     assert_matches_transformers(save_model(tmp_path, model_type, **overrides))
 
 
-def test_the_text_of_a_model_that_also_sees_matches_transformers(tmp_path):
+def test_the_text_model_of_a_vision_language_model_matches_transformers(tmp_path):
     assert_matches_transformers(save_vision_model(tmp_path))
 
 
@@ -89,7 +89,7 @@ def test_qwen3_5_as_it_is_published_matches_transformers(model_type, tmp_path):
     np.testing.assert_allclose(logits_of(load(tmp_path, dtype="fp32"), IDS, CHUNKS), expected, atol=3e-4)
 
 
-def test_an_adapter_may_also_have_factors_for_the_part_that_sees(tmp_path):
+def test_an_adapter_may_also_have_factors_for_the_vision_tower(tmp_path):
     import peft
 
     base = save_vision_model(tmp_path / "base")
@@ -100,7 +100,7 @@ def test_an_adapter_may_also_have_factors_for_the_part_that_sees(tmp_path):
 
 
 @pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
-def test_a_stored_head_outranks_a_configuration_that_ties_it(dropped, tmp_path):
+def test_a_stored_lm_head_outranks_a_config_that_ties_it(dropped, tmp_path):
     tensors = load_file(file := save_model(tmp_path) / "model.safetensors")
     save_file({name: each.clone() for name, each in tensors.items() if name != dropped}, file.with_name("new"))
     file.with_name("new").replace(file)
@@ -185,7 +185,7 @@ def test_an_adapter_of_fused_projections_or_beside_experts_matches_peft(name, ta
 
 
 @pytest.mark.parametrize("rope", ROPES, ids=lambda each: each["rope_type"])
-def test_a_rotary_scaling_matches_transformers(rope, tmp_path):
+def test_a_rope_scaling_matches_transformers(rope, tmp_path):
     assert_matches_transformers(save_model(tmp_path, rope_parameters={"rope_theta": 1000.0, **rope}))
 
 

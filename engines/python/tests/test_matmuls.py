@@ -13,7 +13,7 @@ from headrace.contracts.request import Request, Sampling
 from headrace.kernels.cpu.formats import INT4, INT8, PRUNED
 from headrace.kernels.cpu.isa import ISA, TARGET
 from headrace.kernels.cpu.matrix import compressed, pack
-from products import FORMS, as_stored, check, multiply
+from matmuls import FORMS, as_stored, check, multiply
 from tiny_models import mean_kl, reference_logits, save_model
 
 OTHER_CPU = """
@@ -44,7 +44,7 @@ def run_as(cpu, features, *arguments):
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda each: each.name)
 @pytest.mark.parametrize("sizes", [(64, 96, 18), (608, 2208, 150)], ids=["small", "cut into slabs and bunches"])
-def test_a_product_is_right_and_no_row_depends_on_the_others(form, sizes):
+def test_a_matmul_is_right_and_no_row_depends_on_the_others(form, sizes):
     check(form, *sizes)
 
 
@@ -73,7 +73,7 @@ def test_int4_errs_less_than_q4_0():
     ("name", "cpu", "features"),
     [
         ("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"),
-        pytest.param("portable", "generic", "", marks=pytest.mark.slow_install),
+        ("portable", "generic", ""),
     ],
 )
 def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(name, cpu, features, tmp_path):
@@ -89,5 +89,5 @@ def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(na
     ]
 
 
-def test_arms_products_are_right_on_an_emulator():
+def test_arms_matmuls_are_right_on_an_emulator():
     run_as("generic", "", "-m", "emulated_arm")
