@@ -1,4 +1,4 @@
-"""A script: runs the checks of `products.py` with tiles that are compiled for Arm, on an emulator.
+"""A script: runs the checks of `matmuls.py` with tiles that are compiled for Arm, on an emulator.
 
 The packing is the portable one, which is Arm's too. The emulator works on this process's own memory.
 """
@@ -12,6 +12,7 @@ import unicorn
 from llvmlite import ir
 from unicorn import arm64_const as arm
 
+import matmuls
 from headrace.kernels.cpu import squares, tile
 from headrace.kernels.cpu.emit import I64
 from headrace.kernels.cpu.formats import FORMATS
@@ -82,7 +83,7 @@ if __name__ == "__main__":
     tile._tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 11))
     tile._pair_tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 13))
     tile._widener = tile.cache(lambda name: Emulated(tile.emit_widen, FORMATS[name], 3))
-    for form in products.FORMS:
-        products.check(form, 64, 96, 18)
+    for form in matmuls.FORMS:
+        matmuls.check(form, 64, 96, 18)
     assert not faults, faults
     assert any("sdot" in each for each in listings)

@@ -23,7 +23,7 @@ from pathlib import Path
 from driving import *
 from headrace.contracts.request import Request, Sampling
 from headrace.kernels.cpu.isa import ISA
-runpy.run_module("products", run_name="__main__")
+runpy.run_module("matmuls", run_name="__main__")
 folder, results = Path(sys.argv[1]), {}
 for name, options in {"exact": {"dtype": "fp32"}, "half": {}, "int8": {"quantize": "int8"}}.items():
     runner = load(folder, **options)
