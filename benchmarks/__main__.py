@@ -34,7 +34,7 @@ def main() -> None:
     engines: dict[str, Callable[[list[int]], Logits]] = {}
     for contest in contests:
         files = dict(
-            zip(contest.peers, (peer.convert(model_dir, each) for each in contest.peer_precisions), strict=True)
+            zip(contest.peers, (peer.convert(model_dir, kind) for kind in contest.peer_precisions), strict=True)
         )
         engine = InProcess(model_dir, contest.quantize)
         if not is_narrowed:
@@ -80,7 +80,7 @@ def _race(
             runners[contest.engine_alone] = engine.measure_throughput
         for name, server in running.items():
             runners[name] = partial(load.measure_throughput, server.port)
-            load.complete(server.port, load.make_prompts(1)[0], 16)  # Warms it up.
+            load.complete(server.port, load.make_prompts(1)[0], 16)  # Warms the server up.
         for number in range(rounds):
             prompts = load.make_prompts(max(2, streams))
             for name in reversed(runners) if number % 2 else runners:

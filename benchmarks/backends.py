@@ -40,7 +40,7 @@ def main() -> None:
         one, many, own = _race(name, arguments.rounds)
         share = f"{median(a / b for a, b in zip(one, own, strict=True)):.0%}" if own else ""
         cells = [f"{median(one):.1f}", f"{median(many):.1f}", share]
-        print(name, cells, "rounds:", *([round(each, 1) for each in rates] for rates in (one, many, own)), flush=True)
+        print(name, cells, "rounds:", *([round(rate, 1) for rate in rates] for rates in (one, many, own)), flush=True)
         if not arguments.dry_run:
             report.rewrite_row(Path("docs/backends.md"), f"`{_ROWS[name]}`", cells)
 
@@ -56,12 +56,12 @@ def _race(name: str, rounds: int) -> tuple[list[float], ...]:
     ]
     rates: tuple[list[float], ...] = ([], [], [])
     with servers.headrace(_EXAMPLES / name, *options) as server, _library(name, weights) as time_library:
-        for _ in range(rounds + 1):  # The first warms both up.
+        for _ in range(rounds + 1):  # The first round is a warm-up.
             first, *others = load.make_prompts(1 + _NUM_STREAMS)
             rates[0].append(load.measure_throughput(server.port, [first], 1, libraries.NUM_NEW_TOKENS, 0))
             rates[2].extend([libraries.NUM_NEW_TOKENS / time_library(first)] if time_library else [])
             rates[1].append(load.measure_throughput(server.port, others, _NUM_STREAMS, libraries.NUM_NEW_TOKENS, 0))
-    return tuple(each[1:] for each in rates)
+    return tuple(series[1:] for series in rates)
 
 
 def _weights(name: str) -> Path:

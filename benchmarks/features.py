@@ -1,4 +1,4 @@
-"""`python -m benchmarks.features`: what a JSON schema, and adapters, cost 16 streams."""
+"""`python -m benchmarks.features`: the throughput cost of a JSON schema and of LoRA adapters, on 16 streams."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from headrace.checkpoints.safetensors import Checkpoint
 
 _NUM_STREAMS, _NUM_ADAPTERS, _RANK = 16, 4, 16
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["owner", "guest"]}}
-_PEOPLE = {  # So many that no answer ends early.
+_PEOPLE = {  # Enough items that no answer ends early.
     "type": "array",
     "minItems": 20,
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
@@ -21,7 +21,7 @@ _PEOPLE = {  # So many that no answer ends early.
 _CASES: dict[str, list[dict[str, Any]]] = {
     "Plain": [{}],
     "Under a JSON schema": [{"json_schema": _PEOPLE}],
-    f"Over {_NUM_ADAPTERS} adapters": [{"model": f"adapter{each}"} for each in range(_NUM_ADAPTERS)],
+    f"Over {_NUM_ADAPTERS} adapters": [{"model": f"adapter{number}"} for number in range(_NUM_ADAPTERS)],
 }
 
 

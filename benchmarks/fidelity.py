@@ -1,4 +1,4 @@
-"""How far each contestant's predictions lie from those of `transformers` in float32, on the same tokens."""
+"""The KL divergence of each contestant's predictions from those of `transformers` in float32, on the same tokens."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -29,12 +29,12 @@ def mean_kl(
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32).requires_grad_(False)
 
     def predict(logits: Callable[[list[int]], Any]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([logits(each)[_SCORED] for each in passages])).double().log_softmax(-1)
+        return torch.from_numpy(np.concatenate([logits(ids)[_SCORED] for ids in passages])).double().log_softmax(-1)
 
     reference = predict(lambda ids: model(torch.tensor([ids])).logits[0].numpy())
     # A token that the peer's tool left out is taken as exact, which can only flatter the peer.
     predictions = {
-        name: torch.where(each.isnan(), reference, each).log_softmax(-1) for name, each in predictions.items()
+        name: torch.where(rows.isnan(), reference, rows).log_softmax(-1) for name, rows in predictions.items()
     }
     predictions |= {name: predict(logits) for name, logits in engines.items()}
-    return {name: float((reference.exp() * (reference - each)).sum(-1).mean()) for name, each in predictions.items()}
+    return {name: float((reference.exp() * (reference - rows)).sum(-1).mean()) for name, rows in predictions.items()}

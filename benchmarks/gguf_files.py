@@ -32,7 +32,7 @@ def save_gguf(
         getattr(writer, f"add_sampling_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, tensor in model.named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring pairs, not a head's two halves.
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE pairs neighbours, not a head's two halves.
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         kind = quantization if tensor.dim() == 2 else gguf.GGMLQuantizationType.F32
         data = gguf.quantize(tensor.detach().numpy(), kind)
@@ -53,7 +53,7 @@ def _add_tokenizer(writer: Any, tokenizer: Any, vocab_size: int) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([*tokenizer.convert_ids_to_tokens(range(len(tokenizer))), *(f"[{n}]" for n in unused)])
     writer.add_token_types([*kinds, *(gguf.TokenType.UNUSED for _ in unused)])
-    writer.add_token_merges([" ".join(pair) for pair in merges] or ["<s> </s>"])  # It must have one.
+    writer.add_token_merges([" ".join(pair) for pair in merges] or ["<s> </s>"])  # llama.cpp requires a merge.
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(tokenizer.bos_token_id in tokenizer.encode("a"))

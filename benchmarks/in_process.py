@@ -44,7 +44,7 @@ class InProcess:
         return len(prompts) * load.NUM_NEW_TOKENS / (time.perf_counter() - start)
 
     def step_seconds(self, num_steps: int = 32) -> float:
-        """Of one stream that decodes."""
+        """The mean time of a decode step with one stream."""
         self._engine.add(_request(0, load.make_prompts(1)[0]))
         self._engine.step()
         start = time.perf_counter()
@@ -54,11 +54,11 @@ class InProcess:
         return (time.perf_counter() - start) / num_steps
 
     def sampling(self, num_streams: int) -> Callable[[], object]:
-        """Picks a token for each of the workload's prompts."""
+        """Returns a function that samples one token for each of the workload's prompts."""
         prompts = load.make_prompts(num_streams)
-        logits = np.stack([self.logits(each)[-1] for each in prompts])
-        asks = [SampleRow(Sequence(_request(*each), 0), None) for each in enumerate(prompts)]
-        return lambda: list(self._engine.sampler.pick(logits, asks))
+        logits = np.stack([self.logits(prompt)[-1] for prompt in prompts])
+        sample_rows = [SampleRow(Sequence(_request(*numbered), 0), None) for numbered in enumerate(prompts)]
+        return lambda: list(self._engine.sampler.pick(logits, sample_rows))
 
     def logits(self, token_ids: list[int]) -> NDArray[np.float32]:
         capabilities = self.runner.capabilities

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.large PEER`: the race again, with random weights in the shape of Llama 3.2 3B."""
+"""`python -m benchmarks.large PEER`: the race again, with random weights under Llama 3.2 3B's config."""
 
 import os
 import tempfile
@@ -38,13 +38,13 @@ def _race(name: str, model_dir: Path, peer: Peer, rounds: int) -> list[list[str]
                 with servers.llama_server(peer.server_binary, gguf, streams) as theirs:
                     batches = [load.make_prompts(streams) for _ in range(rounds)]
                     pairs = [
-                        [load.measure_throughput(e.port, each, streams) for e in (ours, theirs)] for each in batches
+                        [load.measure_throughput(e.port, batch, streams) for e in (ours, theirs)] for batch in batches
                     ]
                 rows.append(_row(f"{name}: output tokens a second, {streams_name(streams)}", pairs))
             if name == "int8":
                 with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
                     prompts = load.make_prompts(rounds, _LONG_PROMPT)
-                    pairs = [[load.complete(e.port, each, 1).times[0] for e in (ours, theirs)] for each in prompts]
+                    pairs = [[load.complete(e.port, prompt, 1).times[0] for e in (ours, theirs)] for prompt in prompts]
                 rows.append(_row(f"{name}: seconds to the first token after {_LONG_PROMPT:,}", pairs))
     return rows
 

@@ -1,6 +1,6 @@
 """Each backend's library, generating greedily in its own usual way.
 
-`python libraries.py NAME WEIGHTS THREADS` reads a JSON prompt from each line, and prints the seconds that it took.
+`python libraries.py NAME WEIGHTS THREADS` reads a JSON prompt from each line, and prints the generation's seconds.
 It imports nothing of Headrace's, so that it runs in any environment.
 """
 
@@ -63,10 +63,10 @@ def _onnxruntime(weights: str, num_threads: int) -> Generate:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = num_threads
     session = onnxruntime.InferenceSession(weights, options)
-    pasts = [each for each in session.get_inputs() if each.name.startswith("past")]
+    pasts = [arg for arg in session.get_inputs() if arg.name.startswith("past")]
 
     def generate(prompt: list[int]) -> None:
-        ids, past = np.array([prompt]), [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in pasts]
+        ids, past = np.array([prompt]), [np.zeros((1, arg.shape[1], 0, arg.shape[3]), np.float32) for arg in pasts]
         for length in range(len(prompt), len(prompt) + NUM_NEW_TOKENS):
             feed = {"input_ids": ids, "attention_mask": np.ones((1, length), int)}
             feed |= {"position_ids": np.arange(length - ids.size, length)[None]}
@@ -100,7 +100,7 @@ def _xla(weights: str, num_threads: int) -> Generate:
 
 if __name__ == "__main__":
     makers = (_transformers, _accelerate, _deepspeed, _llama_cpp, _onnxruntime, _xla)
-    make = next(each for each in makers if each.__name__ == "_" + sys.argv[1].replace("-", "_"))
+    make = next(maker for maker in makers if maker.__name__ == "_" + sys.argv[1].replace("-", "_"))
     run = make(sys.argv[2], int(sys.argv[3]))
     for line in sys.stdin:
         start = time.perf_counter()

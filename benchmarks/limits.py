@@ -1,4 +1,4 @@
-"""What this machine can do at most: loops that only read memory, or only multiply, on the engine's threads."""
+"""The machine's roofline: loops that only read memory, or only multiply, on the engine's threads."""
 
 import mmap
 import time
@@ -19,11 +19,11 @@ from headrace.kernels.cpu.vectors import filled, instruction, load, store
 from headrace.planning.machine import allowed_cpus
 
 _ARGUMENTS = record("memory", "size")
-_NUM_TURNS = 2_000_000
+_NUM_ITERATIONS = 2_000_000
 
 
 def reader(num_bytes: int) -> Callable[[], float]:
-    """Each call gives bytes a second. The pages are huge, and each thread adds up its own part from start to end."""
+    """Returns a function that measures bytes read a second. Each thread sums its own part of a buffer of huge pages."""
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     pages.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(pages, np.float32, num_bytes // 4)
@@ -39,24 +39,24 @@ def reader(num_bytes: int) -> Callable[[], float]:
 
 
 def multiplier(form: WeightFormat) -> Callable[[], float]:
-    """Each call gives multiply-adds a second, with the product's own instruction, on values in registers."""
+    """Returns a function that measures multiply-adds a second, with the matmul's own instruction, in registers."""
     combine = ISA.dot_int8 if form.is_integer else ISA.dot_bfloat16 if form == BF16_DOT else ISA.multiply_add
     kind, num_sums = INTS if form.is_integer else FLOATS, min(12, ISA.accumulators)
 
     @instruction(types.none, types.int64, types.int64)
-    def turn(b: Builder, memory: Value, count: Value) -> None:
-        sums = [cgutils.alloca_once_value(b, emit.load(b, kind, memory, 64 * each)) for each in range(num_sums)]
+    def multiply_loop(b: Builder, memory: Value, count: Value) -> None:
+        sums = [cgutils.alloca_once_value(b, emit.load(b, kind, memory, 64 * index)) for index in range(num_sums)]
         with cgutils.for_range(b, count):
             factor = emit.load(b, kind, memory, 64 * num_sums)
-            for each in sums:  # Each is its own factor too, or the compiler would multiply only once.
-                b.store(combine(b, b.load(each), factor, b.load(each)), each)
-        for number, each in enumerate(sums):
-            emit.store(b, b.load(each), memory, 64 * number)
+            for accumulator in sums:  # Each sum is also an operand, or LLVM would multiply only once.
+                b.store(combine(b, b.load(accumulator), factor, b.load(accumulator)), accumulator)
+        for number, accumulator in enumerate(sums):
+            emit.store(b, b.load(accumulator), memory, 64 * number)
 
     def multiply(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        turn(op.memory, op.size)
+        multiply_loop(op.memory, op.size)
 
-    return _rate(multiply, np.zeros(1024, np.float32), _NUM_TURNS, num_sums * LANES * 4 // form.input_bytes)
+    return _rate(multiply, np.zeros(1024, np.float32), _NUM_ITERATIONS, num_sums * LANES * 4 // form.input_bytes)
 
 
 def _rate(function: Any, memory: Any, size: int, weight: int) -> Callable[[], float]:

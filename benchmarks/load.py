@@ -38,14 +38,14 @@ def measure_throughput(
     temperature: float = TEMPERATURE,
     extras: Sequence[Mapping[str, Any]] = ({},),
 ) -> float:
-    """Output tokens a second, from the first request to the last byte, reading of prompts included.
+    """Output tokens a second, from the first request to the last byte, prefill included.
 
     The requests take more fields from `extras`, in turn.
     """
 
-    bodies = [_body(each, num_tokens, temperature, extra) for each, extra in zip(prompts, itertools.cycle(extras))]
+    bodies = [_body(prompt, num_tokens, temperature, extra) for prompt, extra in zip(prompts, itertools.cycle(extras))]
     result = workload.run(_client(port), "completions", bodies, num_streams)
-    if result.errors or any(each.num_tokens != num_tokens for each in result.answers):
+    if result.errors or any(answer.num_tokens != num_tokens for answer in result.answers):
         raise RuntimeError(f"Not every answer has {num_tokens} tokens. {result.errors[:1]}")
     return result.tokens_per_second
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.monitoring`: what metrics and traces cost 16 streams."""
+"""`python -m benchmarks.monitoring`: the throughput cost of metrics and traces, on 16 streams."""
 
 import signal
 import threading
@@ -36,7 +36,7 @@ def main() -> None:
     all_on = [f"otlp_endpoint=127.0.0.1:{collector.server_port}/v1/traces", "tgi_metrics=true", "djl_metrics=true"]
     serve = partial(servers.headrace, load.model_dir(), "quantize=int8", "speculate=0")
     with serve() as plain, serve(settings=all_on) as watched, _scraping(watched.port):
-        _, *rounds = (_race(plain, watched) for _ in range(arguments.rounds + 1))  # The first warms the JVMs up.
+        _, *rounds = (_race(plain, watched) for _ in range(arguments.rounds + 1))  # The first round warms the JVMs up.
     if not _Collector.num_bytes:
         raise RuntimeError("No trace has arrived.")
     rates, shares = zip(*rounds, strict=True)
@@ -44,7 +44,7 @@ def main() -> None:
     loss = f"**{mean(losses):.1f}%** ± {2 * stdev(losses) / len(losses) ** 0.5:.1f}"
     added = f"{mean(after - before for before, after in shares):.2f}"
     rows = [
-        ["Output tokens a second", *(report.spread(each) for each in zip(*rates, strict=True)), loss],
+        ["Output tokens a second", *(report.spread(series) for series in zip(*rates, strict=True)), loss],
         ["The frontend's percentage of the cores", *(report.spread(e, 2) for e in zip(*shares, strict=True)), added],
     ]
     head = ["int8, 16 streams", "Default", "Everything on", "Cost"]
@@ -52,31 +52,31 @@ def main() -> None:
 
 
 def _race(*both: Server) -> tuple[list[float], list[float]]:
-    """Their rates, and their frontends' percentages of the cores. One runs at a time, while the other is stopped."""
+    """Each server's rate, and its frontend's percentage of the cores. One server runs while the other is stopped."""
     prompts, seconds = load.make_prompts(_NUM_STREAMS), dict.fromkeys(both, 0.0)
-    groups = {each: (psutil.Process(each.pid), each.worker()) for each in both}
-    before = {each: sum(groups[each][0].cpu_times()[:2]) for each in both}
+    groups = {server: (psutil.Process(server.pid), server.worker()) for server in both}
+    before = {server: sum(groups[server][0].cpu_times()[:2]) for server in both}
 
     def tell(number: signal.Signals, *which: Server) -> None:
-        for process in (process for each in which for process in groups[each]):
+        for process in (process for server in which for process in groups[server]):
             process.send_signal(number)
 
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
         stack.callback(tell, signal.SIGCONT, *both)
         tell(signal.SIGSTOP, *both)
-        runs = {each: threads.submit(load.measure_throughput, each.port, prompts, _NUM_STREAMS) for each in both}
-        while unfinished := [each for each in both if not runs[each].done()]:
-            for each in unfinished:
+        runs = {server: threads.submit(load.measure_throughput, server.port, prompts, _NUM_STREAMS) for server in both}
+        while unfinished := [server for server in both if not runs[server].done()]:
+            for server in unfinished:
                 start = time.perf_counter()
-                tell(signal.SIGCONT, each)
-                wait([runs[each]], _TURN_SECONDS)
-                tell(signal.SIGSTOP, each)
-                seconds[each] += time.perf_counter() - start
+                tell(signal.SIGCONT, server)
+                wait([runs[server]], _TURN_SECONDS)
+                tell(signal.SIGSTOP, server)
+                seconds[server] += time.perf_counter() - start
     for run in runs.values():
         run.result()
-    used = {each: (sum(groups[each][0].cpu_times()[:2]) - before[each]) / allowed_cpus() for each in both}
-    rates = [_NUM_STREAMS * load.NUM_NEW_TOKENS / seconds[each] for each in both]
-    return rates, [100 * used[each] / seconds[each] for each in both]
+    used = {server: (sum(groups[server][0].cpu_times()[:2]) - before[server]) / allowed_cpus() for server in both}
+    rates = [_NUM_STREAMS * load.NUM_NEW_TOKENS / seconds[server] for server in both]
+    return rates, [100 * used[server] / seconds[server] for server in both]
 
 
 @contextmanager

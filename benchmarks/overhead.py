@@ -28,14 +28,14 @@ def main() -> None:
         _, *rounds = ([_measure(server.port, *case) for case in _CASES.values()] for _ in range(arguments.rounds + 1))
     rows = []
     for name, samples in zip(_CASES, zip(*rounds, strict=True), strict=True):
-        millis = [1000 * each for sample in samples for each in sample]
-        rate = report.spread([len(each) / _ROUND_SECONDS for each in samples], 0)
+        millis = [1000 * latency for sample in samples for latency in sample]
+        rate = report.spread([len(latencies) / _ROUND_SECONDS for latencies in samples], 0)
         rows.append([name, f"{median(millis):.2f} ms", f"{quantiles(millis, n=100)[-1]:.2f} ms", rate])
     report.publish("overhead", report.table(["", "Median", "99th percentile", "Requests a second"], rows), arguments)
 
 
 def _measure(port: int, request: bytes, ending: bytes, num_connections: int) -> list[float]:
-    """Each request's seconds. A connection sends its next when it has the answer."""
+    """Each request's latency in seconds. A connection sends its next request when it has the last answer."""
     seconds = []
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         started = {

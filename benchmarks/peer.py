@@ -17,8 +17,8 @@ class Peer:
     def __init__(self, server_binary: Path) -> None:
         """The binary lies somewhere inside llama.cpp's source folder, with the other tools beside it."""
         self.server_binary = server_binary.absolute()
-        converters = [each / _CONVERTER for each in self.server_binary.parents if (each / _CONVERTER).exists()]
-        if not (converters and all(server_binary.with_name(each).is_file() for each in _TOOLS)):
+        converters = [folder / _CONVERTER for folder in self.server_binary.parents if (folder / _CONVERTER).exists()]
+        if not (converters and all(server_binary.with_name(tool).is_file() for tool in _TOOLS)):
             raise SystemExit(f"{server_binary}: expected {', '.join(_TOOLS)} side by side, under {_CONVERTER}")
         self.source = converters[0].parent
 
@@ -40,9 +40,9 @@ class Peer:
         return gguf
 
     def logprobs(self, gguf: Path, text: Path, length: int, count: int) -> tuple[list[list[int]], NDArray[np.float32]]:
-        """Cuts the text into passages. Returns their ids, and the predictions from each one's middle token on.
+        """Cuts the text into passages. Returns their ids, and the logprobs of each passage's second half.
 
-        The tool keeps no value more than 16 nats below a row's best. Those are NaN.
+        llama-perplexity drops logprobs more than 16 nats below a row's maximum. They are NaN here.
         """
         saved = WORK_DIR / "logits.bin"
         options = f"--offline --ctx-size {length} --chunks {count} --kl-divergence-base".split()

@@ -1,4 +1,4 @@
-"""Writes random weights in the shape of a real model, for those that are too large to download or cannot be."""
+"""Writes random weights for the config of a real model that is too large, or unavailable, to download."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from benchmarks import load
 
 
 def save_random_model(folder: Path, config: Any) -> Path:
-    """Under the small model's tokenizer, which both servers pad to the larger vocabulary."""
+    """The model gets the small model's tokenizer, which both servers pad to the larger vocabulary."""
     if (index := folder / "model.safetensors.index.json").exists():
         return folder
     shutil.copytree(load.model_dir(), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)

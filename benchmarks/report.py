@@ -22,7 +22,7 @@ class Contest:
     name: str
     quantize: str
     peer_precisions: tuple[str, ...]
-    rates: dict[tuple[str, int], list[float]] = field(default_factory=dict)  # By contestant and streams: each round's.
+    rates: dict[tuple[str, int], list[float]] = field(default_factory=dict)  # Rounds, by contestant and streams.
     first_token_seconds: float = 0.0
     private_bytes: int = 0
 
@@ -36,24 +36,24 @@ class Contest:
 
     @property
     def peers(self) -> list[str]:
-        return [f"llama.cpp {each}" for each in self.peer_precisions]
+        return [f"llama.cpp {precision}" for precision in self.peer_precisions]
 
     def rate(self, contestant: str, streams: int) -> float:
         return median(self.rates[contestant, streams])
 
     def ratio(self, others: list[str], streams: int) -> float:
-        """The median over rounds of our rate to the fastest other's, which cancels slow changes in the machine."""
-        other = max(others, key=lambda each: self.rate(each, streams))
+        """The median over rounds of our rate divided by the fastest other's. Pairing cancels the machine's drift."""
+        other = max(others, key=lambda name: self.rate(name, streams))
         return median(a / b for a, b in zip(self.rates[self.ours, streams], self.rates[other, streams], strict=True))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join([_row(*head), "|---" * len(head) + "|", *(_row(*each) for each in rows)]) + "\n"
+    return "\n".join([_row(*head), "|---" * len(head) + "|", *(_row(*row) for row in rows)]) + "\n"
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:
     """The median, and the range if there is one."""
-    low, middle, high = (f"{each(values):,.{digits}f}" for each in (min, median, max))
+    low, middle, high = (f"{statistic(values):,.{digits}f}" for statistic in (min, median, max))
     return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
@@ -61,8 +61,8 @@ def race_table(contests: list[Contest], kl: dict[str, float], setting: str) -> s
     counts, rows = sorted({streams for _, streams in contests[0].rates}), []
     for contest in contests:
         for name in (contest.ours, *contest.peers):
-            rows.append([name, *(spread(contest.rates[name, each]) for each in counts), f"{kl[name]:.1e}"])
-        rows.append(["**Ratio**", *(f"**{contest.ratio(contest.peers, each):.2f}**" for each in counts), ""])
+            rows.append([name, *(spread(contest.rates[name, count]) for count in counts), f"{kl[name]:.1e}"])
+        rows.append(["**Ratio**", *(f"**{contest.ratio(contest.peers, count):.2f}**" for count in counts), ""])
     return f"{setting}\n\n" + table(
         ["Output tokens a second", *map(streams_name, counts), "Mean KL from float32"], rows
     )
@@ -71,11 +71,13 @@ def race_table(contests: list[Contest], kl: dict[str, float], setting: str) -> s
 def footprint_table(contests: list[Contest]) -> str:
     rows = []
     for streams in STREAMS:
-        losses = (f"{1 - each.ratio([each.engine_alone], streams):.1%}" for each in contests)
+        losses = (f"{1 - contest.ratio([contest.engine_alone], streams):.1%}" for contest in contests)
         rows.append([f"Throughput lost between engine and client, {streams_name(streams)}", *losses])
-    rows.append(["Command to first token, warm caches", *(f"{each.first_token_seconds:.1f} s" for each in contests)])
-    rows.append(["Private memory after 16 streams", *(f"{each.private_bytes / 1e6:.0f} MB" for each in contests)])
-    return "\n" + table(["", *(each.ours for each in contests)], rows)
+    rows.append(
+        ["Command to first token, warm caches", *(f"{contest.first_token_seconds:.1f} s" for contest in contests)]
+    )
+    rows.append(["Private memory after 16 streams", *(f"{contest.private_bytes / 1e6:.0f} MB" for contest in contests)])
+    return "\n" + table(["", *(contest.ours for contest in contests)], rows)
 
 
 def parser(module: str, description: str | None, num_rounds: int) -> ArgumentParser:
@@ -93,7 +95,7 @@ def publish(mark: str, text: str, arguments: Namespace) -> None:
 
 def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
     def changed(row: re.Match[str]) -> str:
-        return _row(*[each.strip() for each in row[0].split("|")[1:-1]][: -len(last_cells)], *last_cells)
+        return _row(*[cell.strip() for cell in row[0].split("|")[1:-1]][: -len(last_cells)], *last_cells)
 
     page.write_text(re.sub(rf"(?m)^\| {re.escape(first_cell)}.*", changed, page.read_text(), count=1))
 
@@ -103,7 +105,9 @@ def draw(contests: list[Contest]) -> None:
     bars = [(contest, name) for contest in contests for name in (contest.ours, *contest.peers)]
     colours = ["#1f6f8b" if name == contest.ours else "#b0b7bd" for contest, name in bars]
     for axes, streams in zip(figure.subplots(1, len(STREAMS), sharey=True), STREAMS, strict=True):
-        drawn = axes.barh([name for _, name in bars], [each.rate(name, streams) for each, name in bars], color=colours)
+        drawn = axes.barh(
+            [name for _, name in bars], [contest.rate(name, streams) for contest, name in bars], color=colours
+        )
         axes.bar_label(drawn, fmt="%.0f", padding=3)
         axes.set(title=streams_name(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
         axes.margins(x=0.12)

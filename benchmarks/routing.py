@@ -1,4 +1,4 @@
-"""`python -m benchmarks.routing`: how often a conversation's turn finds its history, with two workers."""
+"""`python -m benchmarks.routing`: how often a conversation's next turn hits the prefix cache, with two workers."""
 
 import itertools
 import random
@@ -13,7 +13,7 @@ from benchmarks import load, report, servers
 _NUM_CONVERSATIONS, _NUM_TURNS = 8, 6
 _OPENING_TOKENS, _TURN_TOKENS, _ANSWER_TOKENS, _PAUSE_SECONDS = 256, 48, (16, 48), 2
 _SEEDS = itertools.count()
-Turn = tuple[bool, float, float]  # Whether it hit, the share of its history that it found, and its first token's time.
+Turn = tuple[bool, float, float]  # Whether the turn hit, the cached share of its history, and its time to first token.
 
 
 def main() -> None:
@@ -25,15 +25,15 @@ def main() -> None:
                 seeds = itertools.islice(_SEEDS, _NUM_CONVERSATIONS)
                 turns[has_key] += itertools.chain(*threads.map(partial(_converse, server.port, has_key), seeds))
     rows = []
-    for name, each in zip(("To the least busy", "By `prompt_cache_key`"), turns.values(), strict=True):
-        hits, shares, seconds = zip(*each, strict=True)
+    for name, results in zip(("To the least busy", "By `prompt_cache_key`"), turns.values(), strict=True):
+        hits, shares, seconds = zip(*results, strict=True)
         rows.append([name, f"**{mean(hits):.0%}** of {len(hits)}", f"{mean(shares):.0%}", f"{mean(seconds):.2f} s"])
     head = ["Routing", "Later turns that hit", "History found", "Mean time to first token"]
     report.publish("routing", report.table(head, rows), arguments)
 
 
 def _converse(port: int, has_key: bool, seed: int) -> list[Turn]:
-    """Its turns but the first. One hits if it finds more than the turn before last can have left."""
+    """Every turn but the first. A turn hits if more tokens are cached than the turn before last can have left."""
     generator, turns, lengths = random.Random(seed), [], [0]
     (history,) = load.make_prompts(1, _OPENING_TOKENS)
     key: dict[str, Any] = {"prompt_cache_key": str(seed)} if has_key else {}

@@ -28,14 +28,14 @@ def main() -> None:
     model_dir, rounds = load.model_dir(), arguments.rounds
     with (
         servers.headrace(model_dir, "quantize=int8", "speculate=0") as plain,
-        servers.headrace(model_dir, "quantize=int8") as guessing,
+        servers.headrace(model_dir, "quantize=int8") as speculating,
         servers.headrace(_pruned(model_dir), "quantize=int8", "speculate=0") as pruned,
     ):
         turns = [_two_turns(plain) for _ in range(rounds)]
         rows = [_row("Seconds to a conversation's first token: first turn, second turn", turns, 2, is_time=True)]
-        rows += _speculation(model_dir, plain, guessing, rounds)
+        rows += _speculation(model_dir, plain, speculating, rounds)
         prompts = [load.make_prompts(1)[0] for _ in range(3 * rounds)]
-        rates = _in_turns([partial(_decoding_rate, prompt=each) for each in prompts], plain, pruned)
+        rates = _in_turns([partial(_decoding_rate, prompt=token_ids) for token_ids in prompts], plain, pruned)
         rows.append(_row("Tokens a second: dense, half pruned", rates, 1))
     restarts = [_replacement_seconds(model_dir) for _ in range(rounds)]
     rows.append(["Seconds from killing the worker to the next first token", "", report.spread(restarts, 2), ""])
@@ -44,13 +44,13 @@ def main() -> None:
 
 def _row(name: str, pairs: list[tuple[float, float]], digits: int, is_time: bool = False) -> Row:
     gains = [before / after if is_time else after / before for before, after in pairs]
-    return [name, *(report.spread(each, digits) for each in zip(*pairs, strict=True)), report.spread(gains, 2)]
+    return [name, *(report.spread(series, digits) for series in zip(*pairs, strict=True)), report.spread(gains, 2)]
 
 
 def _in_turns(measures: list[Callable[[Server], float]], first: Server, second: Server) -> list[tuple[float, float]]:
     pairs = []
     for number, measure in enumerate(measures):
-        results = {each: measure(each) for each in ((second, first) if number % 2 else (first, second))}
+        results = {server: measure(server) for server in ((second, first) if number % 2 else (first, second))}
         pairs.append((results[first], results[second]))
     return pairs
 
@@ -61,35 +61,35 @@ def _decoding_rate(server: Server, prompt: list[int], num_tokens: int = load.NUM
 
 
 def _two_turns(server: Server) -> tuple[float, float]:
-    (history,), (turn,) = (load.make_prompts(1, each) for each in (_HISTORY_TOKENS, _TURN_TOKENS))
+    (history,), (turn,) = (load.make_prompts(1, length) for length in (_HISTORY_TOKENS, _TURN_TOKENS))
     first = load.complete(server.port, history, _TURN_TOKENS, return_token_ids=True)
     return first.times[0], load.complete(server.port, history + first.token_ids + turn, 1).times[0]
 
 
-def _speculation(model_dir: Path, plain: Server, guessing: Server, rounds: int) -> Iterator[Row]:
+def _speculation(model_dir: Path, plain: Server, speculating: Server, rounds: int) -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
     for (name, task), temperature in zip(_TASKS.items(), (0, TEMPERATURE), strict=True):
         messages = [{"role": "user", "content": task}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         measure = partial(_decoding_rate, prompt=prompt, num_tokens=200, temperature=temperature)
-        measures: list[Callable[[Server], float]] = [partial(measure, seed=each) for each in range(3 * rounds)]
-        yield _row(f"Tokens a second with speculation, {name}", _in_turns(measures, plain, guessing), 1)
+        measures: list[Callable[[Server], float]] = [partial(measure, seed=number) for number in range(3 * rounds)]
+        yield _row(f"Tokens a second with speculation, {name}", _in_turns(measures, plain, speculating), 1)
 
 
 def _pruned(model_dir: Path) -> Path:
-    """The smaller half of each output's weights become zero, in every layer. It is not trained again."""
+    """Magnitude pruning: zeroes the smaller half of each output's weights in every layer, with no retraining."""
     folder = servers.WORK_DIR / "pruned"
     if not (file := folder / "model.safetensors").exists():
         shutil.copytree(model_dir, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
         tensors = load_file(model_dir / file.name)
-        for weight in (each for name, each in tensors.items() if name.endswith("_proj.weight")):
+        for weight in (tensor for name, tensor in tensors.items() if name.endswith("_proj.weight")):
             weight.scatter_(1, weight.abs().argsort(1)[:, : weight.shape[1] // 2], 0)
         save_file(tensors, file)
     return folder
 
 
 def _replacement_seconds(model_dir: Path) -> float:
-    """Each on a server of its own, since one whose workers keep dying waits before it starts another."""
+    """Uses a fresh server, because a server whose workers keep dying backs off before it starts another."""
     with servers.headrace(model_dir, "quantize=int8") as server:
         start = time.perf_counter()
         server.worker().kill()

@@ -24,7 +24,7 @@ _HEADRACE = [str(Path(sys.executable).with_name("headrace")), "serve"]
 class Server:
     port: int
     pid: int
-    first_token_seconds: float  # From the command.
+    first_token_seconds: float  # Counted from the start of the server's command.
 
     def worker(self) -> psutil.Process:
         (only,) = psutil.Process(self.pid).children()
@@ -36,13 +36,13 @@ class Server:
     def private_bytes(self) -> int:
         """Resident and swapped memory that no file backs, over the server and its children."""
         root = psutil.Process(self.pid)
-        statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True))]
+        statuses = [Path(f"/proc/{proc.pid}/status").read_text() for proc in (root, *root.children(recursive=True))]
         lines = (line.split() for status in statuses for line in status.splitlines())
         return 1024 * sum(int(words[1]) for words in lines if words[0] in ("RssAnon:", "RssShmem:", "VmSwap:"))
 
 
 def peak_bytes(process: psutil.Process) -> int:
-    """Resident, mapped files included."""
+    """Peak resident memory, mapped files included."""
     status = Path(f"/proc/{process.pid}/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
@@ -50,7 +50,7 @@ def peak_bytes(process: psutil.Process) -> int:
 def headrace(
     model_dir: Path, *options: str, settings: Sequence[str] = (), generates: bool = True
 ) -> AbstractContextManager[Server]:
-    flags = [word for each in (*settings, *(f"option.{each}" for each in options)) for word in ("-o", each)]
+    flags = [word for setting in (*settings, *(f"option.{option}" for option in options)) for word in ("-o", setting)]
     return _serve([*_HEADRACE, str(model_dir), *flags], "/ping", generates)
 
 

@@ -38,7 +38,7 @@ def main() -> None:
         splits += [[f"{name}, {case}", *_split(engine, batch, arguments.rounds)] for case, batch in _CASES.items()]
         shares.append([name, *_shares(engine, arguments.rounds)])
     text = report.table(["Milliseconds", "The model's step", *_KINDS, "Sampling"], splits) + "\n"
-    head = ["", "One stream reads, GB/s", "A plain loop reads", "Share", "A prompt's products, GMAC/s", "Peak", "Share"]
+    head = ["", "One stream reads, GB/s", "A plain loop reads", "Share", "Prefill matmuls, GMAC/s", "Peak", "Share"]
     report.publish("steps", text + report.table(head, shares), arguments)
 
 
@@ -47,9 +47,9 @@ def _run(runner: Any, batch: list[Chunk]) -> None:
 
 
 def _only(runner: Any, batch: list[Chunk], tasks: tuple[str, ...]) -> Callable[[], None]:
-    """The step's operations of one kind, with none between them."""
+    """Returns a function that runs only the step's operations of these kinds."""
     whole = runner.whole if batch[0].num_logits else runner.body
-    chosen = [each for each in whole.operations if each.task[0].__name__.partition("-")[0] in tasks]
+    chosen = [operation for operation in whole.operations if operation.task[0].__name__.partition("-")[0] in tasks]
     return partial(runner.run_program, Program(chosen, whole.threads), batch)
 
 
@@ -62,25 +62,25 @@ def _seconds(work: Callable[[], object]) -> float:
 def _split(engine: InProcess, batch: list[Chunk], num_rounds: int) -> list[str]:
     works: list[Any] = [
         partial(_run, engine.runner, batch),
-        *(_only(engine.runner, batch, each) for each in _KINDS.values()),
+        *(_only(engine.runner, batch, tasks) for tasks in _KINDS.values()),
     ]
     works += [engine.sampling(len(batch))] if batch[0].num_logits else []
-    rounds = [[_seconds(each) for each in works] for _ in range(num_rounds)]
-    return [*(f"{1000 * median(each):,.1f}" for each in zip(*rounds, strict=True)), ""][: len(_KINDS) + 2]
+    rounds = [[_seconds(work) for work in works] for _ in range(num_rounds)]
+    return [*(f"{1000 * median(times):,.1f}" for times in zip(*rounds, strict=True)), ""][: len(_KINDS) + 2]
 
 
 def _shares(engine: InProcess, num_rounds: int) -> list[str]:
-    """One stream's whole steps count: scheduling, attention and sampling too."""
+    """Decode bandwidth, over whole steps with sampling, and prefill matmul rate, each against the machine's limit."""
     weights: Any = engine.runner.weights
     read, multiply = limits.reader(weights.num_bytes), limits.multiplier(weights.input_format)
-    products = _only(engine.runner, _CASES["256 prompt tokens"], _KINDS["Matmuls"])
-    matrices = weights.block_matrices[:-3]  # The last layer's stop at its keys and values.
-    num_products = len(_PROMPT) * GROUP * GROUP * sum(each.num_panels * each.num_groups for each in matrices)
+    matmuls = _only(engine.runner, _CASES["256 prompt tokens"], _KINDS["Matmuls"])
+    matrices = weights.block_matrices[:-3]  # The last layer stops at its keys and values.
+    num_macs = len(_PROMPT) * GROUP * GROUP * sum(matrix.num_panels * matrix.num_groups for matrix in matrices)
     reading = [(weights.num_bytes / engine.step_seconds(), median(read() for _ in range(9))) for _ in range(num_rounds)]
-    computing = [(num_products / _seconds(products), median(multiply() for _ in range(5))) for _ in range(num_rounds)]
+    computing = [(num_macs / _seconds(matmuls), median(multiply() for _ in range(5))) for _ in range(num_rounds)]
     cells = []
     for pairs, digits in ((reading, 1), (computing, 0)):
-        cells += [f"{median(each) / 1e9:.{digits}f}" for each in zip(*pairs, strict=True)]
+        cells += [f"{median(series) / 1e9:.{digits}f}" for series in zip(*pairs, strict=True)]
         cells.append(f"**{median(ours / limit for ours, limit in pairs):.0%}**")
     return cells
 

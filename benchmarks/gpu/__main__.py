@@ -34,18 +34,18 @@ def main() -> None:
     for name in arguments.shapes:
         results = []
         for contender, seconds in zip(CONTENDERS, SHAPES[name].seconds, strict=True):
-            deadline += seconds  # With whatever those before it have left over.
+            deadline += seconds  # Plus any time that earlier contenders left unused.
             results.append(_measure(name, contender, arguments.streams, deadline - time.monotonic()))
         for count in sorted(arguments.streams):
-            ours, *others = rates = [each.get(count, 0) for each in results]
-            cells = [f"{each:.1f}" if each else "no result" for each in rates]
+            ours, *others = rates = [result.get(count, 0) for result in results]
+            cells = [f"{rate:.1f}" if rate else "no result" for rate in rates]
             cells.append(f"{ours / max(others):.2f}" if all(rates) else "")
             cells.append(f"{ours * SHAPES[name].num_step_bytes / bandwidth:.0%}" if ours and count == 1 else "")
             print(f"| {name} | {count} | {' | '.join(cells)} |", flush=True)
 
 
 def _measure(shape: str, contender: str, streams: Sequence[int], seconds: float) -> dict[int, float]:
-    """What it has measured when it ends, fails or runs out of time."""
+    """The rates that the contender has reported by the time it ends, fails or runs out of time."""
     variables = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     variables |= {"PYTHONPATH": f"{_ROOT}{os.pathsep}{_ROOT / 'engines/python'}"}
     variables |= {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
@@ -55,7 +55,7 @@ def _measure(shape: str, contender: str, streams: Sequence[int], seconds: float)
             subprocess.run(command, env=os.environ | variables, stdout=output, timeout=seconds, check=False)
         output.seek(0)
         lines = [json.loads(line) for line in output if line.startswith('{"streams"')]
-    return {each["streams"]: each["rate"] for each in lines}
+    return {line["streams"]: line["rate"] for line in lines}
 
 
 def _bytes_a_second() -> float:

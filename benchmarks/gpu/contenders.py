@@ -30,8 +30,8 @@ _ROUNDS = 3
 _MIN_AGREEMENT = 0.9
 
 
-class _ModelsOwn:
-    """Stands where a Checkpoint would."""
+class _InMemoryCheckpoint:
+    """Serves a `transformers` model's tensors in place of a Checkpoint."""
 
     def __init__(self, model: Any) -> None:
         self._tensors = model.state_dict()
@@ -54,15 +54,15 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     options |= {} if model.device.type == "cuda" else {"dtype": "fp16"}  # The interpreter cannot multiply bfloat16.
     settings = Settings(Setting(f"option.{key}", str(value), "benchmark") for key, value in options.items())
     plan = LoadPlan("random weights", "native", None, Share(1, 1 << 30, 0.5, device))
-    runner = load_on_gpu(model.config, cast(Any, _ModelsOwn(model)), cast(Any, None), plan, settings)
+    runner = load_on_gpu(model.config, cast(Any, _InMemoryCheckpoint(model)), cast(Any, None), plan, settings)
     (actual,) = runner.run([Chunk(prompt, 0, range(-(-len(prompt) // runner.capabilities.block_size)), 1)])
     if not (agreement := torch.cosine_similarity(actual[0].float(), expected, 0)) > _MIN_AGREEMENT:
         raise SystemExit(f"The logits are not those of transformers: their cosine is {agreement}")
     engine, request_ids = Engine(runner), itertools.count()
 
     def generate(prompts: list[list[int]]) -> int:
-        for each in prompts:
-            engine.add(Request(next(request_ids), (tuple(each),), (shape.output_tokens,), Sampling(temperature=0)))
+        for token_ids in prompts:
+            engine.add(Request(next(request_ids), (tuple(token_ids),), (shape.output_tokens,), Sampling(temperature=0)))
         count = 0
         while not engine.is_idle:
             count += sum(isinstance(event, TokenSampled) for event in engine.step())
@@ -73,7 +73,7 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
 
 @contextmanager
 def static(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
-    """On a GPU the library compiles its decoding step by itself, with CUDA graphs, when the cache is static."""
+    """On a GPU, with a static cache, `transformers` compiles its decode step and uses CUDA graphs."""
     config = GenerationConfig(max_new_tokens=shape.output_tokens, cache_implementation="static", pad_token_id=0)
 
     def generate(prompts: list[list[int]]) -> int:
@@ -102,12 +102,12 @@ def batching(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
 
 
 def _prompts(shape: Shape, count: int) -> list[list[int]]:
-    """New each time, so that no cache has seen them."""
+    """Fresh random prompts, so that no prefix cache has seen them."""
     return [random.choices(range(1, shape.vocab_size), k=shape.prompt_tokens) for _ in range(count)]
 
 
 def main() -> None:
-    shape, streams = SHAPES[sys.argv[1]], [int(each) for each in sys.argv[3:]]
+    shape, streams = SHAPES[sys.argv[1]], [int(word) for word in sys.argv[3:]]
     random.seed(0)
     torch.manual_seed(0)
     with torch.device("cuda:0" if torch.cuda.is_available() else "cpu"):

@@ -1,11 +1,11 @@
-"""The models and the work that are measured."""
+"""The model configs and workloads that are measured."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import LlamaConfig
 
-STREAMS = (128, 1, 16)  # In the order of their importance, since a contender may run out of time.
+STREAMS = (128, 1, 16)  # Most important first, since a contender may run out of time.
 CONTENDERS = {"native": "Headrace", "generate": "`generate`", "batching": "Continuous batching"}
 
 
@@ -15,7 +15,7 @@ class Shape:
     inner: int
     layers: int
     is_tied: bool
-    seconds: tuple[int, int, int]  # That each contender may take, loading and compiling included.
+    seconds: tuple[int, int, int]  # Each contender's time limit, loading and compiling included.
     heads: tuple[int, int] = (32, 8)
     vocab_size: int = 128_256
     prompt_tokens: int = 128
@@ -38,7 +38,7 @@ class Shape:
 
     @property
     def num_step_bytes(self) -> int:
-        """Of the bfloat16 weights that each step reads: the layers' products, and the head."""
+        """The bytes of bfloat16 weights that each step reads: the layers' matmuls and the LM head."""
         attention = 2 * self.hidden * (self.heads[0] + self.heads[1]) // self.heads[0]
         return 2 * self.hidden * (self.layers * (attention + 3 * self.inner) + self.vocab_size)
 

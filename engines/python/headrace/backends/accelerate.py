@@ -37,10 +37,10 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
 
 
 def _own_folder(root: Path) -> Path:
-    """A load rewrites the files, so processes cannot share them. Those of dead ones are removed."""
-    for each in root.glob("headrace-[0-9]*"):
-        if not psutil.pid_exists(int(each.name.removeprefix("headrace-"))):
-            shutil.rmtree(each, ignore_errors=True)
+    """This process's offload folder. Loading rewrites its files, so it cannot be shared. Stale ones are removed."""
+    for folder in root.glob("headrace-[0-9]*"):
+        if not psutil.pid_exists(int(folder.name.removeprefix("headrace-"))):
+            shutil.rmtree(folder, ignore_errors=True)
     (own := root / f"headrace-{os.getpid()}").mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(dir=own))
 
@@ -51,7 +51,7 @@ def _device_map(settings: Settings) -> Any:
 
 
 def _max_memory(plan: LoadPlan, settings: Settings) -> dict[Any, int]:
-    free = {**get_max_memory(), "cpu": plan.share.memory_bytes}  # Accelerate does not know control groups.
+    free = {**get_max_memory(), "cpu": plan.share.memory_bytes}  # Accelerate ignores cgroup limits.
     limits = {place: int(_WEIGHTS_SHARE * num_bytes) for place, num_bytes in free.items()}
     try:
         for place, size in _read_pairs("option.max_memory", settings).items():
@@ -67,6 +67,6 @@ def _read_pairs(key: str, settings: Settings) -> dict[str, Any]:
     try:
         if text.startswith("{"):
             return dict(json.loads(text))
-        return {place.strip(): size.strip() for place, size in (each.split(":") for each in text.split(","))}
+        return {place.strip(): size.strip() for place, size in (pair.split(":") for pair in text.split(","))}
     except ValueError as error:
         raise settings.error(key, "expected a JSON object, or place:size pairs separated by commas") from error

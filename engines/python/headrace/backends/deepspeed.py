@@ -1,4 +1,4 @@
-"""The transformers backend, sharded over the ranks by DeepSpeed."""
+"""The transformers backend, with tensor parallelism by DeepSpeed."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from headrace.contracts.settings import Settings
 
 
 def use_plain_all_reduce() -> None:
-    """Its own, for CPUs, takes a minute to compile, leaves files in /dev/shm, and crashes under another launcher."""
+    """DeepSpeed's CPU all-reduce compiles for a minute, leaves files in /dev/shm, and crashes under other launchers."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
@@ -22,10 +22,10 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     def shard(kind: Any) -> Any:
         whole = load_pretrained(kind, plan.weights, settings, replace(plan.share, device="cpu"))
         dtype = torch.float16 if settings["option.dtype"] == "fp16" and plan.share.device != "cpu" else whole.dtype
-        if dtype == torch.float16 and plan.share.device == "cpu":  # DeepSpeed refuses that.
+        if dtype == torch.float16 and plan.share.device == "cpu":  # DeepSpeed refuses float16 on a CPU.
             dtype = torch.float32
         try:
-            # Its own kernels keep their own cache, which would rule out the paged one.
+            # DeepSpeed's injected kernels keep their own KV cache, which would rule out paged attention.
             options = {"tensor_parallel": {"tp_size": plan.share.num_ranks}, "replace_with_kernel_inject": False}
             return deepspeed.init_inference(whole, dtype=dtype, **options).module
         except AssertionError as error:

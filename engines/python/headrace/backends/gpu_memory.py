@@ -1,4 +1,4 @@
-"""Fits the KV cache into what the weights and a trial of the largest step leave of a GPU."""
+"""Fits the KV cache into the GPU memory that the weights and a profiling run of the largest step leave."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ def gpu_capabilities(
 ) -> Capabilities:
     """`trial` runs a batch on a temporary cache of that many blocks. `footprints` are those of each device's layers.
 
-    Every rank takes the tightest sizes, so that their caches are alike. Without a GPU the share's memory counts.
+    All tensor-parallel ranks take the smallest size, so their caches match. Without a GPU, `share` gives the memory.
     """
     if not 0 < (settings[_UTILIZATION] if settings[_UTILIZATION] is not None else 1) <= 1:
         raise settings.error(_UTILIZATION, "expected a share above 0, up to 1")
@@ -51,10 +51,10 @@ def gpu_capabilities(
 
 
 def cache_bytes(free: int, total: int, held: int, working: int, share: Share, settings: Settings) -> int:
-    """`held` is what this process has already, and `working` what a step needs besides."""
+    """`held` is the memory that this process already has, and `working` is what a step's activations need."""
     allowed = (settings[_UTILIZATION] or _USUAL_UTILIZATION) * total
     count = 1 if settings[_UTILIZATION] else share.num_models * max(1, settings.on("gpu")["minWorkers"])
-    # A model whose weights pass its equal share still gets a little of what they leave.
+    # A model whose weights exceed its equal share still gets a little of the remaining memory.
     room = max(allowed / count - held - working, (allowed - held - working) / count / 4)
     return int(min(room, free - _LEFT_FREE * total - working))
 
@@ -71,7 +71,7 @@ def _num_logits(settings: Settings) -> int:
 
 
 def _largest_step(num_tokens: int, num_logits: int, max_model_len: int) -> tuple[list[Chunk], int]:
-    """Its chunks all write to the same blocks: only the memory matters."""
+    """The profiling batch and its number of blocks. Its chunks share the blocks, since only memory use matters."""
     length = min(num_tokens, max_model_len)
     blocks = range(-(-length // BLOCK_SIZE))
     chunk = Chunk([0] * length, 0, blocks, min(length, num_logits), saved_states=[(length, 0)])
@@ -79,7 +79,7 @@ def _largest_step(num_tokens: int, num_logits: int, max_model_len: int) -> tuple
 
 
 def _working_bytes(step: Callable[[], object], gpus: Sequence[torch.device]) -> int:
-    """Twice a step's peak, because graphs keep memory of their own, and the allocator's has gaps."""
+    """Twice a step's peak, because CUDA graphs keep memory of their own, and the allocator fragments."""
     for gpu in gpus:
         torch.cuda.reset_peak_memory_stats(gpu)
     step()

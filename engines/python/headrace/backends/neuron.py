@@ -34,7 +34,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     degree = settings["option.tensor_parallel_degree"] or "1"
     if not degree.isdecimal():
         raise settings.error("option.tensor_parallel_degree", "name the number of NeuronCores")
-    os.environ.setdefault("NEURON_RT_NUM_CORES", degree)  # Or the first worker would claim them all.
+    os.environ.setdefault("NEURON_RT_NUM_CORES", degree)  # Otherwise the first worker would claim every core.
     options = {"batch_size": capabilities.max_sequences, "n_positions": capabilities.max_model_len}
     options |= {"tp_degree": int(degree), "amp": _AMP[settings["option.dtype"]]}  # type: ignore[dict-item]
     batching = ContinuousBatchingConfig(batch_size_for_shared_caches=capabilities.max_sequences)
@@ -71,16 +71,16 @@ class NeuronRunner:
         self._latest = [(0, 0)] * capabilities.max_sequences  # Each slot's last token and its position.
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
-        """The library feeds token 0 at position 0 to a slot that is left out of a decoding call, which would spoil it.
+        """transformers-neuronx feeds token 0 at position 0 to a slot that a decode omits, corrupting its cache.
 
-        So all take part, and one with nothing new repeats its last token. A one-token prompt counts as decoding.
+        So every slot takes part, and an idle slot repeats its last token. A one-token prompt counts as a decode.
         """
         prompts = {
             chunk.block_ids[0]: self._forward([chunk.token_ids], [range(chunk.end)], chunk.block_ids)
             for chunk in batch
             if len(chunk.token_ids) > 1
         }
-        if batch[0].start:  # All that go on are here. The library sizes its work by the furthest position.
+        if batch[0].start:  # A decode has every live sequence. The library's work grows with the largest position.
             self._latest = [(0, 0)] * len(self._latest)
         for chunk in batch:
             self._latest[chunk.block_ids[0]] = chunk.token_ids[-1], chunk.end - 1

@@ -19,13 +19,13 @@ _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
 _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
-_MOST_FOR_ONE_CONTEXT = 0.9  # Of the spare memory: a context that is asked for may pass the cache's usual share.
-_NUM_CACHED_SEQUENCES = 8  # Beside the running ones, the window and recurrent groups have room for this many.
+_MOST_FOR_ONE_CONTEXT = 0.9  # Of the spare memory: an explicit max_model_len may exceed the cache's usual share.
+_NUM_CACHED_SEQUENCES = 8  # The window and recurrent groups hold this many sequences beyond the running ones.
 _LENGTH, _TOTAL_TOKENS = "option.max_model_len", "option.max_batch_total_tokens"
 
 
 def context_length(config: Any, settings: Settings) -> int:
-    """The length that the user set, or else the one that the model's configuration states."""
+    """The length that the user set, or else the one that the model's config states."""
     stated: Any = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     rope = getattr(config, "rope_parameters", None) or {}
     stretched = stated and rope.get("rope_type") in ("linear", "dynamic", "yarn")
@@ -36,7 +36,7 @@ def context_length(config: Any, settings: Settings) -> int:
 
 
 def step_budget(settings: Settings, share: Share | None = None) -> int:
-    """Never below the batch size, so that every running sequence can get its token."""
+    """The token budget of a step. It is never below the batch size, so that every running sequence can decode."""
     usual = _GPU_STEP_TOKENS if share and share.device != "cpu" else _CPU_STEP_TOKENS
     return int(
         max(settings["option.max_rolling_batch_prefill_tokens"] or usual, settings["option.max_rolling_batch_size"])
@@ -49,7 +49,7 @@ def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
 
 
 def affordable_slots(share: Share, settings: Settings, max_model_len: int, token_bytes: int) -> Capabilities:
-    """No more slots than could all be full."""
+    """Capabilities with only as many slots as the memory can hold at full length."""
     room = paged_capabilities(share, settings, max_model_len, 1, Footprint(token_bytes), weight_bytes=0)
     num_slots = min(room.max_sequences, room.num_blocks // room.max_model_len)
     if num_slots < room.max_sequences:
@@ -120,7 +120,7 @@ def paged_capabilities(
 
 @dataclass(frozen=True, slots=True)
 class _Groups:
-    """Lists are by group: full, window, recurrent."""
+    """Sizes the cache groups. Each list has an entry for each group: full, window, recurrent."""
 
     footprint: Footprint
     block_size: int
@@ -135,7 +135,7 @@ class _Groups:
         return -(-num_tokens // self.block_size) * self.block_size
 
     def num_blocks(self, length: int) -> list[int]:
-        """What one sequence needs. To resume from a snapshot it needs that, and a state of its own."""
+        """The blocks that one sequence needs. A recurrent model needs two states: its own, and a snapshot."""
         window, has_state = self.footprint.window, self.footprint.state_bytes > 0
         in_window = min(length, self.rounded(window) + self.max_step_tokens + self.block_size) if window else 0
         return [self.rounded(length) // self.block_size, self.rounded(in_window) // self.block_size, 2 * has_state]
@@ -147,7 +147,7 @@ class _Groups:
         return bisect_right(range(1, limit + 1), budget, key=self.num_bytes)
 
     def divide(self, budget: int, least_tokens: int, length: int, most_tokens: int, max_sequences: int) -> list[int]:
-        """Each gets what `least_tokens` need. The rest goes in equal shares, as far as a group can use its own."""
+        """Each group gets what `least_tokens` need. The rest is shared equally, up to what each group can use."""
         counts, most_blocks = self.num_blocks(least_tokens), self.rounded(most_tokens) // self.block_size
         _, in_window, num_states = self.num_blocks(length)
         num_sequences = max_sequences + _NUM_CACHED_SEQUENCES

@@ -24,7 +24,7 @@ from headrace.contracts.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _ATTENTION = "headrace_fixed"
-_BUCKETS = (16, 64, 128, 256)  # A piece of a prompt is padded to one of these.
+_BUCKETS = (16, 64, 128, 256)  # A prefill chunk is padded to one of these lengths.
 _PROMPT_LOGITS = 16
 _COMPILATIONS = "UncachedCompile"
 
@@ -46,7 +46,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
 
 
 class XlaRunner:
-    """A prompt's pieces run one at a time. Decoding runs one row, or else a row for every slot."""
+    """Prefill chunks run one at a time. A decode step runs one row, or else a row for every slot."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, capabilities: Capabilities) -> None:
         self.tokenizer = tokenizer
@@ -72,19 +72,19 @@ class XlaRunner:
                 yield decoded[chunk.block_ids[0]][: chunk.num_logits]
                 continue
             for (part,) in bounded_batches([chunk], _PROMPT_LOGITS):
-                (logits,) = self._forward([part], next(each for each in _BUCKETS if each >= len(part.token_ids)))
+                (logits,) = self._forward([part], next(size for size in _BUCKETS if size >= len(part.token_ids)))
                 yield logits[len(logits) - part.num_logits :]
 
     @torch.no_grad()
     def _forward(self, rows: Sequence[Chunk], length: int) -> Logits:
-        """[row, token, vocabulary], of each row's last tokens. Every value goes in as a tensor, never as a constant."""
+        """The [row, token, vocabulary] logits of each row's last tokens. Inputs are tensors, so nothing recompiles."""
         spare = self.capabilities.max_model_len  # The cache's extra position, which takes the padding's keys.
         token_ids = torch.tensor([[*row.token_ids, *[0] * (length - len(row.token_ids))] for row in rows])
         places = torch.tensor([[*range(row.start, row.end), *[spare] * (length - len(row.token_ids))] for row in rows])
         last = max(1, len(rows[0].token_ids))
         kept = torch.arange(last - min(length, _PROMPT_LOGITS), last).clamp(min=0)
         tensors = (token_ids, places, torch.tensor([row.block_ids[0] for row in rows]), kept)
-        token_ids, places, slots, kept = (each.to(self._model.device) for each in tensors)
+        token_ids, places, slots, kept = (tensor.to(self._model.device) for tensor in tensors)
         step = _Step(self._caches, (self.capabilities.max_sequences, spare + 1), slots, places)
         output = self._model(
             input_ids=token_ids, position_ids=step.positions, logits_to_keep=kept, use_cache=False, fixed_step=step
@@ -92,7 +92,7 @@ class XlaRunner:
         if has_window(self._model) and not any(step.masks):
             raise NotImplementedError("it applies its sliding window through a mask")
         logits = output.logits.float()
-        del output, step, token_ids, places, slots, kept  # What is alive at the sync is part of the graph.
+        del output, step, token_ids, places, slots, kept  # Tensors alive at the sync become outputs of the graph.
         torch_xla.sync()
         if self._num_compilations not in (None, count := metrics.counter_value(_COMPILATIONS)):
             log.warning("A step was compiled after the warm-up")
@@ -119,17 +119,17 @@ class _Step:
         self._sources = written.any(2).any(0).long().argmax(0)  # For each position, the prompt's token that goes there.
 
     def store(self, new: Tensor) -> Tensor:
-        """Takes and gives [row, head, position, dimension]: the new tokens', then all of each row's slot."""
+        """Caches new keys or values, and returns each row's whole slot. Both are [row, head, position, dimension]."""
         number, self._num_stored = self._num_stored, self._num_stored + 1
         if number == len(self._caches):
             self._caches.append(new.new_zeros(self._size[0], new.shape[1], self._size[1], new.shape[3]))
         spread = new if new.shape[2] == 1 else new.index_select(2, self._sources)
-        # A choice for every cell compiles to one pass. A scatter becomes a loop.
+        # `where` over the whole cache compiles to one pass, whereas a scatter becomes a loop.
         cache = self._caches[number] = torch.where(self._is_written, spread, self._caches[number])
         return cache if len(self._slots) == len(cache) else cache.index_select(0, self._slots)
 
     def mask(self, window: int | None, num_repeats: int) -> Tensor:
-        """To add to the scores of [row, key head, query head and token, position]."""
+        """The additive mask for scores of [row, KV head, query head and token, position]."""
         if window not in self.masks:
             distance = self.positions.repeat(1, num_repeats)[:, None, :, None] - self._every
             self.masks[window] = torch.where((distance < 0) | (distance >= (window or self._size[1])), -1e30, 0.0)
@@ -141,7 +141,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     refuse_unusual_attention(mask, options)
     keys, values = fixed_step.store(key), fixed_step.store(value)
-    rows = query.reshape(*keys.shape[:2], -1, query.shape[3])  # A key head's query heads, so that no key is repeated.
+    rows = query.reshape(*keys.shape[:2], -1, query.shape[3])  # Grouped by KV head, so that no key is repeated.
     scores = (rows @ keys.transpose(2, 3)).float() * (options.get("scaling") or query.shape[3] ** -0.5)
     weights = (scores + fixed_step.mask(options.get("sliding_window"), query.shape[1] // keys.shape[1])).softmax(-1)
     return (weights.to(values.dtype) @ values).reshape(*query.shape[:3], -1).transpose(1, 2), None

@@ -29,7 +29,7 @@ def read_int4(checkpoint: Checkpoint, name: str, outputs: int, inputs: int, conf
         usual, groups = groups, checkpoint.read_integers(f"{name}.g_idx", inputs).copy()
         if not 0 <= groups.min() <= groups.max() < num_groups:
             raise ValueError(f"{name}.g_idx names a group that has no scale")
-        if ".experts." in name and not np.array_equal(groups, usual):  # They are packed as one, with one order.
+        if ".experts." in name and not np.array_equal(groups, usual):  # Stacked experts share one column order.
             raise ValueError(f"GPTQ has reordered {name}, which only option.engine=transformers takes")
     if int4_layout(config) == "gptq":
         zeros = (zeros + np.uint8(1)) & np.uint8(15)

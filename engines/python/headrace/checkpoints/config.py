@@ -1,4 +1,4 @@
-"""A model's `transformers` configuration, with what the settings change in it."""
+"""Loads a model's `transformers` config, and applies the RoPE scaling settings to it."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def stretches_positions(settings: Settings) -> bool:
 
 
 def load_config(weights_dir: str, settings: Settings) -> Any:
-    from transformers import AutoConfig  # It takes a second, which choosing a backend should not.
+    from transformers import AutoConfig  # The import takes a second, too slow for choosing a backend.
 
     config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
     if stretches_positions(settings):
@@ -20,6 +20,6 @@ def load_config(weights_dir: str, settings: Settings) -> Any:
         if (settings[_FACTOR] or 0) < 1:
             raise settings.error(_FACTOR, "expected 1 or more")
         if rope.get("rope_type") not in ("default", "linear", "dynamic"):
-            raise settings.error(_FACTOR, "the model has no plain rotary positions to stretch")
+            raise settings.error(_FACTOR, "the model has no plain RoPE to scale")
         rope |= {"rope_type": settings["option.rope_type"] or "linear", "factor": settings[_FACTOR]}
     return config

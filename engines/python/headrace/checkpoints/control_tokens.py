@@ -1,4 +1,4 @@
-"""Tells which tokens give a chat its structure, and tokenises text without them."""
+"""Finds the control tokens, which give a chat its structure, and tokenises text so that it cannot produce them."""
 
 import re
 import secrets
@@ -11,7 +11,7 @@ Encode = Callable[[str], list[int]]
 
 
 def find_control_tokens(added: Mapping[str, int], special_ids: Container[int], template: str) -> dict[str, int]:
-    """Not all are marked special: DeepSeek's `<｜User｜>` is not. Nor is every added token one: Gemma has `<table>`."""  # noqa: RUF002
+    """Not only special tokens (DeepSeek's `<｜User｜>` is none), nor every added token (Gemma has `<table>`)."""  # noqa: RUF002
     return {
         text: token_id
         for text, token_id in added.items()
@@ -31,7 +31,7 @@ def encode_apart(pieces: Iterable[str | int], encode: Encode, control_tokens: Ma
 class PieceEncoder:
     """`Tokenizer.encode_pieces` in one pass, so that spaces beside a control token are treated as usual.
 
-    It is a twin of a `tokenizers.Tokenizer`, with the same model, whose control tokens have secret spellings.
+    It uses a copy of a `tokenizers.Tokenizer`, with the same model, whose control tokens have secret spellings.
     """
 
     def __init__(self, original: Any, control_tokens: Mapping[str, int]) -> None:
@@ -60,7 +60,7 @@ class PieceEncoder:
 
 
 def _spelled_out(token_ids: Iterable[int], encode: Encode, texts: Mapping[int, str]) -> Iterator[int]:
-    """Replaces each token of `texts` by smaller ones. A Unigram model, for one, has `</s>` among its own pieces."""
+    """Splits each token of `texts` into smaller tokens. A Unigram vocabulary, for example, has `</s>` as a piece."""
     halves: dict[int, list[int]] = {}
     for token_id in token_ids:
         if text := texts.get(token_id):

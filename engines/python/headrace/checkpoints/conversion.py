@@ -13,17 +13,17 @@ from headrace.contracts.errors import ConfigError
 
 
 def convert_pickles(files: Iterable[Path], target: Path) -> None:
-    """Each pytorch_model*.bin or adapter_model.bin. They appear together, so that a failure leaves no part."""
+    """Converts pytorch_model*.bin or adapter_model.bin files. The results appear only once all have converted."""
     with TemporaryDirectory(prefix=".converting-", dir=target) as work:
         places: dict[str, str] = {}
         mode = 0o644
         for file in files:
-            mode &= file.stat().st_mode  # No more readable than what they are made from.
+            mode &= file.stat().st_mode  # The results are no more readable than their sources.
             name = file.with_suffix(".safetensors").name.removeprefix("pytorch_")
             try:
                 tensors = torch.load(file, map_location="cpu", weights_only=True)
-                own = {key: each.clone(memory_format=torch.contiguous_format) for key, each in tensors.items()}
-            except Exception as error:  # The unpickler raises all kinds.
+                own = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+            except Exception as error:  # The unpickler raises many exception types.
                 raise ConfigError(f"{file}: it is damaged, or holds more than tensors") from error
             save_file(own, Path(work, name), {"format": "pt"})
             places |= dict.fromkeys(own, name)

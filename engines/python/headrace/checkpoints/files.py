@@ -8,8 +8,8 @@ from typing import Any
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
-MERGED = "merged"  # In an adapter's folder: its base model with it added.
-MERGED_FROM = "adapter.sha256"  # In that: the adapter's digest.
+MERGED = "merged"  # A subfolder of an adapter: the base model with the adapter merged in.
+MERGED_FROM = "adapter.sha256"  # A file in MERGED: the adapter's digest.
 
 MODEL_KEY = "option.model_id"
 FILE_KEY = "option.model_file"
@@ -19,12 +19,12 @@ ONNX_NAMES = ("model", "decoder_model_merged", "decoder_with_past_model", "model
 
 def find_onnx(folder: Path, settings: Settings) -> Path | None:
     if named := settings[FILE_KEY]:
-        found = [folder / each / named for each in ONNX_FOLDERS if (folder / each / named).is_file()]
+        found = [folder / place / named for place in ONNX_FOLDERS if (folder / place / named).is_file()]
         if not found:
             raise settings.error(FILE_KEY, f"there is no such file in {folder}")
         return Path(found[0])
     usual = (folder / f"{place}{name}.onnx" for name in ONNX_NAMES for place in ONNX_FOLDERS)
-    return next((each for each in usual if each.is_file()), None) or only_file(onnx_files(folder), settings)
+    return next((file for file in usual if file.is_file()), None) or only_file(onnx_files(folder), settings)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -34,7 +34,7 @@ def is_adapter(folder: Path) -> bool:
 
 def adapter_digest(folder: Path) -> str:
     files = sorted([*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")])
-    return hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def is_onnx_only(weights: Path) -> bool:
@@ -64,5 +64,5 @@ def has_pytorch_weights(folder: Path) -> bool:
 
 def only_file(files: list[Path], settings: Settings) -> Path | None:
     if len(files) > 1:
-        raise settings.error(FILE_KEY, f"set it to one of {', '.join(sorted(each.name for each in files))}")
+        raise settings.error(FILE_KEY, f"set it to one of {', '.join(sorted(file.name for file in files))}")
     return next(iter(files), None)

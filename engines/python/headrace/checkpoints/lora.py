@@ -21,7 +21,7 @@ from headrace.storage.cached_folder import cached_folder
 from headrace.storage.identity import stamp
 
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# These are applied, or show in which tensors there are, or matter only to training. Any other must be unset.
+# These keys are honoured, or are implied by the tensors, or matter only to training. Any other key must be unset.
 _UNDERSTOOD = frozenset(
     """r lora_alpha use_rslora rank_pattern alpha_pattern target_modules exclude_modules layers_to_transform
     layers_pattern fan_in_fan_out task_type auto_mapping peft_version base_model_name_or_path revision inference_mode
@@ -64,7 +64,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def read_factors(folder: Path) -> Factors:
-    """B has the adapter's scale in it."""
+    """Reads A and B for each layer, with the adapter's scale multiplied into B."""
     config = read_adapter_config(folder)
     checkpoint = Checkpoint(_as_safetensors(folder), "adapter_model")
     found: dict[str, dict[str, Any]] = {}
@@ -85,7 +85,7 @@ def read_factors(folder: Path) -> Factors:
             pair["A"],
             pair["B"] * np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)),
         )
-        if not all(np.isfinite(each).all() for each in factors[name]):
+        if not all(np.isfinite(factor).all() for factor in factors[name]):
             raise ConfigError(f"{folder}: the factors of {name} are not finite")
     return factors
 

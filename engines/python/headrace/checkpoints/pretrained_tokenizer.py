@@ -30,10 +30,10 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
         raise ValueError(f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}") from error
     # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or its like")
+        raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or similar files")
     tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
     has_file = (Path(directory) / "generation_config.json").exists()
-    # T5 is told its task by words before the text.
+    # T5 needs a task prefix before the text.
     prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
     ends = listed_end_tokens(GenerationConfig.from_pretrained(directory) if has_file else config)
     return PretrainedTokenizer(tokenizer, ends, prefix)
@@ -62,19 +62,19 @@ def rendering(template: object) -> Iterator[None]:
 
 def listed_end_tokens(config: Any) -> tuple[int, ...]:
     listed = getattr(config, "eos_token_id", None)
-    return tuple(each for each in (listed if isinstance(listed, list) else [listed]) if each is not None)
+    return tuple(token for token in (listed if isinstance(listed, list) else [listed]) if token is not None)
 
 
 def _unknown_id(tokenizer: Any) -> int | None:
-    """The token for characters outside the vocabulary, which text does become. Some name a control token as that."""
+    """The id of the unknown token, which ordinary text can produce. None if `unk_token` is really a control token."""
     return tokenizer.unk_token_id if re.search("(?i)unk", str(tokenizer.unk_token)) else None
 
 
 class PretrainedTokenizer:
     def __init__(self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "") -> None:
         self.pretrained = tokenizer
-        self.end_token_ids = frozenset(each for each in (tokenizer.eos_token_id, *end_token_ids) if each is not None)
-        added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may bring a release from before it.
+        self.end_token_ids = frozenset(token for token in (tokenizer.eos_token_id, *end_token_ids) if token is not None)
+        added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may install an older `transformers`.
         special = (number for number, token in added.items() if getattr(token, "special", False))
         self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
         self.max_token_chars = max(map(len, tokenizer.get_vocab()))
@@ -88,7 +88,7 @@ class PretrainedTokenizer:
         self._decode = lru_cache(maxsize=8192)(self._decode_uncached)
         self._token_bytes = lru_cache(maxsize=65536)(self._token_bytes_uncached)
         decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
-        self._is_byte_level = type(decoder).__name__ == "ByteLevel"  # Then no token depends on the one before it.
+        self._is_byte_level = type(decoder).__name__ == "ByteLevel"  # Then a token decodes the same in any context.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))

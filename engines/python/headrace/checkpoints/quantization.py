@@ -5,7 +5,7 @@ from typing import Any
 
 
 def int4_layout(quantization: Mapping[str, Any]) -> str | None:
-    """From a `quantization_config`. AWQ's usual one is called gemm."""
+    """The int4 layout that a `quantization_config` names, or None. AWQ's usual layout is called gemm."""
 
     def word(*keys: str) -> str:
         return str(next(filter(None, map(quantization.get, keys)), "")).lower()

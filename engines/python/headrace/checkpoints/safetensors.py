@@ -18,13 +18,13 @@ _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 def canonical_name(name: str) -> str:
-    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's to the usual one."""
+    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's expert names to Qwen's."""
     name = name.replace("language_model.", "").replace("block_sparse_moe", "mlp")
     return re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _MIXTRAL_NAMES[match[0]], name)
 
 
 class Checkpoint:
-    """The library checks the files, but hands out bfloat16 only through imports that add seconds to the start."""
+    """`safetensors` only validates the files here: it reads bfloat16 through imports that add seconds to the start."""
 
     def __init__(self, directory: Path, stem: str = "model", rename: Callable[[str], str] = str) -> None:
         self._directory = directory
@@ -48,7 +48,7 @@ class Checkpoint:
         return {name: entry["shape"] for name, (_, _, entry) in self._tensors.items() if name != "__metadata__"}
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
-        """The kernels trust their sizes, so a tensor must have the shape that the configuration implies."""
+        """The kernels trust their sizes, so a tensor must have the shape that the config implies."""
         return self._map(name, shape, _DTYPES, "floats")
 
     def read_integers(self, name: str, *shape: int) -> NDArray[np.int32]:

@@ -12,9 +12,9 @@ from typing import Any
 from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError
 
-# In the order in which it joins several.
+# In the order in which sentence-transformers concatenates several poolings.
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-TOKEN_STATES, VECTOR = "token_embeddings", "sentence_embedding"  # Its names for what a module reads and writes.
+TOKEN_STATES, VECTOR = "token_embeddings", "sentence_embedding"  # The library's names for modules' inputs and outputs.
 
 _MODULE_KINDS = ("Pooling", "Dense", "Normalize")
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -28,7 +28,7 @@ _PLAIN_PROCESSING = {"padding": (True, "longest"), "truncation": (True, "longest
 
 @dataclass(frozen=True, slots=True)
 class Module:
-    """One that follows the transformer."""
+    """A module that runs after the transformer."""
 
     kind: str
     folder: Path
@@ -45,7 +45,7 @@ class Recipe:
     lowers_case: bool = False
     adds_special_tokens: bool = True
     tokenizer_options: dict[str, Any] = field(default_factory=dict)
-    uses_chat_template: bool | None = None  # None: if the tokenizer has one.
+    uses_chat_template: bool | None = None  # None: use the template if the tokenizer has one.
     message_format: str = "auto"  # Or "flat", for a string as a message's content, or "structured", for parts.
     template_variables: dict[str, Any] = field(default_factory=dict)
     keeps_template_end: bool = True  # When a text is truncated.
@@ -67,7 +67,7 @@ def read_recipe(folder: Path) -> Recipe:
 
 
 def _listed_modules(folder: Path) -> list[tuple[str, Path]]:
-    """A class of the model's own keeps its whole name, and so is none of those that are supported."""
+    """A custom module class keeps its full name, so that it cannot match a supported kind."""
     file = folder / "modules.json"
     try:
         listed = [(str(module["type"]), folder / module["path"]) for module in json.loads(file.read_bytes())]

@@ -1,4 +1,4 @@
-"""NumPy has no bfloat16, so such arrays hold its bits as uint16."""
+"""NumPy has no bfloat16, so a bfloat16 array holds the bits as uint16."""
 
 from typing import Any
 

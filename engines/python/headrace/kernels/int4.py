@@ -1,4 +1,4 @@
-"""Weights of four bits, on their way to either device's packing."""
+"""Unpacked int4 weights: the form between a checkpoint and the CPU's or the GPU's packing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 from headrace.kernels.bfloat16 import to_float32
 
 RUN = 32
-"""The kernels keep a scale and a zero for this many consecutive inputs."""
+"""A run is this many consecutive inputs with one scale and zero point: the kernels' quantisation group."""
 
 SPANS = (14.0, 14.4, 14.7, 15.0, 15.3, 15.6, 16.0, 16.4, 16.8)
-"""The numbers of steps from a group's least weight to its greatest that quantising tries. Past 15 it clips."""
+"""The quantiser tries these numbers of levels between a group's minimum and maximum. Above 15, outliers are clipped."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Int4:
-    """A weight is (value - zero) * scale, with the zero and the scale of its output and of its input's group."""
+    """A weight is (value - zero) * scale. Each output has a zero point and a scale for each group of inputs."""
 
     values: NDArray[np.uint8]  # [outputs, inputs]
     scales: NDArray[np.float16]  # [outputs, groups]
     zeros: NDArray[np.uint8]
-    groups: NDArray[Any]  # Of each input. Negative for padding.
+    groups: NDArray[Any]  # Each input's group, like GPTQ's g_idx. Negative for padding.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,9 +34,9 @@ class Int4:
         return Int4(self.values[part], self.scales[rows], self.zeros[rows], self.groups[columns])
 
     def in_runs(self) -> tuple["Int4", NDArray[np.int32] | None]:
-        """With each group as whole runs; and which input each column then takes, if not its own. Padding takes -1."""
-        members = [np.flatnonzero(self.groups == each) for each in np.unique(self.groups[self.groups >= 0])]
-        order = np.concatenate([np.pad(each, (0, -len(each) % RUN), constant_values=-1) for each in members])
+        """Sorts and pads each group into whole runs. Also returns each column's input (-1 for padding), if permuted."""
+        members = [np.flatnonzero(self.groups == group) for group in np.unique(self.groups[self.groups >= 0])]
+        order = np.concatenate([np.pad(member, (0, -len(member) % RUN), constant_values=-1) for member in members])
         groups = self.groups[order[::RUN]]
         values, scales, zeros = self.values, self.scales[:, groups], self.zeros[:, groups]
         runs = np.arange(len(order)) // RUN
@@ -52,7 +52,7 @@ Weight = NDArray[Any] | Int4
 
 
 def as_floats(weight: Weight) -> NDArray[np.float32]:
-    """A copy."""
+    """Dequantises or converts to float32, always into a new array."""
     if not isinstance(weight, Int4):
         return to_float32(weight).copy()
     steps = np.subtract(weight.values, weight.zeros[:, weight.groups], dtype=np.float32)
@@ -60,19 +60,19 @@ def as_floats(weight: Weight) -> NDArray[np.float32]:
 
 
 def join_outputs(arrange: Callable[..., NDArray[Any]], *weights: Weight) -> Weight:
-    """`arrange` makes one array of several, moving whole rows and padding with zeros."""
-    quantized = [each for each in weights if isinstance(each, Int4)]
+    """Fuses projections of one input. `arrange` joins arrays, and may only move whole rows and pad with zeros."""
+    quantized = [weight for weight in weights if isinstance(weight, Int4)]
     if not quantized:
         return arrange(*weights)
     groups = quantized[0].groups
-    if len(quantized) < len(weights) or not all(np.array_equal(each.groups, groups) for each in quantized):
+    if len(quantized) < len(weights) or not all(np.array_equal(weight.groups, groups) for weight in quantized):
         raise ValueError("the native backend does not run projections of one input that are quantised differently")
     values, scales, zeros = (arrange(*(getattr(e, name) for e in quantized)) for name in ("values", "scales", "zeros"))
     return Int4(values, scales, zeros, groups)
 
 
 def in_order(array: NDArray[Any], order: NDArray[np.int32] | None) -> NDArray[Any]:
-    """Other weights for the same inputs, with their columns as `in_runs` has them."""
+    """Permutes the columns of a matrix with the same inputs, such as LoRA's A, by the `order` from `in_runs`."""
     return array if order is None else array[:, order] * (order >= 0)
 
 

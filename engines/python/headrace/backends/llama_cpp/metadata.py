@@ -19,7 +19,7 @@ _NAMES = {
 
 
 def read_sampling(file: Path) -> dict[str, Any]:
-    """Under the names of generation_config.json. Empty for a file that cannot be read: its load will say why."""
+    """The values under generation_config.json's names. Empty for an unreadable file: loading it will say why."""
     start_library()
     options = llama.llama_model_default_params()
     options.vocab_only = True

@@ -23,9 +23,9 @@ from headrace.contracts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_BLOCK_SIZE = 16  # Blocks only count the cache's cells. The library places them.
-_MAX_SEQUENCES = 256  # The library's limit.
-_USUAL_CACHE_TOKENS = 16384  # The library writes to all of its cache at the start, so it does not get all that is free.
+_BLOCK_SIZE = 16  # Blocks only count the KV cache's cells. llama.cpp decides where they lie.
+_MAX_SEQUENCES = 256  # llama.cpp's limit.
+_USUAL_CACHE_TOKENS = 16384  # llama.cpp touches its whole KV cache at the start, so it does not get all free memory.
 _LOG_ERROR = 4
 _errors: deque[str] = deque(maxlen=3)
 
@@ -58,7 +58,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     options.kv_unified = True  # Or each sequence would get an equal part, whatever it needs.
     if is_exact:
         options.type_k = options.type_v = llama.GGML_TYPE_F32
-        options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It would round them to half precision.
+        options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It would round the KV cache to float16.
     context = llama.llama_init_from_model(model, options)
     if not context:
         raise ConfigError(f"{plan.weights}: llama.cpp cannot run it: {'; '.join(_errors)}")
@@ -105,7 +105,7 @@ class LlamaCppRunner:
         for ended in self._sequence_ids.keys() - {chunk.block_ids[0] for chunk in batch if chunk.start}:
             llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), self._sequence_ids.pop(ended), -1, -1)
         taken = set(self._sequence_ids.values())
-        free = (each for each in range(self.capabilities.max_sequences) if each not in taken)
+        free = (seq_id for seq_id in range(self.capabilities.max_sequences) if seq_id not in taken)
         self._sequence_ids |= {chunk.block_ids[0]: next(free) for chunk in batch if not chunk.start}
 
     def _fill(self, chunks: Sequence[Chunk]) -> list[int]:

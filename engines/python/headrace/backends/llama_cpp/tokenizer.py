@@ -15,7 +15,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
 
-# Some of the library's pre-tokenizers recurse for each character of a run, until the stack overflows.
+# Some of llama.cpp's pre-tokenizers recurse once for each character of an unbroken run, until the stack overflows.
 _RUN = re.compile(r"[^\W\d_]+|\s+|(?:[^\w\s]|_)+")
 _MAX_RUN = 8192
 
@@ -27,9 +27,9 @@ class GgufTokenizer:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         token_ids = range(llama.llama_vocab_n_tokens(vocab))
         self.vocab_size = len(token_ids)
-        self.end_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_eog(vocab, each))
-        self.special_token_ids = frozenset(each for each in token_ids if llama.llama_vocab_is_control(vocab, each))
-        self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, each)) for each in token_ids)
+        self.end_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_eog(vocab, token))
+        self.special_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_control(vocab, token))
+        self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, token)) for token in token_ids)
         self.chat_template = (
             configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
         )
@@ -39,7 +39,7 @@ class GgufTokenizer:
         added = {llama.llama_vocab_get_text(vocab, number).decode(errors="replace"): number for number in added_ids}
         self.control_tokens: Mapping[str, int] = find_control_tokens(added, self.special_token_ids, self.chat_template)
         marks = {"bos_token": llama.llama_vocab_bos(vocab), "eos_token": llama.llama_vocab_eos(vocab)}
-        self._marks = {name: self._piece(each).decode() if each >= 0 else "" for name, each in marks.items()}
+        self._marks = {name: self._piece(token).decode() if token >= 0 else "" for name, token in marks.items()}
         self._adds_space = b"".join(map(self._piece, self.encode("a", add_special_tokens=False))) == b" a"
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

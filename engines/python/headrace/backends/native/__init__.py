@@ -1,1 +1,1 @@
-"""Our own decoder, on kernels generated for the host."""
+"""Headrace's own model runner, on its CPU or Triton kernels."""

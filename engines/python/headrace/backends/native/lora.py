@@ -17,11 +17,11 @@ _VISION = re.compile(r"\b(vision_tower|multi_modal_projector|visual)\b")
 
 class FusedFactors(NamedTuple):
     a: NDArray[np.float32]  # The As of the matmul's projections, stacked.
-    bs: list[NDArray[np.float32]]  # One for each of its parts, and zero outside the columns of that part's A.
+    bs: list[NDArray[np.float32]]  # A B for each projection, which is zero except against that projection's A.
 
 
 def fuse_factors(model: Model, factors: Factors) -> dict[Linear, FusedFactors]:
-    """This rank's slices. Those of a vision tower are left out, since no text passes through it."""
+    """This tensor-parallel rank's slices. A vision tower's factors are left out, since no text passes through it."""
     factors = {canonical_name(name): pair for name, pair in factors.items() if not _VISION.search(name)} or factors
     targets = model.lora_targets
     check_shapes(factors, {p.name: (p.num_stored_rows, linear.num_inputs) for linear in targets for p in linear.parts})

@@ -39,7 +39,7 @@ def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
 
 
 def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
-    """How its answers might differ from those of `transformers`, so that it runs the model only if it is named."""
+    """Why the native backend's output might differ from `transformers`'. If so, it runs only when chosen by name."""
     if _has_code(config) and settings["option.trust_remote_code"]:
         return "it would leave out the model's own code"
     trained, length = (
@@ -48,7 +48,7 @@ def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
     )
     is_short = trained and length and length <= trained
     if config.get("model_type") == "phi3" and _rope(config)["rope_type"] != "default" and not is_short:
-        return f"short prompts would get the rotation for long ones, unless option.max_model_len is at most {trained}"
+        return f"short prompts would get long-context RoPE scaling, unless option.max_model_len is at most {trained}"
     return None
 
 

@@ -23,7 +23,7 @@ class Projection(NamedTuple):
 
 
 class WeightReader:
-    """Maps tensors on demand and keeps none, so that a loader holds only those that it is working on."""
+    """Maps tensors on demand and keeps none, so that a loader holds only the tensors that it is working on."""
 
     def __init__(self, checkpoint: Checkpoint, model: Model, quantization: Mapping[str, Any] | None) -> None:
         self.quantization = quantization  # The config's `quantization_config`.
@@ -32,7 +32,7 @@ class WeightReader:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """In which the floats are stored."""
+        """The dtype in which the checkpoint stores its float weights."""
         linear = self._model.embedding if self.quantization else self._model.lora_targets[0]
         return np.asarray(self.projections(linear)[0].weight).dtype
 
@@ -49,7 +49,7 @@ class WeightReader:
             linear = self._model.lm_head if self._is_stored(self._model.lm_head) else linear
         sizes = {part.name: part.num_stored_rows for part in linear.parts}
         stored = {name: self._projection(name.format(expert), size, linear) for name, size in sizes.items()}
-        has_bias = not (linear.columns and linear.columns.start)  # The ranks' sum must have it once.
+        has_bias = not (linear.columns and linear.columns.start)  # A row-parallel bias is added on the first rank only.
         slices = ((stored[part.name], part.index) for part in linear.parts)
         columns = linear.column_index
         return [Projection(whole.weight[rows, columns], whole.bias[rows] * has_bias) for whole, rows in slices]

@@ -17,19 +17,19 @@ _OTHERS = ("input_ids", "attention_mask", "causal_mask", "use_cache_branch", "to
 
 
 class Decoder:
-    """A dimension of the graph is a number if it is fixed, as after DeepSparse has loaded the file."""
+    """Wraps a session. A graph's dimension is an integer if it is fixed, as after DeepSparse has loaded the file."""
 
     def __init__(self, session: Any, config: Any) -> None:
         self._session = session
-        inputs = {each.name: each for each in session.get_inputs()}
-        self._pasts = [each for name, each in inputs.items() if name.startswith(_PAST)]
-        self._dtypes = {name: dtype_of(each) for name, each in inputs.items() if not name.startswith(_PAST)}
-        if not self._pasts or any(len(each.shape) != 4 for each in self._pasts):
+        inputs = {arg.name: arg for arg in session.get_inputs()}
+        self._pasts = [arg for name, arg in inputs.items() if name.startswith(_PAST)]
+        self._dtypes = {name: dtype_of(arg) for name, arg in inputs.items() if not name.startswith(_PAST)}
+        if not self._pasts or any(len(arg.shape) != 4 for arg in self._pasts):
             raise ValueError(f"the ONNX file has no {_PAST} of [batch, head, position, size]; export it with its cache")
         if unknown := self._dtypes.keys() - _OTHERS:
             raise ValueError(f"the ONNX file has an input that a decoder should not need: {min(unknown)}")
-        self._outputs = ["logits", *(each.name.replace(_PAST, "present", 1) for each in self._pasts)]
-        num_rows, num_tokens = (_fixed(each) for each in inputs["input_ids"].shape)
+        self._outputs = ["logits", *(arg.name.replace(_PAST, "present", 1) for arg in self._pasts)]
+        num_rows, num_tokens = (_fixed(size) for size in inputs["input_ids"].shape)
         if (num_rows or 1, num_tokens or 1) != (1, 1):
             raise ValueError(f"the ONNX file takes only {inputs['input_ids'].shape} tokens; export it with free sizes")
         self.takes_one_token = num_tokens == 1
@@ -40,20 +40,20 @@ class Decoder:
         self._config = config
 
     def empty_past(self) -> Past:
-        def shape(each: Any) -> tuple[int, ...]:
-            heads = _fixed(each.shape[1]) or getattr(
+        def shape(arg: Any) -> tuple[int, ...]:
+            heads = _fixed(arg.shape[1]) or getattr(
                 self._config, "num_key_value_heads", self._config.num_attention_heads
             )
-            return 1, heads, 0, _fixed(each.shape[3]) or self._config.hidden_size // self._config.num_attention_heads
+            return 1, heads, 0, _fixed(arg.shape[3]) or self._config.hidden_size // self._config.num_attention_heads
 
-        return [np.zeros(shape(each), dtype_of(each)) for each in self._pasts]
+        return [np.zeros(shape(arg), dtype_of(arg)) for arg in self._pasts]
 
     def token_bytes(self) -> int:
-        return sum(each.shape[1] * each.shape[3] * each.itemsize for each in self.empty_past())
+        return sum(array.shape[1] * array.shape[3] * array.itemsize for array in self.empty_past())
 
     def forward(self, token_ids: Array, starts: Array, past: Past) -> tuple[Array, Past]:
         """`starts` is each row's length so far. Returns [row, token, vocabulary] logits, and the longer past."""
-        past = [padded(each, self.fixed_length) for each in past] if self.fixed_length else past
+        past = [padded(array, self.fixed_length) for array in past] if self.fixed_length else past
         width, count = past[0].shape[2], token_ids.shape[1]
         places = np.arange(width + count)
         mask = places >= (width - starts)[:, None]
@@ -65,7 +65,7 @@ class Decoder:
         logits, *present = self._session.run(
             self._outputs, feed | {a.name: b for a, b in zip(self._pasts, past, strict=True)}
         )
-        return logits, [each[:, :, -(starts.max() + count) :] for each in present]
+        return logits, [array[:, :, -(starts.max() + count) :] for array in present]
 
 
 def padded(array: Array, length: int) -> Array:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 
 class _Step(torch.nn.Module):
-    """One graph reads a prompt, with a past of length zero, and decodes."""
+    """One graph serves both prefill, with a past of length zero, and decode."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -23,16 +23,16 @@ class _Step(torch.nn.Module):
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
         output = self.model(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, cache=cache)
-        return [output.logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))]
+        return [output.logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
 
 
 def export(model: Any, file: Path) -> None:
     cache = DynamicCache()
     with torch.no_grad():
         model(input_ids=torch.zeros(2, 5, dtype=torch.long), cache=cache, use_cache=True)
-    past = [each.contiguous() for layer in cache.layers for each in (layer.keys, layer.values)]
+    past = [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
     names = [f"{number}.{kind}" for number in range(len(cache.layers)) for kind in ("key", "value")]
-    # No size is 0 or 1, or equal to another, which the exporter would take for a rule.
+    # No size is 0 or 1, or equal to another, since the exporter would specialise the graph on that.
     sample = (
         torch.zeros(2, 3, dtype=torch.long),
         torch.ones(2, 8, dtype=torch.long),
@@ -44,15 +44,15 @@ def export(model: Any, file: Path) -> None:
         _Step(model).eval(),
         sample,
         file,
-        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{each}" for each in names)],
-        output_names=["logits", *(f"present.{each}" for each in names)],
+        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{name}" for name in names)],
+        output_names=["logits", *(f"present.{name}" for name in names)],
         dynamic_shapes=(*[{0: free, 1: free}] * 3, [{0: free, 2: free}] * len(past)),
         opset_version=18,
     )
 
 
 def quantize(file: Path) -> None:
-    """The weights alone, by blocks. Quantising whole tensors, as `quantize_dynamic` does, ruins small models."""
+    """Weight-only int8, by blocks. Quantising whole tensors, as `quantize_dynamic` does, ruins small models."""
     import onnx
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

@@ -44,7 +44,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
 
 
 def exported(weights: Path, flags: list[str]) -> Path:
-    """In a process of its own, so that the worker is not left holding PyTorch and a copy of the weights."""
+    """Exports in a subprocess, so that the worker is not left holding PyTorch and a copy of the weights."""
 
     def export(folder: Path) -> None:
         log.info("Exporting the model to ONNX, which takes minutes. The result is cached")
@@ -62,7 +62,7 @@ def exported(weights: Path, flags: list[str]) -> Path:
             ending = result.stdout.decode(errors="replace").strip().splitlines()[-12:]
             raise ConfigError("\n  ".join([f"{weights}: the export to ONNX failed:", *ending]))
 
-    files = [each for each in weights.iterdir() if each.suffix in (".safetensors", ".bin", ".json", ".py")]
+    files = [file for file in weights.iterdir() if file.suffix in (".safetensors", ".bin", ".json", ".py")]
     return (
         cached_folder(cache_dir("onnx"), (sorted(map(stamp, files)), flags, _EXPORTER.read_bytes()), export)
         / "model.onnx"

@@ -25,7 +25,7 @@ def open_session(file: Path, share: Share) -> Any:
             "session.intra_op_thread_affinities", ";".join(str(n + 1) for n in share.cores[1:])
         )
     wanted = ["CUDAExecutionProvider"] if share.device != "cpu" else []
-    providers = [each for each in wanted if each in onnxruntime.get_available_providers()]
+    providers = [provider for provider in wanted if provider in onnxruntime.get_available_providers()]
     try:
         return onnxruntime.InferenceSession(str(file), options, [*providers, "CPUExecutionProvider"])
     except Exception as error:  # The library's errors have no common base.
@@ -33,6 +33,6 @@ def open_session(file: Path, share: Share) -> Any:
 
 
 def dtype_of(argument: Any) -> np.dtype[Any]:
-    """Of one of a session's inputs."""
+    """The NumPy dtype of a session's input."""
     name = argument.type.removeprefix("tensor(").removesuffix(")")
     return np.dtype(_DTYPES.get(name, name))

@@ -16,7 +16,7 @@ _Packed = dict[str, tuple[Tensor, Tensor]]
 
 
 class Adapted:
-    """What makes a Runner around a `transformers` model Adaptable."""
+    """A base class that makes a Runner around a `transformers` model Adaptable."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -48,10 +48,10 @@ class Adapted:
 
 
 def linear_shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    """Outputs and inputs, of the layers that see every row: not the head, and no expert."""
+    """The (outputs, inputs) of each linear layer that sees every row, which excludes the LM head and the experts."""
     head, shapes = model.get_output_embeddings(), {}
     for name, layer in model.named_modules():
         for sizes in (("out_features", "in_features"), ("nf", "nx")):  # The second is GPT-2's Conv1D.
             if hasattr(layer, sizes[1]) and layer is not head and ".experts." not in name:
-                shapes[name] = tuple(getattr(layer, each) for each in sizes)
+                shapes[name] = tuple(getattr(layer, size) for size in sizes)
     return shapes

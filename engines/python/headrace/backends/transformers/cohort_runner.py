@@ -1,4 +1,4 @@
-"""Runs the sequences that start together as one padded batch, with the model's own cache."""
+"""Runs the sequences that start together (a cohort) as one padded batch, with the model's own KV cache."""
 
 import inspect
 from collections import defaultdict
@@ -44,7 +44,7 @@ class CohortRunner(Adapted):
             if chunk.start:
                 cohort, row = self._places[chunk.block_ids[0]]
                 next_tokens[cohort][row] = chunk.token_ids[0]
-            else:  # A decoder behind an encoder takes no padding, and one that was preempted returns with more tokens.
+            else:  # An encoder-decoder's decoder takes no padding, so sequences are grouped by decoder length.
                 newcomers[chunk.end if chunk.source else 0, chunk.adapter].append(chunk)
         logits = {}
         for cohort, tokens in next_tokens.items():
@@ -61,7 +61,7 @@ class CohortRunner(Adapted):
 
 
 class _Cohort:
-    """A row that has ended stays, masked, because not every cache can drop one."""
+    """One padded batch. A finished row stays in it, masked, because not every cache class can drop a row."""
 
     def __init__(self, model: Any, chunks: Sequence[Chunk], device: Any) -> None:
         self._model = model
@@ -88,7 +88,7 @@ class _Cohort:
         """Each row's last logits."""
         output = self._model(**self._arguments())
         if not self._keeps_cache:
-            names = ("cache", "past_key_values")  # Older releases of the library, and remote code, have the second.
+            names = ("cache", "past_key_values")  # Older `transformers` and remote code use `past_key_values`.
             self._cache = next(({name: output[name]} for name in names if name in output), {})
         logits: Tensor = output.logits if hasattr(output, "logits") else output[0]
         return logits[:, -1]
@@ -127,4 +127,4 @@ def _decoder_prompt(model: Any) -> tuple[int, ...]:
         return ()
     config = getattr(model, "generation_config", None) or model.config
     first = (config.decoder_start_token_id, config.forced_bos_token_id)
-    return tuple(each for each in first if each is not None) or (config.bos_token_id,)
+    return tuple(token_id for token_id in first if token_id is not None) or (config.bos_token_id,)

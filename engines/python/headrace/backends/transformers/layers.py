@@ -1,35 +1,35 @@
-"""What a model says about its layers."""
+"""Tells from a `transformers` model's config whether its attention can be replaced."""
 
 from typing import Any
 
 
 def layer_types(model: Any) -> set[str]:
-    """Empty if the configuration names none."""
+    """Empty if the config has no `layer_types`."""
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
 def has_plain_layers(model: Any) -> bool:
-    """True unless it names a kind other than causal attention, such as a recurrent one."""
+    """True unless the config names a layer type other than causal attention, such as a recurrent layer."""
     return layer_types(model) <= {"full_attention", "sliding_attention"}
 
 
 def can_replace_attention(model: Any) -> bool:
     config = model.config.get_text_config()
-    # These scalings depend on the longest position in the batch, which would let one request change another.
+    # These RoPE scalings depend on the longest position in the batch, which would let one request change another.
     rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     return bool(model.is_backend_compatible() and has_plain_layers(model) and not rescales)
 
 
 def has_window(model: Any) -> bool:
-    """If so, a replaced attention must be told of it. Some models put it only in a mask."""
+    """Whether the model has a sliding window. Some models put it only in a mask, which our attention never sees."""
     window = getattr(model.config.get_text_config(), "sliding_window", None)
     return bool(window) and layer_types(model) != {"full_attention"}
 
 
 def refuse_unusual_attention(mask: Any, options: dict[str, Any]) -> None:
-    """For the arguments that a model calls its attention with."""
+    """Raises if the model passes its attention function an argument that ours cannot honour."""
     if mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise NotImplementedError("its attention needs a mask, a cap, sinks or a bias of its own")
+        raise NotImplementedError("its attention needs a mask, a softcap, sinks or a bias of its own")
 
 
 def input_device(model: Any) -> Any:

@@ -76,13 +76,13 @@ def _paged_runner(
         )
         deque(PagedRunner(model, tokenizer, passing, cache_dtype).run(batch), maxlen=0)
 
-    held = [getattr(each, "_local_tensor", each) for each in chain(model.parameters(), model.buffers())]
+    held = [getattr(tensor, "_local_tensor", tensor) for tensor in chain(model.parameters(), model.buffers())]
     device, vocab_size = torch.device(input_device(model)), model.config.get_text_config().vocab_size
-    if is_on_gpu := any(each.type == "cuda" for each in token_bytes):  # Each layer's cache lies beside its weights.
+    if is_on_gpu := any(place.type == "cuda" for place in token_bytes):  # Each layer's cache lies beside its weights.
         footprints = {place: Footprint(num_bytes) for place, num_bytes in token_bytes.items()}
         capabilities = gpu_capabilities(trial, share, settings, max_model_len, vocab_size, footprints)
-    else:  # Every rank takes the tightest sizes, so that their caches are alike.
-        sizes = [share.memory_bytes, -token_bytes.total(), -sum(each.nbytes for each in held if not each.is_meta)]
+    else:  # All tensor-parallel ranks take the smallest size, so that their caches match.
+        sizes = [share.memory_bytes, -token_bytes.total(), -sum(tensor.nbytes for tensor in held if not tensor.is_meta)]
         memory_bytes, most_bytes, weight_bytes = map(abs, least_of_ranks(sizes, share.num_ranks, device))
         share = replace(share, memory_bytes=memory_bytes)
         capabilities = sizing.paged_capabilities(
@@ -90,7 +90,7 @@ def _paged_runner(
         )
     logits_device = str(device) if uses_triton(device.type) else None
     runner = PagedRunner(model, tokenizer, replace(capabilities, logits_device=logits_device), cache_dtype)
-    if is_on_gpu:  # The first step takes the cache's memory, and a shortage should fail the load.
+    if is_on_gpu:  # The first step allocates the KV cache, and running out of memory should fail the load.
         deque(runner.run([Chunk([0], 0, [0], 1)]), maxlen=0)
     return runner
 

@@ -32,6 +32,6 @@ def merge_adapter(adapter_dir: Path, base_dir: Path, target: Path, settings: Set
         (merged / MERGED_FROM).write_text(adapter_digest(adapter_dir))
         shutil.rmtree(target, ignore_errors=True)
         weights = [*base_dir.glob("*.safetensors"), *base_dir.glob("*.bin"), *adapter_dir.glob("adapter_model.*")]
-        if not all(file.stat().st_mode & 0o004 for file in weights):  # No more readable than what it is made from.
+        if not all(file.stat().st_mode & 0o004 for file in weights):  # No more readable than its sources.
             merged.chmod(0o700)
         merged.rename(target)

@@ -25,11 +25,11 @@ class PagedCache:
         self._num_slots = num_blocks * BLOCK_SIZE
         self._dtype = dtype
         self.layers: list[tuple[Tensor, ...]] = []
-        self.has_window = False  # Whether the model has named one for any layer.
+        self.has_window = False  # Whether any layer has passed a sliding window.
 
     def layer(self, number: int, *like: Tensor) -> tuple[Tensor, ...]:
-        if number == len(self.layers):  # Left unwritten, a CPU's pages take no memory.
-            shapes = ((len(each), self._num_slots, each.shape[2]) for each in like)
+        if number == len(self.layers):  # On a CPU, pages take no memory until they are written.
+            shapes = ((len(tensor), self._num_slots, tensor.shape[2]) for tensor in like)
             self.layers.append(tuple(like[0].new_empty(shape, dtype=self._dtype) for shape in shapes))
         return self.layers[number]
 
@@ -49,7 +49,7 @@ class PagedStep:
         return self._steps[device]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        """The three are [head, row, dimension], and the result is [row, head, dimension]."""
+        """`query`, `key` and `value` are [head, row, dimension]. The result is [row, head, dimension]."""
         keys, values = self._cache.layer(self._num_calls, key, value)
         step, window, cap = self.on(query.device), options.get("sliding_window"), options.get("softcap")
         self._num_calls += 1

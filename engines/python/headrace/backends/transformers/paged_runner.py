@@ -26,7 +26,7 @@ class PagedRunner(Adapted):
         self._max_logit_rows = max(MAX_LOGIT_ROWS, capabilities.max_sequences if capabilities.logits_device else 0)
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
-        # The head may scale or cap its logits, so it stays inside the model, and the batch is cut instead.
+        # The LM head stays inside the model, which may scale or softcap it, so the batch is split to bound the logits.
         for part in bounded_batches(batch, self._max_logit_rows):
             with self._adapting(part):
                 logits = _forward(self._model, part, self._cache)
@@ -62,7 +62,7 @@ def measure_token_bytes(model: Any, cache_dtype: torch.dtype) -> Counter[torch.d
 def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     paged_step = PagedStep(batch, cache)
     step = paged_step.on(torch.device(input_device(model)))
-    is_spread = len(getattr(model, "hf_device_map", ())) > 1  # Then the head may lie on another device.
+    is_spread = len(getattr(model, "hf_device_map", ())) > 1  # Then the LM head may lie on another device.
     wanted = step.wanted_rows.cpu() if is_spread else step.wanted_rows
     inputs = {"input_ids": step.token_ids[None], "position_ids": step.positions[None]}
     return model(**inputs, logits_to_keep=wanted, use_cache=False, paged_step=paged_step).logits[0]

@@ -23,7 +23,7 @@ class SlotRunner(Adapted):
         self.capabilities = replace(slot_capabilities(settings, max_model_len), splits_prompts=False)
         self._device = input_device(model)
         super().__init__(model)
-        # A scored prompt is cut, to bound its logits. Only attention layers are sure to continue by several tokens.
+        # Prompt logprobs split the prefill, to bound its logits. Only attention is sure to resume with several tokens.
         self._scoring_length = MAX_LOGIT_ROWS if has_plain_layers(model) else 1
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"  # Remote code has the second.

@@ -1,8 +1,8 @@
-"""Causal attention over the paged cache, the same for prompts as for decoding.
+"""Causal attention over the paged KV cache, with an online softmax. One kernel serves prefill and decode.
 
-A task takes the queries that share one key head in one query tile, so that each block is fetched once for them all.
-The softmax is brought up to date after each span of blocks. Spans lie at absolute positions, and a hidden position
-adds exactly zero, so a query's result does not depend on its neighbours.
+A task takes all queries of one query tile that share a KV head, so that it fetches each block once. It updates the
+softmax after each span: _SPAN consecutive blocks. Spans start at fixed positions, and a masked position adds exactly
+zero, so a query's result does not depend on the rest of the batch.
 """
 
 from functools import cache
@@ -34,14 +34,14 @@ from headrace.kernels.cpu.vectors import (
     total,
 )
 
-_PLACES = ("seen", "sums", "queries", "mixed", "scores", "wide")  # In the thread's scratch memory, after the streams.
-_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_PLACES, "qkv", "gates", "window", "zeros", "out")
+_BUFFERS = ("seen", "sums", "queries", "mixed", "scores", "wide")  # Scratch buffers, after the streams.
+_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, "qkv", "gates", "window", "zeros", "out")
 _ARGUMENTS = record(*_FIELDS, floats=["scale", "cap"])
 _SPAN = NUM_STREAMS
 _ROWS = FP32.tile_rows
 _ROW_BYTES = GROUP * 4
-_TILE_BYTES = _ROWS * _ROW_BYTES  # One group of inputs for a row tile, which is also one block of its scores.
-_LOWEST = np.float32(-3e38)  # Finite, so that a span in which a query sees nothing changes nothing.
+_TILE_BYTES = _ROWS * _ROW_BYTES  # One group of a row tile's activations, or its scores for one block.
+_LOWEST = np.float32(-3e38)  # Finite, so that a fully masked span leaves the softmax unchanged.
 
 
 def attend(
@@ -54,14 +54,14 @@ def attend(
     cap: float | None,
     out: Inputs,
 ) -> Operation:
-    """A query sees its last `window` positions. `cap` is the scores' softcap. The output is times sigmoid(gates)."""
+    """`window` is the sliding window and `cap` the scores' softcap. The output is multiplied by sigmoid(gates)."""
     arguments = {**kv_cache.arguments(), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(2 * _TILE_BYTES, np.uint8)}
     num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, _ROWS)
     head_size, arguments["gates"] = kv_cache.padded_head_size, gates
     widths = (GROUP, GROUP, head_size, head_size, _SPAN * BLOCK_SIZE)
-    *places, end = np.cumsum([TABLE_BYTES, *(4 * num_queries * each for each in widths), 2 * head_size * _ROW_BYTES])
-    arguments |= {**dict(zip(_PLACES, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
+    *places, end = np.cumsum([TABLE_BYTES, *(4 * num_queries * width for width in widths), 2 * head_size * _ROW_BYTES])
+    arguments |= {**dict(zip(_BUFFERS, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
     return Operation(_attend(out.form.name), arguments, kv_cache.num_kv_heads, Per.QUERY_TILE, int(end))
 
 
@@ -75,15 +75,15 @@ def _attend(out_format: str) -> Any:
         count = (as_ints(op.tile_starts)[tile + 1] - first_row) * group_size
         # Query q is head q % group_size of the group, in row q // group_size.
         for q in range(count):
-            _begin(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
-        _walk(
+            _init_query(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
+        _attend_spans(
             op, scratch, count, op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[first_row] * 4
         )
         for q in range(count):
             row, head = first_row + q // group_size, kv_head * group_size + q % group_size
             weight = total(load(scratch + op.sums, q * GROUP))
             for group in range(num_groups):
-                values = _place(scratch + op.mixed, num_groups, q, group)
+                values = _address(scratch + op.mixed, num_groups, q, group)
                 low, high = load(values, 0) / weight, load(values, LANES) / weight
                 if op.gates:
                     gate = ((row * op.num_query_heads + head) * num_groups + group) * GROUP
@@ -96,66 +96,66 @@ def _attend(out_format: str) -> Any:
 
 
 @helper
-def _place(array: int, num_groups: int, q: int, group: int) -> int:
-    """In the layout of float32 inputs."""
+def _address(array: int, num_groups: int, q: int, group: int) -> int:
+    """The address of one group of query `q`, in a buffer that is laid out as float32 activations."""
     return array + (q // _ROWS * num_groups + group) * _TILE_BYTES + q % _ROWS * _ROW_BYTES
 
 
 @helper
-def _begin(op: Any, scratch: int, q: int, row: int, head: int) -> None:
-    """`seen` has each query's first and last position, and `sums` a vector of its weights and then its peak score."""
+def _init_query(op: Any, scratch: int, q: int, row: int, head: int) -> None:
+    """`seen` gets the query's first and last visible position; `sums` its partial denominators, then its max score."""
     position, seen, num_groups = as_ints(op.positions)[row], as_longs(scratch + op.seen), op.head_size // GROUP
     seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), position
     store(scratch + op.sums, q * GROUP, 0.0)
     as_floats(scratch + op.sums)[q * GROUP + LANES] = _LOWEST
     query = op.qkv + (row * (op.num_query_heads + 2 * op.num_kv_heads) + head) * op.head_size * 4
     for i in range(0, op.head_size, LANES):
-        store(_place(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * op.scale)
-        store(_place(scratch + op.mixed, num_groups, q, i // GROUP), i % GROUP, 0.0)
+        store(_address(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * op.scale)
+        store(_address(scratch + op.mixed, num_groups, q, i // GROUP), i % GROUP, 0.0)
 
 
 @helper
 def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
-    """The first and the end, for the queries from `q` on."""
+    """The first and the end of the blocks that are visible to the `count` queries from `q` on."""
     seen = as_longs(scratch + op.seen)
     return seen[2 * q] // BLOCK_SIZE, seen[2 * (q + count) - 1] // BLOCK_SIZE + 1
 
 
 @helper
-def _walk(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
-    """While a span's keys are multiplied its values are fetched, and then the next span's keys."""
+def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
+    """Prefetches a span's values during its QK matmul, and the next span's keys during its PV matmul."""
     first_block, end_block = _blocks_seen(op, scratch, 0, count)
     values = keys + op.block_bytes // 2
-    _aim(op, scratch, keys, table, first_block, min(end_block, (first_block // _SPAN + 1) * _SPAN))
+    _aim_streams(op, scratch, keys, table, first_block, min(end_block, (first_block // _SPAN + 1) * _SPAN))
     fetch(scratch, op.block_bytes // 2)
     for span in range(first_block // _SPAN * _SPAN, end_block, _SPAN):
         first, end = max(span, first_block), min(span + _SPAN, end_block)
         share = op.block_bytes // 2 // (end - first)
-        _aim(op, scratch, values, table, first, end)
+        _aim_streams(op, scratch, values, table, first, end)
         for block in range(first, end, 2):
-            _score(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
+            _matmul_qk(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
         for q in range(0, count, _ROWS):
             low, high = _blocks_seen(op, scratch, q, min(_ROWS, count - q))
-            for each in range(q, min(q + _ROWS, count)):
-                _exponentiate(op, scratch, each, max(first, low), min(end, high))
+            for query in range(q, min(q + _ROWS, count)):
+                _update_softmax(op, scratch, query, max(first, low), min(end, high))
         if end < end_block:
-            _aim(op, scratch, keys, table, end, min(end + _SPAN, end_block))
+            _aim_streams(op, scratch, keys, table, end, min(end + _SPAN, end_block))
         for block in range(first, end):
             panels = values + as_ints(table)[block] * op.block_bytes
-            _mix(op, scratch, count, panels, block, (block - first) * share, share * (end < end_block))
+            _matmul_pv(op, scratch, count, panels, block, (block - first) * share, share * (end < end_block))
 
 
 @helper
-def _aim(op: Any, streams: int, blocks: int, table: int, first: int, end: int) -> None:
+def _aim_streams(op: Any, streams: int, blocks: int, table: int, first: int, end: int) -> None:
     for stream in range(NUM_STREAMS):
         as_longs(streams)[stream] = blocks + as_ints(table)[min(first + stream, end - 1)] * op.block_bytes
 
 
 @helper
-def _score(
+def _matmul_qk(
     op: Any, scratch: int, count: int, keys: int, table: int, block: int, width: int, ahead: int, share: int
 ) -> None:
-    """The queries by the keys of `width` blocks. For each block it prefetches `share` bytes of each stream."""
+    """The QK matmul over `width` blocks. For each block it prefetches `share` bytes of each stream."""
     num_groups, wide = op.head_size // GROUP, scratch + op.wide
     panels = keys + as_ints(table)[block] * op.block_bytes, keys + as_ints(table)[block + width - 1] * op.block_bytes
     is_pair, wide_bytes = width == 2 and count >= op.many_rows, op.head_size * _ROW_BYTES
@@ -166,9 +166,9 @@ def _score(
     pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
     for side in range(1 if is_pair else width):
         for q in range(0, count, _ROWS):
-            rows, queries = min(_ROWS, count - q), _place(scratch + op.queries, num_groups, q, 0)
+            rows, queries = min(_ROWS, count - q), _address(scratch + op.queries, num_groups, q, 0)
             first, end = _blocks_seen(op, scratch, q, rows)
-            scores = _place(scratch + op.scores, _SPAN, q, (block + side) % _SPAN)
+            scores = _address(scratch + op.scores, _SPAN, q, (block + side) % _SPAN)
             operands = (rows, queries, panels[side], num_groups, op.zeros, 0, scores, _ROW_BYTES, scratch, ahead, pace)
             if is_pair and first - 1 <= block < end:
                 multiply_pair(op.pair_tile, *operands + (panels[1] - panels[0], _TILE_BYTES))  # noqa: RUF005
@@ -178,8 +178,8 @@ def _score(
 
 
 @helper
-def _mix(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int, share: int) -> None:
-    """The weights by one block's values, which are a panel for each group of dimensions."""
+def _matmul_pv(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int, share: int) -> None:
+    """The PV matmul over one block, whose values are one panel for each group of dimensions."""
     num_groups = op.head_size // GROUP
     is_pair, square_bytes = num_groups % 2 == 0 and count >= op.many_rows, op.block_bytes // 2 // num_groups
     if is_pair and op.widener:
@@ -187,10 +187,10 @@ def _mix(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int,
         panels, square_bytes = scratch + op.wide, GROUP * _ROW_BYTES
     pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
     for q in range(0, count, _ROWS):
-        rows, weights = min(_ROWS, count - q), _place(scratch + op.scores, _SPAN, q, block % _SPAN)
+        rows, weights = min(_ROWS, count - q), _address(scratch + op.scores, _SPAN, q, block % _SPAN)
         first, end = _blocks_seen(op, scratch, q, rows)
         for group in range(0, num_groups if first <= block < end else 0, 1 + is_pair):
-            out, square = _place(scratch + op.mixed, num_groups, q, group), panels + group * square_bytes
+            out, square = _address(scratch + op.mixed, num_groups, q, group), panels + group * square_bytes
             operands = (rows, weights, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, scratch, ahead, pace)
             if is_pair:
                 multiply_pair(op.pair_tile, *operands + (square_bytes, _TILE_BYTES))  # noqa: RUF005
@@ -200,10 +200,10 @@ def _mix(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int,
 
 
 @helper
-def _exponentiate(op: Any, scratch: int, q: int, first_block: int, end_block: int) -> None:
-    """Turns a query's scores in one span into weights, and scales what it has so far to the same peak."""
+def _update_softmax(op: Any, scratch: int, q: int, first_block: int, end_block: int) -> None:
+    """The online softmax: exponentiates a query's scores in one span, and rescales its sums to the new maximum."""
     first, last = as_longs(scratch + op.seen)[2 * q], as_longs(scratch + op.seen)[2 * q + 1]
-    scores, state = _place(scratch + op.scores, _SPAN, q, 0), scratch + op.sums + q * _ROW_BYTES
+    scores, state = _address(scratch + op.scores, _SPAN, q, 0), scratch + op.sums + q * _ROW_BYTES
     old_peak = as_floats(state)[LANES]
     peaks = filled(old_peak)
     for block in range(first_block, end_block):
@@ -220,7 +220,7 @@ def _exponentiate(op: Any, scratch: int, q: int, first_block: int, end_block: in
         factor = exp(filled(old_peak - peak))
         weights = weights * factor
         for i in range(0, op.head_size, LANES):
-            mixed = _place(scratch + op.mixed, op.head_size // GROUP, q, i // GROUP)
+            mixed = _address(scratch + op.mixed, op.head_size // GROUP, q, i // GROUP)
             store(mixed, i % GROUP, load(mixed, i % GROUP) * factor)
     for block in range(first_block, end_block):
         row = scores + block % _SPAN * _TILE_BYTES

@@ -37,20 +37,20 @@ def call_address(b: Builder, function: Value, *integers: Value) -> None:
 
 
 def align_stack(b: Builder) -> None:
-    """LLVM would otherwise spill vectors across cache lines, which costs a tile a tenth of its speed."""
+    """LLVM would otherwise spill vectors across cache lines, which costs the microkernel a tenth of its speed."""
     slot = cgutils.alloca_once(b, FLOATS)
     slot.align = 4 * LANES
     b.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
 
 
 def pinned(b: Builder, value: Value) -> Value:
-    """The same value, which must be in an x86 vector register here, and cannot be rearranged into later sums."""
+    """An optimisation barrier: forces `value` into an x86 vector register, so LLVM cannot reassociate sums over it."""
     return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
 
 
 def offset(b: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
     """address + index * stride. Addresses are 64-bit integers."""
-    index, stride = (I64(each) if isinstance(each, int) else each for each in (index, stride))
+    index, stride = (I64(term) if isinstance(term, int) else term for term in (index, stride))
     return b.add(address, b.mul(index, stride))
 
 
@@ -59,7 +59,7 @@ def load(b: Builder, kind: Any, address: Value, displacement: int = 0) -> Value:
 
 
 def load_expanded(b: Builder, address: Value, mask: Value, other: int) -> Value:
-    """Consecutive bytes go to the places of the bits of `mask`, and `other` to the rest."""
+    """An expanding load: consecutive bytes fill the lanes that `mask` sets, and `other` fills the rest."""
     operands = _pointer(b, I8, address, 0), b.bitcast(mask, vector(I1, BYTES.count)), constant(BYTES, other)
     return call(b, f"llvm.masked.expandload.v{BYTES.count}i8", BYTES, *operands)
 
@@ -74,15 +74,15 @@ def prefetch(b: Builder, address: Value) -> None:
 
 
 def pick(b: Builder, value: Value, lanes: Iterable[int], more: Value | None = None) -> Value:
-    """The given lanes of `value`, which `more` continues."""
+    """A shuffle: the given lanes of `value` concatenated with `more`."""
     lanes = list(lanes)
     return b.shuffle_vector(value, value if more is None else more, ir.Constant(vector(I32, len(lanes)), lanes))
 
 
 def by_registers(b: Builder, num_lanes: int, function: Callable[..., Value], *values: Value) -> Value:
-    """For an instruction that takes only `num_lanes` at a time."""
+    """Applies `function` register by register, for an instruction that takes only `num_lanes` lanes."""
     firsts = range(0, LANES, num_lanes)
-    parts = [function(*(pick(b, each, range(first, first + num_lanes)) for each in values)) for first in firsts]
+    parts = [function(*(pick(b, value, range(first, first + num_lanes)) for value in values)) for first in firsts]
     while len(parts) > 1:
         parts = [pick(b, x, range(2 * x.type.count), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
@@ -94,7 +94,7 @@ def splat(b: Builder, scalar: Value) -> Value:
 
 
 def fold(b: Builder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combines all lanes by halving, which fixes the order."""
+    """A horizontal reduction by halving, which fixes the order of the operations."""
     while (half := value.type.count // 2) > 0:
         value = combine(pick(b, value, range(half)), pick(b, value, range(half, 2 * half)))
     return b.extract_element(value, I32(0))

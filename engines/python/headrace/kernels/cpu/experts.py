@@ -1,6 +1,6 @@
-"""Sends each row to its experts, and mixes what comes back.
+"""Routes each row to its top-k experts, and combines their outputs.
 
-A slot is one row at one expert. An expert's slots are consecutive, and begin at a row tile.
+A slot is one row sent to one expert. An expert's slots are consecutive, and begin at a row tile: they are its span.
 """
 
 from functools import cache
@@ -20,14 +20,14 @@ _ARGUMENTS = record(*_FIELDS, "given", "width", "out")
 
 
 class Routing:
-    """Tables at fixed addresses, filled anew in each layer."""
+    """The routing tables. They lie at fixed addresses, and each MoE layer refills them."""
 
     def __init__(
         self, form: WeightFormat, max_rows: int, num_experts: int, num_active: int, renormalises: bool
     ) -> None:
         self.max_slots = max_rows * num_active + num_experts * form.tile_rows
         self._num_active = num_active
-        self.spans = np.zeros((num_experts, 3), np.int64)  # Of the experts in use: number, first slot, slots.
+        self.spans = np.zeros((num_experts, 3), np.int64)  # For each expert in use: index, first slot, count.
         self.sources = np.zeros(self.max_slots, np.int32)  # Each slot's row.
         by_row = (np.zeros((max_rows, num_active), kind) for kind in (np.int32, np.float32))
         values = (num_experts, num_active, renormalises, form.tile_rows, *by_row, self.spans, self.sources)
@@ -53,24 +53,24 @@ class Routing:
 def _choose() -> Any:
     @compile_task(_ARGUMENTS)
     def choose_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        """Leaves the experts' numbers in `slots`."""
+        """Softmax and top-k. Leaves the experts' indices in `slots`, and their routing weights in `shares`."""
         for row in range(task * BAND_ROWS, min(num_rows, (task + 1) * BAND_ROWS)):
             scores, first = as_floats(op.given + row * op.width * 4), row * op.num_active
-            peak, everyone, chosen = scores[0], np.float32(0), np.float32(0)
+            peak, sum_of_all, chosen = scores[0], np.float32(0), np.float32(0)
             for expert in range(op.num_experts):
                 peak = max(peak, scores[expert])
             for expert in range(op.num_experts):
                 scores[expert] = np.exp(scores[expert] - peak)
-                everyone += scores[expert]
+                sum_of_all += scores[expert]
             for pair in range(first, first + op.num_active):
                 best, score = 0, np.float32(-1)
-                for expert in range(op.num_experts):  # Whatever is not a number, no expert is chosen twice.
+                for expert in range(op.num_experts):  # Even with NaN scores, no expert is chosen twice.
                     if scores[expert] > score or score < 0:
                         best, score = expert, scores[expert]
                 as_ints(op.slots)[pair], as_floats(op.shares)[pair] = best, score
                 chosen += score
                 scores[best] = -1
-            whole = chosen if op.renormalises else everyone
+            whole = chosen if op.renormalises else sum_of_all
             for pair in range(first, first + op.num_active):
                 as_floats(op.shares)[pair] /= whole
 

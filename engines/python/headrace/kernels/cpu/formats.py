@@ -1,15 +1,14 @@
-"""The layouts in which a matrix product reads its operands.
+"""The packed layouts of a matmul's weights and activations.
 
-Weights lie in panels of GROUP output columns. A panel is a run of GROUP x GROUP squares, one for each group of
-GROUP inputs. A square's values are [step][column][input within the step]. An integer square begins with a float16
-scale for each column, and goes on with:
-
+Weights are packed in panels of GROUP output columns. A panel is a sequence of squares: the GROUP x GROUP weights that
+meet one group of GROUP inputs. A square is [step][column][input within the step], where a step is the few inputs whose
+weights share a word, as VNNI needs them. A quantised square begins with a float16 scale for each column, followed by:
 - int8: the values.
-- int4: a byte for each column that is added to its values; then the values, two steps in each byte's halves.
-- pruned: a bit for each value of the int8 square; then those that are not zero.
+- int4: an offset byte for each column (the ISA's bias less the zero point); then the values, two steps to a byte.
+- pruned: a bitmask of the int8 square's nonzero values; then those values.
 
-Inputs are [row tile][group][row within the tile][the group's values]. An int8 group ends with its float32 scale,
-and the int32s from which a sum over int8 or int4 weights starts.
+Activations (`Inputs`) are [row tile][group][row within the tile][the group's values]. An int8 group ends with its
+float32 scale, and the int32 accumulators' initial values for int8 and for int4 weights.
 """
 
 from dataclasses import dataclass
@@ -28,17 +27,17 @@ from headrace.kernels.cpu.vectors import VECTOR
 GROUP = 2 * LANES
 SQUARE = GROUP * GROUP
 SCALES_BYTES = 2 * GROUP
-INPUT_SCALE, INT8_START, INT4_START = GROUP, GROUP + 4, GROUP + 8  # Places in a group of int8 inputs.
+INPUT_SCALE, INT8_START, INT4_START = GROUP, GROUP + 4, GROUP + 8  # Byte offsets in a group of int8 activations.
 
 SHIFTER = 12582912.0
-"""1.5 * 2**23. The floats around it are the whole numbers, in the order of their bits."""
+"""1.5 * 2**23. Adding it rounds a float to an integer, and leaves that integer in the float's low bits."""
 
 
 @dataclass(frozen=True, slots=True)
 class WeightFormat:
     name: str
-    header_bytes: int  # Of a square.
-    values_bytes: int  # For pruned weights, with half of them zero.
+    header_bytes: int  # Of each square: the scales, and the offsets or the bitmask.
+    values_bytes: int  # Of each square. For pruned weights, an estimate at 50% sparsity.
     step_inputs: int  # Inputs whose weights lie side by side in a column.
     input_bytes: int
 
@@ -60,7 +59,7 @@ class WeightFormat:
 
     @property
     def wide(self) -> "WeightFormat":
-        """The format that reads the same inputs, and holds the weights as they are multiplied."""
+        """The format that these weights are unpacked (widened) to for multiplying. It takes the same activations."""
         return {4: FP32, 2: BF16_DOT, 1: INT8}[self.input_bytes]
 
 
@@ -71,11 +70,11 @@ BF16_DOT = WeightFormat("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
 INT8 = WeightFormat("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
 INT4 = WeightFormat("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
 PRUNED = WeightFormat("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
-FORMATS = {each.name: each for each in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
+FORMATS = {form.name: form for form in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
 
 
 class Inputs:
-    """Room for the inputs of a product, which `put_inputs` writes."""
+    """A buffer of packed activations for a matmul, which `put_inputs` writes."""
 
     def __init__(self, form: WeightFormat, max_rows: int, num_groups: int) -> None:
         self.form, self.max_rows, self.num_groups = form.wide, round_up(max_rows, form.tile_rows), num_groups
@@ -84,7 +83,7 @@ class Inputs:
 
 @intrinsic(prefer_literal=True)
 def put_inputs(_: Any, name: Any, inputs: Any, num_groups: Any, row: Any, group: Any, low: Any, high: Any) -> Any:
-    """Writes one group of one row, given as two vectors, where a product in the named format will read it."""
+    """Packs one group of one row, given as two vectors, for a matmul in the named format. It quantises if needed."""
     form = FORMATS[name.literal_value]
 
     def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
@@ -120,16 +119,16 @@ def _quantize(b: Builder, halves: list[Value], address: Value) -> list[Value]:
         return b.and_(b.bitcast(values, INTS), constant(INTS, 0x7FFFFFFF))
 
     peaks = larger(*map(magnitude, halves))
-    if ISA.sums_in_pairs:  # Two neighbours' products must fit 16 bits together.
+    if ISA.sums_in_pairs:  # The sum of two neighbouring byte products must fit in 16 bits.
         evens, odds = (emit.pick(b, halves[0], range(first, GROUP, 2), halves[1]) for first in (0, 1))
         peaks = larger(peaks, magnitude(b.fadd(evens, odds)))
     peak = b.fadd(b.bitcast(emit.fold(b, peaks, larger), F32), F32(1e-30))
     inverse, shifter = emit.splat(b, b.fdiv(F32(127), peak)), constant(FLOATS, SHIFTER)
     shifted = [b.bitcast(b.fadd(b.fmul(half, inverse), shifter), INTS) for half in halves]
-    whole = [b.sub(each, b.bitcast(shifter, INTS)) for each in shifted]
+    whole = [b.sub(bits, b.bitcast(shifter, INTS)) for bits in shifted]
     emit.store(b, b.fmul(peak, F32(1 / 127)), address, INPUT_SCALE)
     total = emit.fold(b, b.add(*whole), b.add)
-    # A sum that starts here cancels the weights' bias, and can be read as a float with no conversion.
+    # An accumulator that starts here cancels the weights' bias, and can be read as a float with no conversion.
     for place, bias in ((INT8_START, ISA.int8_bias), (INT4_START, ISA.int4_bias)):
         emit.store(b, b.sub(b.bitcast(F32(SHIFTER), I32), b.mul(total, I32(bias))), address, place)
-    return [b.trunc(each, emit.vector(I8)) for each in whole]
+    return [b.trunc(values, emit.vector(I8)) for values in whole]

@@ -1,4 +1,4 @@
-"""Makes a product's inputs from others in float32, with the rows or the columns in another order."""
+"""Repacks float32 activations for a matmul, with the rows or the columns permuted."""
 
 from functools import cache
 from typing import Any
@@ -23,7 +23,7 @@ def gather(
     spans: NDArray[np.int64] | None = None,
     sources: NDArray[np.int32] | None = None,
 ) -> Operation:
-    """With `spans`, the rows of `out` are the experts' slots. `sources` says which row each takes, if not its own."""
+    """`order` permutes the columns. With `spans`, the rows of `out` are expert slots, and `sources` has their rows."""
     arguments = {"given": given.data, "given_groups": given.num_groups, "out": out.data, "num_groups": out.num_groups}
     arguments |= {"order": order, "spans": spans, "sources": sources}
     return Operation(_gather(out.form.name), arguments, 1, Per.BAND if spans is None else Per.EXPERT, 4 * GROUP)

@@ -43,18 +43,18 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
 
 @cache
 def kernels_key() -> str:
-    """Covers all the files that a kernel may draw on, not only the one that defines it."""
+    """The cache key. It covers every file under kernels/, since a kernel may inline code from any of them."""
     return entry_name((TARGET, numba.__version__, source_digest(Path(__file__).parents[1])))
 
 
 def _named_for_variant(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Numba makes its symbols from this name, and variants of one closure may have been compiled in other processes."""
+    """Gives each variant of a closure its own symbol names, which would otherwise clash when loaded from the cache."""
     function.__qualname__ = "-".join([function.__name__, *(str(c.cell_contents) for c in function.__closure__ or ())])
     return function
 
 
 class _DiskCache(NullCache):
-    """In place of Numba's, which fails on a damaged file, a full disk or a read-only folder."""
+    """Replaces Numba's cache, which fails on a damaged file, a full disk or a read-only folder."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -65,7 +65,7 @@ class _DiskCache(NullCache):
         return CompileResult._rebuild(context, *pickle.loads(data)) if data else None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if not result.library.has_dynamic_globals:  # Those are addresses in this process.
+        if not result.library.has_dynamic_globals:  # Dynamic globals are addresses in this process.
             write_entry(self._file(signature, result.codegen), dumps(result._reduce()))
 
     def _file(self, signature: Any, codegen: Any) -> Path:

@@ -1,4 +1,4 @@
-"""The paged keys and values, laid out as panels for the matrix product.
+"""The paged KV cache, packed as weight panels so that attention can use the matmul microkernel.
 
 A layer is [kv head][block][keys, values]. A block holds BLOCK_SIZE tokens. Its keys are one panel, [dimension][token],
 and its values are a panel for each GROUP dimensions, [token][dimension].
@@ -22,7 +22,7 @@ BLOCK_SIZE = GROUP
 
 
 def pad_heads(head_size: int | None, array: NDArray[Any], axis: int = 0) -> NDArray[Any]:
-    """Pads each half of each head with zeros, to whole vectors, along an axis that runs over heads of that size."""
+    """Zero-pads both RoPE halves of each head to whole vectors. `axis` runs over heads of `head_size`."""
     if not head_size or head_size % GROUP == 0:
         return array
     moved = np.moveaxis(array, axis, -1)
@@ -32,7 +32,7 @@ def pad_heads(head_size: int | None, array: NDArray[Any], axis: int = 0) -> NDAr
 
 
 class KvCache:
-    """One layer's."""
+    """One layer's KV cache."""
 
     def __init__(self, form: WeightFormat, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int) -> None:
         self.form, self.num_heads, self.num_kv_heads = form, num_heads, num_kv_heads
@@ -52,7 +52,7 @@ CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "num_query_heads", "num_kv
 def put_cached(_: Any, name: Any, address: Any, index: Any, stride: Any, values: Any) -> Any:
     """Stores a vector from element `index` on, a constant `stride` elements apart.
 
-    Only finite values are stored: attention multiplies stale ones by zero, which must give zero.
+    Only finite values are stored: attention multiplies stale entries by zero, which must give zero.
     """
     form, step = FORMATS[name.literal_value], stride.literal_value
     size = form.square_bytes // SQUARE

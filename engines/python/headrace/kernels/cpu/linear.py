@@ -1,4 +1,8 @@
-"""Linear layers."""
+"""Linear layers: the loops around the matmul microkernel, which split it over threads and block it for L1 and L2.
+
+A task takes a range of panels, two at a time. It multiplies them slab by slab (see `matrix.SLAB_BYTES`), and prefetches
+the next slabs meanwhile.
+"""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,9 +25,9 @@ _MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "num_
 _FIELDS = (*_MATRIX_FIELDS, *TILE_FIELDS, *SITE_FIELDS, "inputs", "out", "bounds", "num_parts", "spans")
 _ARGUMENTS = record(*_FIELDS, floats=["slope", "cube"])
 _OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
-_MAX_INPUT_BYTES = 384 << 10  # More would not stay in the second cache from one panel to the next.
-_BUNCH = 8  # Then so many panels share each slab's inputs.
-_PANEL_BYTES = GROUP * 4  # Of one row's outputs.
+_MAX_INPUT_BYTES = 384 << 10  # Larger activations would not stay in L2 from one panel to the next.
+_L2_PANELS = 8  # With larger activations, this many panels reuse each slab's activations.
+_PANEL_BYTES = GROUP * 4  # One row's float32 outputs from one panel.
 
 
 def linear(
@@ -37,9 +41,9 @@ def linear(
 ) -> Operation:
     """out = inputs @ matrix.T + bias. The rows of `out` are as long as the padded matrix's outputs.
 
-    With `spans` the matrix is a stack of experts, and those say which rows each takes.
+    With `spans` the matrix is a stack of experts, and `spans` gives each expert's rows.
     """
-    bounds = first_panel + _share(matrix.num_panels - first_panel, num_threads)
+    bounds = first_panel + _task_bounds(matrix.num_panels - first_panel, num_threads)
     return _operation(_linear(), matrix, inputs, bounds, spans, {**site, "out": out, "slope": 0, "cube": 0}, 0)
 
 
@@ -53,9 +57,9 @@ def gated_linear(
     *,
     activation: tuple[float, float],
 ) -> Operation:
-    """activation(gate) * up, as the next product's inputs. The matrix's panels take turns, as in `interleave`."""
+    """activation(gate) * up, packed for the next matmul. Gate and up panels alternate, as `interleave` lays them."""
     arguments = {**site, "out": out.data, "slope": activation[0], "cube": activation[1]}
-    bounds, scratch_bytes = _share(matrix.num_panels, num_threads), out.max_rows * _BUNCH * _PANEL_BYTES
+    bounds, scratch_bytes = _task_bounds(matrix.num_panels, num_threads), out.max_rows * _L2_PANELS * _PANEL_BYTES
     return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
 
 
@@ -77,8 +81,8 @@ def _operation(
     return Operation(task, arguments, len(bounds) - 1, per, _OWN_BYTES + scratch_bytes)
 
 
-def _share(count: int, num_threads: int) -> NDArray[np.int64]:
-    """Cuts pairs of panels into tasks. Long ones come first and stream well; short ones even the threads out."""
+def _task_bounds(count: int, num_threads: int) -> NDArray[np.int64]:
+    """Splits the panels into tasks, in pairs. Long tasks come first and prefetch well; short ones balance the load."""
     bounds = [0]
     while (left := -(-count // 2) - bounds[-1]) > 0:
         length = max(1, left * 3 // (4 * num_threads))
@@ -88,19 +92,19 @@ def _share(count: int, num_threads: int) -> NDArray[np.int64]:
 
 
 class _Work(NamedTuple):
-    """One task's."""
+    """The panels and rows of one task."""
 
-    first: int  # These three count the panels of the whole stack.
+    first: int  # `first`, `end` and `base` count panels across all stacked experts.
     end: int
-    base: int  # Where its matrix begins.
+    base: int  # The first panel of this task's expert.
     row: int
     num_rows: int
-    reach: int  # How many slabs it takes at a time.
+    reach: int  # Slabs for each microkernel call.
     scratch: int
 
 
 @helper
-def _begin(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
+def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     number, part = divmod(task, op.num_parts)
     base, row = 0, 0
     if op.spans:
@@ -108,13 +112,13 @@ def _begin(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
         base, row, num_rows = span[0] * op.num_panels, span[1], span[2]
     first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
     work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch)
-    fetch(scratch, _aim(op, work, first, 0))
+    fetch(scratch, _aim_streams(op, work, first, 0))
     return work
 
 
 @helper
-def _aim(op: Any, work: _Work, panel: int, slab: int) -> int:
-    """Points the streams at a pair of panels, unless another thread may take those. Returns the streams' length."""
+def _aim_streams(op: Any, work: _Work, panel: int, slab: int) -> int:
+    """Points the prefetch streams at a pair of panels, if the pair is this task's. Returns each stream's length."""
     if panel >= work.end:
         return 0
     own, other = (
@@ -127,18 +131,18 @@ def _aim(op: Any, work: _Work, panel: int, slab: int) -> int:
 
 @helper
 def _multiply(op: Any, work: _Work, first: int, end: int, out: int, stride: int) -> None:
-    """Some of the task's panels. `out` is where the first one's first row goes."""
-    bunch = _BUNCH if work.num_rows * op.num_groups * op.group_bytes > _MAX_INPUT_BYTES else 2
-    for low in range(first, end, bunch):
-        high = min(end, low + bunch)
+    """Multiplies panels `first` to `end`, and adds LoRA. `out` is the address of the first panel's first row."""
+    block_panels = _L2_PANELS if work.num_rows * op.num_groups * op.group_bytes > _MAX_INPUT_BYTES else 2
+    for low in range(first, end, block_panels):
+        high = min(end, low + block_panels)
         for slab in range(0, op.num_slabs, work.reach):
             for panel in range(low, high, 2):
                 if panel + 2 < high:
-                    length = _aim(op, work, panel + 2, slab)
+                    length = _aim_streams(op, work, panel + 2, slab)
                 elif slab + work.reach < op.num_slabs:
-                    length = _aim(op, work, low, slab + work.reach)
+                    length = _aim_streams(op, work, low, slab + work.reach)
                 else:
-                    length = _aim(op, work, high, 0)
+                    length = _aim_streams(op, work, high, 0)
                 _multiply_slabs(op, work, panel, slab, out + (panel - first) * _PANEL_BYTES, stride, length)
         for panel in range(low, high):
             expand(op, panel, out + (panel - first) * _PANEL_BYTES, stride, work.scratch)
@@ -146,7 +150,7 @@ def _multiply(op: Any, work: _Work, first: int, end: int, out: int, stride: int)
 
 @helper
 def _multiply_slabs(op: Any, work: _Work, panel: int, slab: int, out: int, stride: int, length: int) -> None:
-    """Of a pair of panels. Each tile prefetches its share of the streams, so that memory stays busy meanwhile."""
+    """Multiplies `reach` slabs of a pair of panels. Each tile does a share of the prefetching, to keep memory busy."""
     group, streams, width = slab * op.slab_groups, work.scratch, min(2, work.end - panel)
     num_groups, row_bytes = min(work.reach * op.slab_groups, op.num_groups - group), op.num_groups * op.group_bytes
     starts, is_pair = (
@@ -189,7 +193,7 @@ def _multiply_slabs(op: Any, work: _Work, panel: int, slab: int, out: int, strid
 def _linear() -> Any:
     @compile_task(_ARGUMENTS)
     def linear_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        work, stride = _begin(op, task, num_rows, scratch), op.num_panels * _PANEL_BYTES
+        work, stride = _begin_task(op, task, num_rows, scratch), op.num_panels * _PANEL_BYTES
         out = op.out + work.row * stride + (work.first - work.base) * _PANEL_BYTES
         _multiply(op, work, work.first, work.end, out, stride)
 
@@ -206,9 +210,9 @@ def _gate(op: Any, pair: int, index: int) -> Any:
 def _gated_linear(out_format: str) -> Any:
     @compile_task(_ARGUMENTS)
     def gated_linear_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        work, sums, stride = _begin(op, task, num_rows, scratch), scratch + _OWN_BYTES, _BUNCH * _PANEL_BYTES
-        for first in range(work.first, work.end, _BUNCH):
-            end = min(work.end, first + _BUNCH)
+        work, sums, stride = _begin_task(op, task, num_rows, scratch), scratch + _OWN_BYTES, _L2_PANELS * _PANEL_BYTES
+        for first in range(work.first, work.end, _L2_PANELS):
+            end = min(work.end, first + _L2_PANELS)
             _multiply(op, work, first, end, sums, stride)
             for row in range(work.num_rows):
                 for panel in range(first, end, 2):

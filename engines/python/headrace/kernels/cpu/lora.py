@@ -1,6 +1,6 @@
-"""Adds each row's own low-rank product to a linear layer, in two halves: shrink by A, then expand by B.
+"""Batched LoRA, with an adapter for each row: shrink by A, then expand by B, as in Punica.
 
-A site is one of a model's products. A segment is consecutive rows, of one row tile, under one adapter.
+A site is a matmul that adapters may target. A segment is consecutive rows of one row tile that share an adapter.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,9 +35,9 @@ class PackedAdapter:
     def __init__(
         self, form: WeightFormat, sites: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]
     ) -> None:
-        """For each site A and B, laid out as its own inputs and outputs are, or None."""
+        """`sites` has A and B for each site, or None. Their layout matches the site's inputs and outputs."""
         stored = to_bfloat16 if form == BF16_DOT else np.asarray
-        self._matrices = [pair and [pack(form.wide, stored(each)) for each in pair] for pair in sites]
+        self._matrices = [pair and [pack(form.wide, stored(factor)) for factor in pair] for pair in sites]
         self.table = np.zeros((len(sites), 3), np.int64)
         for row, pair in zip(self.table, self._matrices, strict=True):
             if pair:
@@ -45,7 +45,7 @@ class PackedAdapter:
 
 
 class Segments:
-    """A table at a fixed address, filled anew for each step: a count, then each one's first row, rows and adapter."""
+    """A table at a fixed address, refilled each step: a count, then each segment's first row, length and adapter."""
 
     def __init__(self, form: WeightFormat, max_rows: int) -> None:
         self.count = 0
@@ -84,7 +84,7 @@ class Segments:
 
 @helper
 def _segment(op: Any, number: int) -> Any:
-    """Its first row and its rows; then its adapter's A and B at this site, and their rank in groups."""
+    """A segment's first row and length; then its adapter's A and B at this site, and their rank in groups."""
     entry = as_longs(op.segments + 8 + 24 * number)
     factors = as_longs(entry[2] + 24 * op.site)
     return entry[0], entry[1], factors[0], factors[1], factors[2]
@@ -116,7 +116,7 @@ def _shrink(name: str) -> Any:
 
 @helper
 def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
-    """Adds to one panel of a product's outputs. `op` has the SITE_FIELDS and the TILE_FIELDS."""
+    """Adds the LoRA update to one panel of a matmul's outputs. `op` has the SITE_FIELDS and the TILE_FIELDS."""
     for number in range(as_longs(op.segments)[0]):
         first, length, _, b, rank_groups = _segment(op, number)
         if rank_groups:

@@ -1,4 +1,4 @@
-"""Packs a weight matrix into the panels that the matrix product reads."""
+"""Packs a weight matrix into the panels that the matmul reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,24 +26,24 @@ from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.int4 import Int4, Weight
 
 SLAB_BYTES = 16 << 10
-"""A slab is a part of a panel. Two of them, widened, stay in the first cache."""
+"""A slab is a panel's cache block along the inputs (BLIS's KC). Two slabs, widened, stay in L1."""
 
 _FLOATS: dict[WeightFormat, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
-_MIN_ZEROS = 0.35  # With fewer, expanding them costs more than reading them.
+_MIN_ZEROS = 0.35  # Below this sparsity, expanding the zeros costs more than reading them.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """[outputs, inputs] weights with a bias, padded with zeros to whole groups. Or several such, one after another."""
+    """Packed [outputs, inputs] weights and a bias, zero-padded to whole groups. Experts are stacked end to end."""
 
     form: WeightFormat
     num_panels: int
     num_groups: int
     squares: NDArray[np.uint8]
-    starts: NDArray[np.int64]  # Of each panel's slabs among the squares, and the end of the last.
+    starts: NDArray[np.int64]  # The byte offset of each slab in `squares`, then the end of the last.
     bias: NDArray[np.float32]
-    order: NDArray[np.int32] | None = None  # Which input each column takes, if not its own. Negative for padding.
+    order: NDArray[np.int32] | None = None  # The input of each column, if permuted. Negative for padding.
 
     @property
     def num_columns(self) -> int:
@@ -58,7 +58,7 @@ class Matrix:
         return -(-self.num_groups // self.slab_groups)
 
     def rows(self, indices: NDArray[np.int32]) -> NDArray[np.float32]:
-        """Unpacks some outputs' weights. An embedding is read this way, so that a tied one needs no second copy."""
+        """Unpacks some rows. The embedding lookup uses this, so that a tied embedding needs no second copy."""
         panels, columns = np.divmod(indices, GROUP)
         scales, _, values = _parts(self.form, self.squares.reshape(self.num_panels, self.num_groups, -1))
         rows = values[panels, :, :, columns].view(_FLOATS.get(self.form, np.uint8))
@@ -68,7 +68,7 @@ class Matrix:
 
 
 def pack(form: WeightFormat, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
-    """Weights that are int4 already stay as they are."""
+    """A checkpoint's int4 weights stay int4, whatever `form` is."""
     order = None
     if isinstance(weights, Int4):
         form, (weights, order) = INT4, weights.in_runs()
@@ -85,19 +85,19 @@ def pack(form: WeightFormat, weights: Weight, bias: NDArray[Any] | None = None) 
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """Of one shape and order, and not yet compressed."""
+    """Stacks a layer's experts, which must have one shape and column order, and not yet be compressed."""
     first, *others = matrices
     if not others:
         return first
-    if any(each.form != first.form for each in others):
+    if any(matrix.form != first.form for matrix in others):
         raise ValueError("only some of a layer's experts are quantised, which only option.engine=transformers takes")
     starts = _starts(first.form, np.full((len(matrices) * first.num_panels, first.num_groups), first.form.square_bytes))
-    squares, bias = (np.concatenate([getattr(each, name) for each in matrices]) for name in ("squares", "bias"))
+    squares, bias = (np.concatenate([getattr(matrix, name) for matrix in matrices]) for name in ("squares", "bias"))
     return replace(first, squares=squares, starts=starts, bias=bias)
 
 
 def compressed(matrix: Matrix) -> Matrix:
-    """Without its zeros, if it is int8 and has many, and if the CPU can put them back at speed."""
+    """Converts a sparse int8 matrix to the pruned format, if the CPU has a fast expanding load."""
     if matrix.form != INT8 or not ISA.expands_bytes:
         return matrix
     squares = matrix.squares.reshape(-1, INT8.square_bytes)

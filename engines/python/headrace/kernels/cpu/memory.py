@@ -24,8 +24,8 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[A
     count = math.prod(shape)
     size = max(1, count * np.dtype(dtype).itemsize)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    with suppress(OSError):  # A kernel built without huge pages refuses the advice.
-        pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))  # Or one touch would take 2 MB.
+    with suppress(OSError):  # An OS kernel built without huge pages refuses the advice.
+        pages.madvise(getattr(mmap, "MADV_NOHUGEPAGE", mmap.MADV_NORMAL))  # Else one write takes 2 MB.
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 

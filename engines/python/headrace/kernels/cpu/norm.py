@@ -25,9 +25,9 @@ def add_and_norm(
     epsilon: float,
     out: Inputs,
 ) -> Operation:
-    """hidden += update * update_scale, and its normalised values become the next product's inputs.
+    """hidden += update * update_scale; then RMSNorm of `hidden`, packed into `out` for the next matmul.
 
-    With an `update_weight`, `update` is normalised first.
+    With an `update_weight`, `update` first goes through an RMSNorm with that norm weight.
     """
 
     def padded(weight: NDArray[np.float32] | None) -> Any:

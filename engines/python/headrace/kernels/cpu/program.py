@@ -1,7 +1,7 @@
 """Runs a list of operations on several threads, in one native call.
 
-Threads claim tasks from a counter, and wait for the tasks before theirs to be done, never for each other.
-A thread that the system has put aside therefore delays nothing but the task it holds.
+Each operation is split into tasks, which threads claim from a shared counter. A task waits for the earlier operations'
+tasks, not at a barrier of all threads, so a descheduled thread delays only the task that it holds.
 """
 
 import copy
@@ -25,7 +25,7 @@ from headrace.kernels.cpu.jit import callback, kernel
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import instruction
 
-BAND_ROWS = 16
+BAND_ROWS = 16  # A band is the rows that one task of a row-wise operation takes.
 _SPINS_BEFORE_YIELD = 2000
 
 
@@ -35,13 +35,13 @@ class Per(IntEnum):
     STEP = 0
     BAND = 1  # BAND_ROWS rows.
     QUERY_TILE = 2
-    SEGMENT = 3  # Of rows under one adapter.
-    EXPERT = 4  # That the rows may choose.
+    SEGMENT = 3  # Rows that share a LoRA adapter.
+    EXPERT = 4  # Each expert that the step's rows can be routed to.
     CHUNK = 5
 
 
 class Counts(NamedTuple):
-    """Of one step."""
+    """A step's size, in the units of `Per`."""
 
     num_rows: int
     num_query_tiles: int = 0
@@ -71,10 +71,10 @@ def compile_task(arguments: np.dtype[np.void]) -> Callable[[Callable[..., None]]
 
 
 class Threads:
-    """The calling thread with `count - 1` helpers, which sleep between programs."""
+    """A thread pool: the calling thread and `count - 1` helpers, which sleep between programs."""
 
     def __init__(self, count: int, cores: Sequence[int] = ()) -> None:
-        """With `cores`, each helper keeps to its own, which leaves the first to the caller."""
+        """With `cores`, each helper is pinned to one core. The first core is left for the caller."""
         self.count = count
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count - 1)]
         for number, inbox in enumerate(self._inboxes, start=1):
@@ -99,17 +99,17 @@ class Program:
     def __init__(self, operations: Sequence[Operation], threads: Threads) -> None:
         self.operations = operations  # Keeps alive what the addresses point to.
         self.threads = threads
-        self._records = [_fill_record(each) for each in operations]
-        functions = [each.task[0].address for each in operations]
-        self._calls = np.array([functions, [each.ctypes.data for each in self._records]], np.int64)
-        self._num_tasks = np.array([each.num_tasks for each in operations], np.int64)
-        self._per = np.array([each.per for each in operations])
+        self._records = [_fill_record(operation) for operation in operations]
+        functions = [operation.task[0].address for operation in operations]
+        self._calls = np.array([functions, [fields.ctypes.data for fields in self._records]], np.int64)
+        self._num_tasks = np.array([operation.num_tasks for operation in operations], np.int64)
+        self._per = np.array([operation.per for operation in operations])
         self._scratch = allocate(
-            (threads.count, round_up(max(each.scratch_bytes for each in operations) + 1, 4096)), np.uint8
+            (threads.count, round_up(max(operation.scratch_bytes for operation in operations) + 1, 4096)), np.uint8
         )
 
     def part(self, first: int, end: int) -> "Program":
-        """Those of its operations. The two share their scratch memory, so they must not run at the same time."""
+        """A slice of this program. The two share their scratch memory, so they must not run at the same time."""
         part = copy.copy(self)
         part.operations, part._calls = self.operations[first:end], self._calls[:, first:end].copy()
         part._num_tasks, part._per = self._num_tasks[first:end], self._per[first:end]
@@ -127,7 +127,7 @@ class Program:
 def _fill_record(operation: Operation) -> Any:
     kind = operation.task[1]
     values = (operation.arguments[name] for name in kind.names)
-    return np.array(tuple(each.ctypes.data if isinstance(each, np.ndarray) else each or 0 for each in values), kind)
+    return np.array(tuple(value.ctypes.data if isinstance(value, np.ndarray) else value or 0 for value in values), kind)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Turns weights into small integers, with a scale for each GROUP inputs of each output."""
+"""Quantises weights to int8 or int4, with a scale for each GROUP inputs of each output."""
 
 from typing import Any
 
@@ -16,20 +16,20 @@ _INT8_BIAS = ISA.int8_bias
 
 
 def to_int8(weights: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
-    """With the instruction set's bias."""
+    """Symmetric absmax quantisation. The values include the instruction set's `int8_bias`."""
     peaks = np.empty((len(weights), weights.shape[1] // GROUP), np.uint32)
     _find_peaks(weights.view(np.uint32).reshape(-1), peaks.reshape(-1))
     exact = peaks.view(np.float32) / np.float32(127)
     scales = exact.astype(np.float16)
-    scales.view(np.uint16)[:] += scales < exact  # Upwards, so that the peak still fits.
+    scales.view(np.uint16)[:] += scales < exact  # Rounds the scale up, so that the absmax still fits.
     values = np.empty(weights.shape, np.uint8)
     _round(weights.reshape(-1), scales.astype(np.float32).reshape(-1), values.reshape(-1))
     return values, scales
 
 
 def to_int4(weights: NDArray[np.float32]) -> Int4:
-    """Of the grids that SPANS give, each group takes the one with the least squared error."""
-    columns = np.ascontiguousarray(weights.T)  # So that a vector's lanes are groups, and need nothing of each other.
+    """Tries each scale that SPANS gives, and keeps the one with the least squared error for each group."""
+    columns = np.ascontiguousarray(weights.T)  # Each lane of a vector then works on an independent group.
     scales, zeros = np.empty((2, len(columns) // GROUP, len(weights)), np.float32)
     _search(columns, scales, zeros)
     groups = np.arange(len(columns)) // GROUP
@@ -38,7 +38,7 @@ def to_int4(weights: NDArray[np.float32]) -> Int4:
 
 @kernel
 def drop_zeros(squares: Any, out: Any, sizes: Any) -> None:
-    """From int8 squares to pruned ones."""
+    """Converts int8 squares to the pruned format."""
     end = 0
     for number in range(len(squares)):
         square, first = squares[number], end
@@ -80,7 +80,7 @@ def _level(value: Any, inverse: Any, zero: Any) -> Any:
 
 @kernel
 def _search(columns: Any, scales: Any, zeros: Any) -> None:
-    """Leaves the levels in `columns`."""
+    """Overwrites `columns` with the quantised values, 0 to 15."""
     width = columns.shape[1]
     for group in range(len(scales)):
         for first in range(0, width, LANES):

@@ -37,7 +37,7 @@ def rope_and_store(
     norm_weights: NDArray[np.float32] | None,
     epsilon: float,
 ) -> Operation:
-    """Rotates queries in place and caches keys and values. `norm_weights` are those of a QK norm, which comes first."""
+    """Applies QK norm (given `norm_weights`) and RoPE in place, then writes keys and values to the KV cache."""
     arguments = {**kv_cache.arguments(), **layout.arguments(), "qkv": qkv, "angles": angles, "epsilon": epsilon}
     arguments |= {"norm_weights": norm_weights, "true_head_size": kv_cache.head_size}
     return Operation(_rope_and_store(kv_cache.form.name), arguments, kv_cache.num_kv_heads, Per.BAND)
@@ -59,7 +59,7 @@ def _angles() -> Any:
 
 
 @helper
-def _rotate(op: Any, head: int, angles: int, weight_start: int) -> None:
+def _norm_and_rope(op: Any, head: int, angles: int, weight_start: int) -> None:
     if op.norm_weights:
         scale = inverse_rms(head, op.head_size, op.true_head_size, op.epsilon)
         for i in range(0, op.head_size, LANES):
@@ -83,8 +83,8 @@ def _rope_and_store(name: str) -> Any:
             value = key + op.num_kv_heads * head_stride
             angles = op.angles + row * head_stride
             for head in range(kv_head * group_size, (kv_head + 1) * group_size):
-                _rotate(op, queries + head * head_stride, angles, 0)
-            _rotate(op, key, angles, op.head_size)
+                _norm_and_rope(op, queries + head * head_stride, angles, 0)
+            _norm_and_rope(op, key, angles, op.head_size)
             index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
             block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
             block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes

@@ -15,7 +15,7 @@ from headrace.kernels.cpu.vectors import exp, filled, if_at_least, largest, load
 
 @kernel
 def copy_logits(logits: Any, row: Any) -> Any:
-    """Copies logits into a padded row. Returns the largest, which is not finite if they are unusable."""
+    """Copies logits into a padded row. Returns their maximum, which is not finite if the logits are unusable."""
     broken = False
     for i in range(len(logits)):
         row[i] = logits[i]
@@ -25,7 +25,7 @@ def copy_logits(logits: Any, row: Any) -> Any:
 
 @kernel
 def keep_allowed(row: Any, words: Any, floor: Any) -> None:
-    """`words` has a bit for each token. Those that are allowed are left at `floor` or above."""
+    """Applies a token bitmask, `words`. Allowed tokens get a logit of at least `floor`."""
     for number in range(len(words)):
         part, word = row[32 * number : 32 * number + 32], words[number]
         for bit in range(len(part)):
@@ -52,7 +52,7 @@ def log_sum_exp(row: Any) -> Any:
 
 @kernel
 def find_best(row: Any, best: Any) -> None:
-    """Fills `best` with the ids of the largest logits, in order. Of equal ones the lowest id comes first."""
+    """Top-k: fills `best` with the ids of the largest logits, in order. Ties go to the lowest id."""
     count = 0
     for first in range(0, len(row), LANES):
         if count == len(best) and largest(load(row.ctypes.data, first)) <= row[best[-1]]:
@@ -105,7 +105,7 @@ def keep_candidates(
 
 @kernel
 def draw(weights: Any, ids: Any, count: int, seed: Any, position: int) -> int:
-    """The Gumbel-max draw: the largest weight over exponential noise, which is a hash of seed, position and id."""
+    """Gumbel-max sampling: the argmax of weight / exponential noise. The noise is a hash of seed, position and id."""
     stream = _scramble(_scramble(seed) + np.uint64(position))
     best, winner = 0.0, ids[0]
     for i in range(count):
@@ -144,9 +144,9 @@ def _mass_from(keys: Any, masses: Any, count: int, bound: Any) -> Any:
 
 @helper
 def _cutoff(keys: Any, masses: Any, count: int, wanted: float) -> Any:
-    """The largest bound at which the tokens with keys from it up have the wanted mass. Keys lie in [0, 1]."""
+    """The largest bound such that the tokens whose key reaches it have the `wanted` mass. Keys lie in [0, 1]."""
     wanted = max(wanted, 1e-40)  # Even a share of 0 takes one token.
-    low, high = 0, 0x3F800000  # Such floats are in the order of their bits.
+    low, high = 0, 0x3F800000  # Floats in [0, 1] sort as their bits do.
     while low < high:
         middle = (low + high + 1) // 2
         if _mass_from(keys, masses, count, np.uint32(middle).view(np.float32)) >= wanted:
@@ -169,13 +169,13 @@ def _keep(weights: Any, ids: Any, keys: Any, count: int, bound: Any) -> int:
 
 @helper
 def _clear_tail(weights: Any, count: int) -> None:
-    """Sums read whole vectors."""
+    """Zeroes the rest of the last vector, since sums read whole vectors."""
     weights[count : count + LANES] = 0
 
 
 @helper
 def _measure_typicality(weights: Any, count: int, mass: Any, keys: Any) -> None:
-    """A key in (0, 1] that falls as a token's surprisal lies further from the entropy."""
+    """Fills `keys` with values in (0, 1] that fall as a token's surprisal lies further from the entropy."""
     mean = 0.0
     for i in range(count):
         keys[i] = np.log(weights[i])

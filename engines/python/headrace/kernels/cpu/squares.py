@@ -1,4 +1,4 @@
-"""Generates the code that reads a panel's squares, as the vectors that are multiplied."""
+"""Generates the code that unpacks a panel's squares (see `formats`) into vectors for the microkernel."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES
 from headrace.kernels.cpu.isa import ISA
 
 VECTOR_BYTES = 4 * LANES
-TURN_STEPS = 8  # In one turn of the loop over a square.
+TURN_STEPS = 8  # The loop over a square is unrolled by this many steps. A turn is one iteration.
 
 
 def turns_in(form: WeightFormat) -> int:
@@ -19,18 +19,18 @@ def turns_in(form: WeightFormat) -> int:
 
 
 class InputStep(NamedTuple):
-    """One of the wide format's."""
+    """The unpacked weights of one step of the wide format."""
 
     turn: Value
     number: int  # Within the turn.
-    columns: dict[int, Value]  # By half of the panel.
+    columns: dict[int, Value]  # By half: a panel is two vectors wide.
 
     def address(self, b: Builder, first: Value, step_bytes: int) -> Value:
         return emit.offset(b, emit.offset(b, first, self.turn, TURN_STEPS * step_bytes), self.number * step_bytes)
 
 
 class Squares:
-    """A place in a panel, which moves on as it is read. Halves 2 and 3 are those of a `second`, so many bytes on."""
+    """A cursor over a panel's squares. Halves 2 and 3 belong to another panel, which lies `second` bytes further on."""
 
     def __init__(self, b: Builder, form: WeightFormat, panel: Value, halves: range, second: Value | int = 0) -> None:
         self._b, self._form, self._halves, self._second = b, form, halves, second
@@ -76,8 +76,8 @@ class Squares:
         return lanes if form.is_integer else b.bitcast(lanes, FLOATS)
 
     def _offsets(self, square: Value, half: int) -> Value:
-        each = emit.load(self._b, vector(I8), square, SCALES_BYTES + half * LANES)
-        return emit.pick(self._b, each, (byte // 4 for byte in range(VECTOR_BYTES)))
+        offsets = emit.load(self._b, vector(I8), square, SCALES_BYTES + half * LANES)
+        return emit.pick(self._b, offsets, (byte // 4 for byte in range(VECTOR_BYTES)))
 
     def _expanded(self, masks: Value) -> dict[int, Value]:
         b, columns = self._b, {}

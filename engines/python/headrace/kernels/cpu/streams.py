@@ -1,7 +1,7 @@
-"""Fetches weights ahead of their use, from several pages in turn.
+"""Software prefetch of weights, in several interleaved streams.
 
-A CPU's own prefetcher follows each page apart. With eight on the go, a core reads a quarter faster than with one.
-A table of streams is NUM_STREAMS addresses.
+A stream is a range of memory that is prefetched in order. The hardware prefetcher tracks each page separately, so a
+core reads a quarter faster from eight streams than from one. A table of streams is NUM_STREAMS addresses.
 """
 
 from numba import types
@@ -20,7 +20,7 @@ prefetch = instruction(types.none, types.int64)(emit.prefetch)
 
 @helper
 def split(table: int, first: int, second: int, num_bytes: int) -> int:
-    """Fills the table with the parts of two ranges of one size. Returns the length of each part."""
+    """Splits two ranges of `num_bytes` each into the table's streams. Returns the length of each stream."""
     length = 2 * num_bytes // NUM_STREAMS
     for stream in range(NUM_STREAMS):
         as_longs(table)[stream] = (second if stream % 2 else first) + stream // 2 * length
@@ -29,7 +29,7 @@ def split(table: int, first: int, second: int, num_bytes: int) -> int:
 
 @helper
 def fetch(table: int, length: int) -> None:
-    """For what a task begins with, which no earlier product could fetch."""
+    """Prefetches whole streams at once. It is for a task's first weights, which no earlier matmul could prefetch."""
     for place in range(0, length, LINE_BYTES):
         for stream in range(NUM_STREAMS):
             prefetch(as_longs(table)[stream] + place)

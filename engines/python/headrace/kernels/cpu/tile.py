@@ -1,7 +1,7 @@
-"""Generates the one matrix product, which serves the linear layers and both halves of attention.
+"""Generates the matmul microkernel, which serves the linear layers and attention's QK and PV matmuls.
 
-Each output is a sum in input order, in a register of its own. So its bits do not depend on the other rows, on
-where a panel is cut, or on whether the weights were widened first.
+It computes a tile: up to `tile_rows` rows by one panel, or by a pair of panels. Each output has its own accumulator,
+summed in input order, so its bits do not depend on the other rows, on where a panel is cut, or on widening.
 """
 
 import itertools
@@ -23,13 +23,13 @@ from headrace.kernels.cpu.streams import LINE_BYTES, NUM_STREAMS
 from headrace.kernels.cpu.vectors import instruction
 
 TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "tile_rows", "group_bytes")
-_FEW_TILES = 6  # Up to here memory is the limit, and widening would not pay.
+_FEW_TILES = 6  # Up to this many row tiles a matmul is memory-bound, and widening the weights first would not pay.
 
-Sums = dict[tuple[int, int], Value]  # Variables, by row and by half of the panel.
+Sums = dict[tuple[int, int], Value]  # Accumulators, by row and by half of the panel.
 
 
 class Operands(NamedTuple):
-    """Addresses, and strides in bytes from row to row."""
+    """The microkernel's arguments: counts, addresses, and row strides in bytes."""
 
     num_rows: Value
     inputs: Value
@@ -39,13 +39,13 @@ class Operands(NamedTuple):
     start_stride: Value
     out: Value
     out_stride: Value
-    streams: Value  # A table of what is prefetched meanwhile,
-    ahead: Value  # from this far into each,
-    pace: Value  # and so many bytes for each group.
+    streams: Value  # The table of prefetch streams.
+    ahead: Value  # The byte offset in each stream at which prefetching starts.
+    pace: Value  # Bytes of each stream to prefetch for each group of inputs.
 
 
 class Second(NamedTuple):
-    """How far another panel lies from the first, and its `start` and `out` from the first's."""
+    """Byte offsets from a pair's first panel to its second: of the weights, and of `start` and `out`."""
 
     panel: Value
     out: Value
@@ -55,13 +55,13 @@ multiply_tile = instruction(types.none, *[types.int64] * (1 + len(Operands._fiel
 """`multiply_tile(op.tile, *Operands)`: out = start + inputs @ panel, for up to `tile_rows` rows and GROUP columns."""
 
 multiply_pair = instruction(types.none, *[types.int64] * (3 + len(Operands._fields)))(emit.call_address)
-"""`multiply_pair(op.pair_tile, *Operands, *Second)`: the same for two wide panels, which then share each input.
+"""`multiply_pair(op.pair_tile, *Operands, *Second)`: the same for two widened panels, which share each input load.
 
-It prefetches little, since it is for `many_rows`, whose tiles share that work.
+It prefetches little, since it runs only from `many_rows` rows on, where many tiles share the prefetching.
 """
 
 widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
-"""`widen(op.widener, panel, num_groups, out)`: copies squares into the wide format."""
+"""`widen(op.widener, panel, num_groups, out)`: unpacks squares into the wide format."""
 
 
 def tile_arguments(form: WeightFormat) -> dict[str, int]:
@@ -122,7 +122,7 @@ def emit_widen(b: Builder, form: WeightFormat, panel: Value, num_groups: Value, 
 
 
 def emit_multiply(b: Builder, form: WeightFormat, *operands: Value) -> None:
-    """Of Operands, and for a pair also of Second."""
+    """Emits the microkernel, unrolled for each number of rows. `operands` are Operands, and for a pair also Second."""
     given, more = Operands(*operands[: len(Operands._fields)]), operands[len(Operands._fields) :]
     emit.align_stack(b)
     end = b.append_basic_block()
@@ -138,7 +138,7 @@ def emit_multiply(b: Builder, form: WeightFormat, *operands: Value) -> None:
 
 
 def _passes(form: WeightFormat, num_rows: int, is_pair: bool) -> Iterator[tuple[range, range]]:
-    """Cuts a tile into rows and halves whose sums fit the registers. Broadcasting an input costs more than a load."""
+    """Splits a tile into passes whose accumulators fit in the registers. Wide passes save costly input broadcasts."""
     height, width = num_rows, 2 if 2 * num_rows <= ISA.accumulators else 1
     if is_pair and ISA.accumulators >= 4 * 4:
         height, width = ISA.accumulators // 4, 4
@@ -155,14 +155,14 @@ def _multiply(
         return emit.offset(b, emit.offset(b, own, row, stride), half % 2 * VECTOR_BYTES)
 
     sums: Sums = {
-        each: cgutils.alloca_once_value(b, emit.load(b, FLOATS, place(given.start, given.start_stride, *each)))
-        for each in itertools.product(rows, halves)
+        cell: cgutils.alloca_once_value(b, emit.load(b, FLOATS, place(given.start, given.start_stride, *cell)))
+        for cell in itertools.product(rows, halves)
     }
     squares = Squares(b, form, given.panel, halves, second.panel if second else 0)
-    prefetcher = _Prefetcher(b, form, given, is_calm=bool(second))
+    prefetcher = _Prefetcher(b, form, given, is_pair_tile=bool(second))
 
     def steps(inputs: Value) -> Iterator[tuple[Value, dict[int, Value]]]:
-        """With the address of each one's inputs."""
+        """Yields each step's activation address and weight vectors."""
         for step in squares.steps():
             if (0, 0) in sums:
                 prefetcher.step(step.number)
@@ -173,25 +173,25 @@ def _multiply(
         if form.is_integer:
             _add_integer_square(b, form, inputs, partial(squares.scales, squares.address), steps(inputs), sums)
         else:
-            _add_products(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
-    for each, variable in sums.items():
-        emit.store(b, b.load(variable), place(given.out, given.out_stride, *each))
+            _accumulate(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
+    for cell, variable in sums.items():
+        emit.store(b, b.load(variable), place(given.out, given.out_stride, *cell))
 
 
 class _Prefetcher:
-    """Each step has one stream, so that there is no burst for the products to wait behind."""
+    """Prefetches from one stream in each step, so that no burst of prefetches stalls the arithmetic."""
 
-    def __init__(self, b: Builder, form: WeightFormat, given: Operands, is_calm: bool) -> None:
+    def __init__(self, b: Builder, form: WeightFormat, given: Operands, is_pair_tile: bool) -> None:
         self._b = b
-        self._streams = [emit.load(b, I64, given.streams, 8 * each) for each in range(NUM_STREAMS)]
+        self._streams = [emit.load(b, I64, given.streams, 8 * stream) for stream in range(NUM_STREAMS)]
         lines = form.square_bytes / LINE_BYTES / turns_in(form) / TURN_STEPS
-        self._num_lines = 1 if is_calm else round(lines + 0.35)
+        self._num_lines = 1 if is_pair_tile else round(lines + 0.35)
         self._stride = b.udiv(given.pace, I64(turns_in(form) * self._num_lines))
         self._ahead = cgutils.alloca_once_value(b, given.ahead)
 
     def step(self, number: int) -> None:
         b, ahead = self._b, self._b.load(self._ahead)
-        if self._num_lines > 1:  # The compiler would gather the prefetches. That many would stall.
+        if self._num_lines > 1:  # Without a fence LLVM would group the prefetches, and so many at once would stall.
             b.fence("seq_cst", "singlethread")
         for line in range(self._num_lines):
             emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
@@ -199,7 +199,7 @@ class _Prefetcher:
             b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
 
 
-def _add_products(b: Builder, form: WeightFormat, steps: Any, combine: Any, sums: Sums) -> None:
+def _accumulate(b: Builder, form: WeightFormat, steps: Any, combine: Any, sums: Sums) -> None:
     for inputs, columns in steps:
         for (row, half), variable in sums.items():
             x = emit.splat(b, emit.load(b, F32 if form.input_bytes == 4 else I32, inputs, row * form.group_bytes))
@@ -210,13 +210,13 @@ def _add_integer_square(b: Builder, form: WeightFormat, inputs: Value, scales: A
     def field(kind: Any, row: int, place: int) -> Value:
         return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
 
-    stays_in_pairs = form is INT4 and ISA.sums_in_pairs  # Products this small fit 16 bits through a whole square.
+    stays_in_pairs = form is INT4 and ISA.sums_in_pairs  # With int4 weights, a whole square's sums fit 16 bits.
     start = formats.INT4_START if form is INT4 else formats.INT8_START
     whole = {
         (row, half): cgutils.alloca_once_value(b, constant(INTS, 0) if stays_in_pairs else field(I32, row, start))
         for row, half in sums
     }
-    _add_products(b, form, steps, ISA.dot_pairs if stays_in_pairs else ISA.dot_int8, whole)
+    _accumulate(b, form, steps, ISA.dot_pairs if stays_in_pairs else ISA.dot_int8, whole)
     by_half = {half: scales(half) for half in dict.fromkeys(half for _, half in sums)}
     for (row, half), variable in sums.items():
         shifted = b.load(whole[row, half])

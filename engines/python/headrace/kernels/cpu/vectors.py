@@ -76,7 +76,7 @@ def lane_numbers(b: Builder) -> Value:
 
 @instruction(VECTOR, types.int64, types.int64)
 def load(b: Builder, address: Value, index: Value) -> Value:
-    """The LANES floats from number `index` on."""
+    """Loads LANES floats, from element `index` on."""
     return emit.load(b, FLOATS, emit.offset(b, address, index, 4))
 
 

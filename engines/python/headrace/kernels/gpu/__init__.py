@@ -1,8 +1,8 @@
-"""Triton kernels, each with a twin in plain PyTorch. `checks.verified` hands out one or the other."""
+"""Triton kernels, each with a reference in plain PyTorch. `checks.verified` returns one or the other."""
 
 import os
 
 
 def uses_triton(device: str) -> bool:
-    """Triton's own switch for its interpreter also puts a CPU on the GPU's path, which is how that is tested."""
+    """TRITON_INTERPRET=1 also sends a CPU down the GPU path, so that the path can be tested without a GPU."""
     return device != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"

@@ -1,7 +1,7 @@
-"""Paged attention, for prompts and decoding in one launch.
+"""Paged attention with an online softmax, for prefill and decode in one launch.
 
-A lane is one token under one query head. A program takes a tile of one chunk's lanes that share a key head, so that
-it reads each key once for all of them. If that makes too few programs, the keys are split among several as well.
+A lane is one token under one query head. A program takes a tile of one chunk's lanes that share a KV head, and reads a
+span of keys at a time for all of them. If that makes too few programs, the keys are split too, as in Flash-Decoding.
 """
 
 from functools import cache
@@ -20,10 +20,10 @@ _MAX_SPLITS = 32
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None
 ) -> Tensor:
-    """Nothing on the host but the numbers of rows and of chunks decides the launch, so a graph can replay it."""
+    """The launch depends only on the numbers of rows and of chunks, so a CUDA graph can replay it."""
     (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2], len(step.batch)
     query = query if query.stride()[1:] == (key_size, 1) else query.contiguous()
-    key_width, value_width = (max(16, triton.next_power_of_2(each)) for each in (key_size, value_size))
+    key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
     # Wide heads get smaller tiles, to fit the shared memory of the smaller cards.
     span = max(
         16,
@@ -112,7 +112,7 @@ def _attend(
     low += split * share
     high = tl.minimum(high, low + share)
     table = tables + tl.load(table_starts + chunk)
-    peak = tl.full((TILE,), -1e30, tl.float32)  # Finite, for a lane that sees none of a span.
+    peak = tl.full((TILE,), -1e30, tl.float32)  # Finite, in case a lane's whole span is masked.
     total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, VALUE_WIDTH), tl.float32)
     for first_seen in range(low, high, SPAN):
         seen = first_seen + tl.arange(0, SPAN)
@@ -131,7 +131,7 @@ def _attend(
         result = tl.dot(weights.to(queries.dtype), value, result * decay[:, None], input_precision="ieee")
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
-    total = tl.maximum(total, 1.0)  # It is less only if nothing was seen.
+    total = tl.maximum(total, 1.0)  # Below 1 only if every key was masked.
     entries = (rows * (tl.num_programs(1) * GROUP) + heads) * tl.num_programs(2) + split
     tl.store(log_sums + entries, peak + tl.log(total), is_lane)
     is_result = is_lane[:, None] & (value_dims < VALUE_SIZE)

@@ -1,4 +1,4 @@
-"""Tries a kernel against plain PyTorch before it is trusted."""
+"""Checks a Triton kernel against its PyTorch reference before it is used."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}  
 
 
 def verified(name: str, trials: Iterable[Arguments]) -> Callable[..., Any]:
-    """The Triton kernel of that name, or its plain twin if it does not build, run or agree."""
+    """The named Triton kernel, or its PyTorch reference if the kernel fails to compile, to run or to agree."""
     try:
         for arguments in trials:
             compare(name, arguments)
@@ -46,11 +46,11 @@ def triton_kernel(name: str) -> Callable[..., Any]:
 
 
 def compare(name: str, arguments: Arguments) -> None:
-    """Raises unless the results agree, and also the arguments afterwards."""
+    """Raises unless kernel and reference agree, in their results and in the arguments that they write to."""
     outcomes = []
     for function in (triton_kernel(name), getattr(plain, name)):
-        own = [_copy(each) if isinstance(each, Tensor) else each for each in arguments]
-        outcomes.append([each for each in (function(*own), *own) if isinstance(each, Tensor)])
+        own = [_copy(argument) if isinstance(argument, Tensor) else argument for argument in arguments]
+        outcomes.append([value for value in (function(*own), *own) if isinstance(value, Tensor)])
     for actual, expected in zip(*outcomes, strict=True):
         assert_agree(actual, expected)
 

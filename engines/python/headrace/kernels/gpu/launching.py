@@ -1,4 +1,4 @@
-"""The one place where kernels are started."""
+"""The one place where kernels are launched."""
 
 from functools import cache
 from typing import Any

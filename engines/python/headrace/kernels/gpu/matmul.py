@@ -1,4 +1,4 @@
-"""The products that PyTorch has no call for: with experts, or with quantised weights, widened in registers."""
+"""The matmuls that PyTorch lacks: grouped over experts, or with weights that are dequantised in registers."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ def matmul(
     out = inputs.new_empty((num_rows, num_outputs))
     rows = 16 if num_rows <= 32 or not takes_large_tiles(inputs.device) else 64
     rows = rows if experts is None else num_rows // len(experts)
-    # With few rows the weights' bytes are the limit, and narrow tiles make enough programs to fetch them.
+    # With few rows the matmul is memory-bound, and narrow tiles make enough programs to use the bandwidth.
     outputs, depth = (32, 256) if rows == 16 else (128, 64)
     if not takes_large_tiles(inputs.device):
         outputs, depth = 32, 32

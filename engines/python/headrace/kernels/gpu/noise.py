@@ -1,4 +1,4 @@
-"""The noise of the Gumbel-max draw."""
+"""The noise for Gumbel-max sampling."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain PyTorch: its reference, and its stand-in if it fails the check."""
+"""Each kernel in plain PyTorch: the reference that it is checked against, and the fallback if it fails."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ from headrace.kernels.gpu.step import GpuStep
 from headrace.kernels.int4 import RUN
 
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-MAX_NOISE = 40.0  # More than 52 bits can give. It stands in for the infinity that float32 may round to.
+MAX_NOISE = 40.0  # Above any noise from 52 random bits. It replaces the infinity that float32 may round to.
 
-_MAX_SCORES = 1 << 25  # At once: the cache was sized without a long context in its trial.
+_MAX_SCORES = 1 << 25  # Held at once. Memory profiling runs no long context, so it leaves no room for more.
 
 
 def attend(
@@ -43,23 +43,23 @@ def rope_and_store(
     norm_weights: Tensor | None,
     epsilon: float,
 ) -> None:
-    """Rotates the queries in place, and caches the rotated keys and the values.
+    """Applies RoPE to the queries in place and to the keys, then writes keys and values to the KV cache.
 
     `qkv` is [row, head, dimension], and `cos_sin` has each row's cosines and then its sines.
-    `norm_weights` are those of a norm over each head: for the queries, then for the keys.
+    `norm_weights` are the QK norm's: for the queries, then for the keys.
     """
     query, key, value = qkv.split_with_sizes([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
     cos, sin = cos_sin[:, None].chunk(2, -1)
 
-    def rotated(heads: Tensor, number: int) -> Tensor:
+    def with_rope(heads: Tensor, number: int) -> Tensor:
         low, high = (
             heads.float() if norm_weights is None else _normed(heads.float(), epsilon) * norm_weights[number]
         ).chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
 
-    query.copy_(rotated(query, 0))
+    query.copy_(with_rope(query, 0))
     is_real = step.slots >= 0
-    for store, new in ((keys, rotated(key, 1)), (values, value)):
+    for store, new in ((keys, with_rope(key, 1)), (values, value)):
         store[:, step.slots[is_real]] = new[is_real].transpose(0, 1)
 
 
@@ -72,13 +72,13 @@ def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
 def matmul(
     inputs: Tensor, weight: Tensor, scales: Tensor | None, zeros: Tensor | None, experts: Tensor | None
 ) -> Tensor:
-    """`weight` is [expert, output, input]. With `experts`, each tile of rows has the one that is named for it, or none.
+    """`weight` is [expert, output, input]. With `experts`, each tile of rows uses its own expert, or none.
 
-    Int8 has a float32 scale for each output. Int4 has a float16 scale and a zero for each RUN of an output's inputs,
-    whose first half is in the low bits of its bytes.
+    Int8 has a float32 scale for each output. Int4 has a float16 scale and a zero point for each RUN of inputs.
+    A run's first half is in the low nibbles of its bytes.
     """
 
-    def product(rows: Tensor, expert: int) -> Tensor:
+    def expert_matmul(rows: Tensor, expert: int) -> Tensor:
         if expert == len(weight):
             return rows.new_zeros((len(rows), weight.shape[1]))
         own = weight[expert]
@@ -91,8 +91,8 @@ def matmul(
         return rows @ own.to(rows.dtype).T
 
     if experts is None:
-        return product(inputs, 0)
-    return torch.cat([*map(product, inputs.chunk(len(experts)), experts.tolist())])
+        return expert_matmul(inputs, 0)
+    return torch.cat([*map(expert_matmul, inputs.chunk(len(experts)), experts.tolist())])
 
 
 def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> Tensor:
@@ -141,7 +141,7 @@ def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> T
 
 
 def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Each weight over exponential noise: the CPU sampler's hash of its row's seed and position, and its column."""
+    """Divides each weight by exponential noise, from the CPU sampler's hash of seed, position and token id."""
     stream = _scramble(_scramble(seeds) + positions)
     bits = _scramble(stream[:, None] + torch.arange(weights.shape[1], device=weights.device) * _signed(GOLDEN))
     uniform = (_shifted(bits, 12).float() + 0.5) * 2.0**-52
@@ -152,11 +152,11 @@ def _attend_to(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, cap: float | None
 ) -> Tensor:
     if cap:
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))
         scores = cap * torch.tanh(query.float() @ key.float().mT * (scale / cap))
         scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
         return (scores.softmax(-1).to(value.dtype) @ value)[0]
-    # One token's query heads are rows against their key head, so that no key has to be repeated.
+    # A decode token's query heads become rows under their KV head, so that no key has to be repeated.
     rows = query.reshape(1, key.shape[1], -1, query.shape[3]) if visible is None else query
     result = functional.scaled_dot_product_attention(rows, key, value, visible, scale=scale, enable_gqa=rows is query)
     return result.reshape(*query.shape[1:3], -1)

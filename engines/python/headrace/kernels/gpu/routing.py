@@ -1,4 +1,4 @@
-"""Sends each row to its experts, in shapes that depend on the number of rows alone, so that a graph can replay it."""
+"""Routes rows to experts. Tensor shapes depend only on the number of rows, so a CUDA graph can replay the routing."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from headrace.kernels.gpu.launching import takes_large_tiles
 
 
 class Routing(NamedTuple):
-    """A slot is one row at one expert. They come in tiles, each with one expert."""
+    """A slot is one row sent to one expert. Slots are grouped in tiles, and each tile has one expert."""
 
-    shares: Tensor  # [row, choice]
+    shares: Tensor  # The routing weights, as [row, choice].
     slots: Tensor
-    experts: Tensor  # Of each tile. Past the last expert if it is empty.
+    experts: Tensor  # Each tile's expert. An empty tile has the number of experts.
     tile_size: int
 
     def dispatch(self, rows: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def route(scores: Tensor, num_active: int, renormalises: bool) -> Routing:
     shares, chosen = scores.softmax(-1).topk(num_active)
     num_pairs, num_experts, device = chosen.numel(), scores.shape[1], scores.device
     size = 64 if num_pairs > 32 * num_experts and takes_large_tiles(device) else 16
-    counts = (chosen.view(-1, 1) == torch.arange(num_experts, device=device)).cumsum(0)  # Up to each pair.
+    counts = (chosen.view(-1, 1) == torch.arange(num_experts, device=device)).cumsum(0)  # Running count by expert.
     num_tiles = (counts[-1] + size - 1) // size
     ends = num_tiles.cumsum(0)
     slots = (ends - num_tiles)[chosen] * size + counts.gather(1, chosen.view(-1, 1)).view_as(chosen) - 1

@@ -1,4 +1,4 @@
-"""The kernels between a layer's products, which take each row alone. They compute in float32."""
+"""The row-wise kernels between a layer's matmuls: RMSNorm, RoPE and the gated activation. They compute in float32."""
 
 import torch
 import triton
@@ -64,7 +64,7 @@ def _add_and_norm(
     places, is_dim = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
     row = tl.load(hidden + places, is_dim, 0.0) + tl.load(update + places, is_dim, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon)
-    tl.store(hidden + places, row, is_dim)  # The sum was a barrier, so every warp has read it.
+    tl.store(hidden + places, row, is_dim)  # The sum was a barrier, so every warp has read `hidden`.
     tl.store(out + places, row * scale * tl.load(weight + dims, is_dim, 0.0), is_dim)
 
 

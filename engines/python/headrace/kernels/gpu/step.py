@@ -1,4 +1,4 @@
-"""A batch as the kernels see it: its tokens end to end as rows, and where each chunk's keys lie.
+"""A batch as the kernels see it: its tokens as flat rows, with their block tables and KV cache slots.
 
 A layer's keys, and its values, are [kv head, slot, dimension]. A block is BLOCK_SIZE consecutive slots.
 """
@@ -15,7 +15,7 @@ from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu.transfer import ALIGNMENT, upload
 
 BLOCK_SIZE = 16
-NOWHERE = -1  # In place of a slot or a state.
+NOWHERE = -1  # Stands for no slot, or no state.
 
 _PADDING = Chunk([0], 0, [0], 1)  # It reads a slot of block 0, and writes none.
 _COLUMNS = (
@@ -31,7 +31,7 @@ class GpuStep:
     def __init__(
         self, batch: Sequence[Chunk], device: torch.device, buffer: Tensor | None = None, num_padding: int = 0
     ) -> None:
-        """In one `buffer`, steps with as many rows and chunks have every tensor at the same address."""
+        """Steps that share a `buffer`, and their numbers of rows and chunks, have every tensor at the same address."""
         self.batch = [*batch, *[_PADDING] * num_padding]
         self.lengths = [len(chunk.token_ids) for chunk in self.batch]
         self._views: dict[int | None, list[tuple[Tensor, Tensor | None]]] = {}
@@ -45,7 +45,7 @@ class GpuStep:
         )
         self.token_ids, self.positions, self.first_rows = sent["token_ids"], sent["positions"], sent["first_rows"]
         self.slots, self.table_starts, self.tables = sent["slots"], sent["table_starts"], sent["tables"]
-        self.state_ids = sent["state_ids"]  # What each chunk starts from.
+        self.state_ids = sent["state_ids"]  # The recurrent state that each chunk starts from.
         self.saved_state_ids = sent["saved_state_ids"]  # Where the state after each row goes.
         self.wanted_rows = sent["wanted_rows"]
 
@@ -74,7 +74,7 @@ class GpuStep:
 
 
 def decoding_buffer(num_chunks: int, max_model_len: int, device: torch.device) -> Tensor:
-    """Holds any step of that many chunks of one token."""
+    """A buffer large enough for any decode step of `num_chunks` sequences."""
     num_values = num_chunks * (len(_COLUMNS) + 2 * -(-max_model_len // BLOCK_SIZE)) + 1
     return torch.zeros(8 * num_values + len(_COLUMNS) * ALIGNMENT, dtype=torch.uint8, device=device)
 
@@ -86,7 +86,7 @@ def _add_chunk(chunk: Chunk, columns: dict[str, list[int]]) -> None:
     columns["positions"] += positions
     columns["wanted_rows"] += range(first_row + len(positions) - chunk.num_logits, first_row + len(positions))
     for group, blocks in (("", chunk.block_ids), ("window_", chunk.window_block_ids)):
-        if blocks:  # Otherwise the window group's are the full group's.
+        if blocks:  # A chunk with no window blocks uses the full group's table and slots.
             table_start = len(columns["tables"])
             slots = [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
             columns["tables"] += blocks

@@ -11,15 +11,15 @@ from torch import Tensor
 
 K = TypeVar("K")
 
-ALIGNMENT = 16  # Triton would compile a kernel again for a pointer with less.
+ALIGNMENT = 16  # Triton would recompile a kernel for a less aligned pointer.
 
 
 def upload(arrays: Mapping[K, NDArray[Any]], device: torch.device, buffer: Tensor | None = None) -> dict[K, Tensor]:
     """Does not wait for the device. In a `buffer` of bytes, an array's address follows from the sizes before it."""
     if not arrays:
         return {}
-    *starts, size = accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in arrays.values()), initial=0)
-    # PyTorch lends pinned memory out again only once the copy from it is over.
+    *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays.values()), initial=0)
+    # PyTorch reuses pinned memory only after the copy from it has finished.
     staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     for start, array in zip(starts, arrays.values(), strict=True):
         staged.numpy()[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)

@@ -1,4 +1,4 @@
-"""Random arguments for each kernel, in a model's own sizes. Together they reach each variant that it compiles to."""
+"""Random test arguments for each kernel, at a model's own sizes. They cover every variant that a kernel compiles to."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ Spans = Sequence[tuple[int, int]]
 _EPSILON = 1e-5
 _NUM_STATES = 6
 _FEW_SPANS: list[Spans] = [[(70, 1)], [(0, 5), (21, 3)]]
-_UNSPLIT_PROGRAMS = 1300  # More than any card wants.
+_UNSPLIT_PROGRAMS = 1300  # With this many programs, no GPU splits the keys.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Heads:
 
 
 class Trials:
-    """Each kernel has a method of its name."""
+    """Each kernel has a method of the same name, which yields its test arguments."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
         self._device = device
@@ -54,7 +54,7 @@ class Trials:
             step, num_slots = self._step(spans)
             query = self._normal(len(step.slots), heads.num_query + 2 * heads.num_kv, heads.key_size)
             keys, values = (self._normal(heads.num_kv, num_slots, n) for n in (heads.key_size, heads.value_size))
-            stores = (self._written(each.to(cache_dtype), step) for each in (keys, values))
+            stores = (self._written(store.to(cache_dtype), step) for store in (keys, values))
             arguments = (query[:, : heads.num_query], *stores, step, 2 * heads.key_size**-0.5)
             yield from ((*arguments, window, cap) for window in (None, self._random.randint(1, 40)))
 
@@ -71,7 +71,7 @@ class Trials:
         yield self._normal(3, 2 * size), 1.5, 0.1
 
     def matmul(self, shape: Sequence[int], dtype: torch.dtype) -> Iterator[Arguments]:
-        """For a weight of that shape and type. Bytes hold int4."""
+        """For a weight of that shape and type. uint8 means packed int4."""
         num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
         if dtype.is_floating_point:
             weight = self._normal(*shape).div_(num_inputs**0.5)
@@ -109,7 +109,7 @@ class Trials:
         return torch.randint(256, shape, generator=self._noise, device=self._device, dtype=torch.uint8)
 
     def _step(self, spans: Spans, num_padding: int = 0) -> tuple[GpuStep, int]:
-        """Over shuffled blocks. With the number of slots."""
+        """A step over shuffled blocks, and the number of KV cache slots that it needs."""
         counts = [-(-(start + length) // BLOCK_SIZE) for start, length in spans]
         free = self._random.sample(range(sum(counts) + 1), sum(counts))
         batch = [
@@ -119,7 +119,7 @@ class Trials:
         return GpuStep(batch, self._device, num_padding=num_padding), (sum(counts) + 1) * BLOCK_SIZE
 
     def _recurrent_step(self) -> GpuStep:
-        """A first chunk that passes a snapshot, one that resumes from another, a draft in place, and padding."""
+        """A prefill that saves a snapshot, a chunk that resumes from one, a chunk with a draft token, and padding."""
         batch = [
             Chunk([0] * 3, 0, [0], 1, saved_states=[(2, 5), (3, 0)]),
             Chunk([0], 6, [0], 1, state_id=1, saved_states=[(7, 2)]),
@@ -129,6 +129,6 @@ class Trials:
 
     @staticmethod
     def _written(store: Tensor, step: GpuStep) -> Tensor:
-        """A real cache may hold anything in the other slots."""
-        slots = torch.cat([each for each, _ in step.views(None)])
+        """Fills the slots that the step must not read with NaN, since a real cache may hold anything there."""
+        slots = torch.cat([read for read, _ in step.views(None)])
         return torch.full_like(store, torch.nan).index_copy_(1, slots, store[:, slots])

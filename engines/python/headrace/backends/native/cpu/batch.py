@@ -21,7 +21,7 @@ class CpuBatch:
         self._sizes = sizes
 
     def layout_for(self, window: int | None) -> tuple[Layout, int]:
-        """With the number of blocks in that cache group."""
+        """The layout of the full or the window cache group, and that group's number of blocks."""
         return (
             (self._windowed, self._sizes.window_blocks.num_blocks) if window else (self._full, self._sizes.num_blocks)
         )

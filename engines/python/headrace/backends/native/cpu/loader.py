@@ -73,7 +73,7 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
 
 
 def _weight_format(stored: np.dtype[Any], settings: Settings) -> formats.WeightFormat:
-    """Widening the weights would take memory and change no result."""
+    """Keeps the stored precision unless bf16 is asked for: upcasting would take memory and change no result."""
     dtype = settings["option.dtype"]
     form = formats.BF16 if stored == BFLOAT16 else formats.FP16 if stored == np.float16 else formats.FP32
     form = formats.BF16 if form is formats.FP32 and dtype == "bf16" else form

@@ -38,7 +38,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(eq=False, slots=True)
 class _Deferred:
-    """A matmul's inputs. The operation that writes them waits until a matmul has said in which format."""
+    """A matmul's activations. The operation that packs them is recorded once a matmul has chosen their format."""
 
     num_groups: int
     write: Callable[[Inputs], Operation]
@@ -46,10 +46,10 @@ class _Deferred:
 
 
 class Cut(NamedTuple):
-    """A place between two operations at which rows can be dropped."""
+    """A point between two operations at which rows whose logits are not needed can be dropped."""
 
     num_before: int
-    arrays: list[Floats]  # All that the later operations read of the earlier ones' rows.
+    arrays: list[Floats]  # The buffers that carry rows across this point.
 
 
 class CpuOps:
@@ -59,7 +59,7 @@ class CpuOps:
         self, model: Model, weights: PackedWeights, sizes: Capabilities, cache_format: WeightFormat, num_threads: int
     ) -> None:
         self.operations: list[Operation] = []
-        self.cuts: list[Cut] = []  # Since the last write to a cache.
+        self.cuts: list[Cut] = []  # The cuts since the last write to a cache.
         self.batch = CpuBatch(sizes, weights.input_format)
         self.hidden, self.embedded = allocate((2, sizes.max_step_tokens, weights.matrix(model.embedding).num_columns))
         self._weights, self._sizes, self._cache_format, self._num_threads = weights, sizes, cache_format, num_threads
@@ -67,7 +67,7 @@ class CpuOps:
         self._angles: dict[Rope, Floats] = {}
         self._routing: Routing | None = None
         self._buffers: dict[object, Any] = {}
-        self._num_in_use: Counter[object] = Counter()  # By the present block, of each kind of buffer.
+        self._num_in_use: Counter[object] = Counter()  # How many buffers of each kind the current block uses.
 
     def embed(self, embedding: Linear) -> Floats:
         """The runner fills these rows, and clears `hidden`, before each run."""
@@ -149,7 +149,7 @@ class CpuOps:
         return self._routing.spans if self._routing else None
 
     def _operands(self, weight: Linear, x: _Deferred) -> tuple[Matrix, Inputs, Site]:
-        """Records what must come before the matmul: its inputs, and the first half of the adapters' matmuls."""
+        """Records what precedes a matmul: packing its activations, and LoRA's shrink."""
         matrix = self._weights.matrix(weight)
         inputs = self._written(x, matrix.form if matrix.order is None else FP32)
         if matrix.order is not None or inputs.form != matrix.form.wide:
@@ -162,7 +162,7 @@ class CpuOps:
         return matrix, inputs, site or NO_SITE
 
     def _written(self, x: _Deferred, form: WeightFormat) -> Inputs:
-        """In `form`, unless an earlier matmul has had them written."""
+        """The activations, packed for `form` unless an earlier matmul has already had them packed."""
         if x.written is None:
             x.written = inputs = self._buffer(Inputs, form.wide, self._max_rows, x.num_groups)
             self.operations.append(x.write(inputs))
@@ -170,7 +170,7 @@ class CpuOps:
         return x.written
 
     def _buffer(self, make: Callable[..., Any], *arguments: Any) -> Any:
-        """One that nothing else in the present block uses."""
+        """A buffer that nothing else in the current block uses."""
         kind = make, *arguments
         self._num_in_use[kind] += 1
         if (key := (kind, self._num_in_use[kind])) not in self._buffers:

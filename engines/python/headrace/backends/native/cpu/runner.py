@@ -18,7 +18,7 @@ from headrace.layers.model import Model
 
 
 class CpuRunner:
-    """Every row runs up to the last write to a cache. The rest of the model is only for those whose logits are read."""
+    """All rows run up to the last cache write (`body`). Only rows whose logits are needed run the rest."""
 
     def __init__(
         self,

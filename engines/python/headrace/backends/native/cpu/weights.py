@@ -22,7 +22,7 @@ from headrace.kernels.int4 import as_floats, in_order, join_outputs, pad_inputs
 from headrace.layers.model import Model
 from headrace.layers.weights import Linear, Role, Vector
 
-_MAX_PACKERS = 4  # Each holds a matrix as it is stored.
+_MAX_PACKERS = 4  # Each packing thread holds one unpacked matrix in memory.
 
 
 class PackedWeights:
@@ -37,7 +37,7 @@ class PackedWeights:
         return matrix
 
     def vector(self, vector: Vector) -> NDArray[np.float32]:
-        """Its parts end to end, with their heads padded."""
+        """The vector's parts, concatenated, with their heads padded."""
         return np.asarray(self._packed[vector])
 
     @property
@@ -46,7 +46,7 @@ class PackedWeights:
 
     @property
     def input_format(self) -> WeightFormat:
-        """Of every LoRA target."""
+        """The activation format of every LoRA target."""
         return self.block_matrices[0].form.wide
 
     @property
@@ -65,7 +65,7 @@ class PackedWeights:
 
 
 def pack_weights(model: Model, reader: WeightReader, form: WeightFormat, num_threads: int) -> Iterator[Any]:
-    """One at a time, so that each can be stored and dropped. `form` is for the weights that are stored as floats."""
+    """Yields packed weights one by one, so that each can be saved and freed. `form` applies to float weights."""
     num_packers, pending = min(num_threads, _MAX_PACKERS), deque[Future[Any]]()
     with ThreadPoolExecutor(num_packers) as packers:
         for weight in model.weights:
@@ -77,7 +77,7 @@ def pack_weights(model: Model, reader: WeightReader, form: WeightFormat, num_thr
 
 
 def format_for(role: Role, form: WeightFormat, is_quantized: bool) -> WeightFormat:
-    """Of weights that are stored as floats. Beside a checkpoint's int4 ones they must take the same int8 inputs."""
+    """The format for float weights. In an int4 checkpoint they become int8, to share the int8 activations."""
     if role is Role.ROUTER:
         return FP32
     if form == INT4 and role is not Role.BLOCK:  # The LM head's errors would go straight into the logits.
@@ -103,7 +103,7 @@ def _pack_matrix(linear: Linear, reader: WeightReader, form: WeightFormat, exper
 
 
 def _join(weight: Linear | Vector, *arrays: NDArray[Any]) -> NDArray[Any]:
-    """Lays out the rows of its parts."""
+    """Joins the rows of a fused weight's parts: interleaved for gate and up, otherwise concatenated."""
     if isinstance(weight, Linear) and weight.is_gated:
         return interleave(*arrays)
     padded = [pad_heads(part.head_size, array) for part, array in zip(weight.parts, arrays, strict=True)]

@@ -48,7 +48,7 @@ class GpuOps:
         return table[own] * (own == rows)[:, None]
 
     def add_and_norm(self, update: Tensor, update_norm: RMSNorm | None, update_scale: float, norm: RMSNorm) -> Tensor:
-        if update_norm:  # In float32, since Gemma 3's updates then pass the range of float16.
+        if update_norm:  # In float32, since Gemma 3's normed updates exceed the range of float16.
             update = self._add_and_norm(torch.zeros_like(self._hidden), update.float(), update_norm)
         update = update if update_scale == 1 else update * update_scale
         return self._add_and_norm(self._hidden, update, norm).to(self._placed.dtype)
@@ -113,7 +113,7 @@ class GpuOps:
         return part
 
     def logits(self, lm_head: Linear, x: Tensor, softcap: float | None) -> Tensor:
-        """Zero outside this rank's part of the vocabulary."""
+        """The logits, which are zero outside this rank's shard of the vocabulary."""
         own, (part,) = self.matmul(lm_head, x), lm_head.parts
         own = (own.float() / softcap).tanh_().mul_(softcap) if softcap else own
         if part.num_rows == part.num_stored_rows:

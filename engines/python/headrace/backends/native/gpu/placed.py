@@ -1,4 +1,4 @@
-"""One rank's part of a model on its GPU: the weights, and kernels that have been checked at its sizes."""
+"""One tensor-parallel rank's shard of a model on its GPU: the weights, and kernels checked at its sizes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ from headrace.layers.weights import Linear, Vector
 PlacedAdapter = dict[Linear, tuple[Tensor, Tensor]]
 """A and B, transposed."""
 
-_WAITING = ("attend", "rope_and_store", "convolve", "delta_rule")  # Their plain twins wait for the device.
+_SYNCING = ("attend", "rope_and_store", "convolve", "delta_rule")  # Their PyTorch fallbacks sync with the GPU.
 
 
 class PlacedModel:
@@ -43,8 +43,8 @@ class PlacedModel:
             cases.setdefault(name, []).append(tuple(sizes))
         trials = Trials(self.device, self.dtype)
         self.kernels = {name: verified(name, trials.of(name, all_sizes)) for name, all_sizes in cases.items()}
-        waiting = {*_WAITING, *("matmul" for linear in model.linears if linear.num_experts)}
-        self.can_be_captured = all(is_triton(kernel) for name, kernel in self.kernels.items() if name in waiting)
+        syncing = {*_SYNCING, *("matmul" for linear in model.linears if linear.num_experts)}
+        self.can_be_captured = all(is_triton(kernel) for name, kernel in self.kernels.items() if name in syncing)
 
     def new_caches(self, sizes: Capabilities) -> dict[Layer, tuple[Tensor, Tensor]]:
         """Each layer's keys and values, or the states of its convolution and of its heads."""

@@ -1,4 +1,4 @@
-"""Runs a decoder on a GPU: from a graph where the step has one, and otherwise launch by launch."""
+"""Runs a model on a GPU: from a CUDA graph if one fits the step, and otherwise eagerly."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from headrace.layers.model import Model
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE = 0.1  # Of the logits' spread. Padding changes the order of the products' sums.
+_TOLERANCE = 0.1  # Relative to the logits' standard deviation. Padding changes the matmuls' order of summation.
 
 
 class GpuRunner:
@@ -49,11 +49,11 @@ class GpuRunner:
                 yield model.logits(ops, rows)
 
     def use_graphs(self) -> None:
-        """Only before the first step. The ranks decide together, since a graph pads the batch that they sum over."""
+        """Call before the first step. All ranks decide together, since a graph pads the batch that they all-reduce."""
         if not self._on_all_ranks(self._placed.can_be_captured):
             return
         sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
-        # Not a method: with a cycle the GPU's memory would stay taken until Python next collects.
+        # Not a bound method: a reference cycle would hold GPU memory until the next garbage collection.
         graphs = Graphs(partial(_decode, self._placed.model, self._ops_for), *sizes, self._placed.device)
         try:
             is_captured = graphs.capture()
@@ -64,7 +64,7 @@ class GpuRunner:
             self.graphs = graphs
 
     def _agrees(self, graphs: Graphs) -> bool:
-        """Over two padded steps, so that a graph that keeps its first inputs shows."""
+        """Compares graph and eager logits over two padded steps, which exposes a graph that reads stale inputs."""
         sizes = self.capabilities
         pools = [sizes.num_blocks, sizes.window_blocks.num_blocks, sizes.states.num_blocks // 2]
         count, results = min(3, sizes.max_sequences, *filter(None, pools)), []
@@ -73,11 +73,11 @@ class GpuRunner:
             actual, expected = graphs.replay(batch).float(), next(self.run(batch)).float()
             results.append(bool(((actual - expected).std(1) <= _TOLERANCE * expected.std(1)).all()))
         if not all(results):
-            log.warning("A CUDA graph failed its check, so decoding goes without, and is slower")
+            log.warning("A CUDA graph failed its check, so decoding runs eagerly, and is slower")
         return all(results)
 
     def _test_chunk(self, number: int, position: int) -> Chunk:
-        """It can run twice, since it does not overwrite the state that it reads."""
+        """A chunk that can run twice, since it does not overwrite the recurrent state that it reads."""
         token_id, saved = (5 + 7 * number + position) % self.vocab_size, (position + 1, 2 * number + position)
         return Chunk([token_id], position, [number], 1, state_id=2 * number, saved_states=[saved])
 

@@ -17,17 +17,17 @@ from headrace.layers.weights import Linear, Role
 
 
 class Matrix(NamedTuple):
-    """The first three are as `kernels.gpu.plain.matmul` takes them."""
+    """`weight`, `scales` and `zeros` are laid out as `kernels.gpu.plain.matmul` takes them."""
 
     weight: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None
-    order: Tensor | None = None  # Which input each column takes, if not its own.
+    order: Tensor | None = None  # The input of each column, if the columns are permuted.
     bias: Tensor | None = None
 
     @property
     def is_plain(self) -> bool:
-        """Then PyTorch's own matmul takes it."""
+        """Whether PyTorch's own matmul can take this matrix: unquantised, and without experts."""
         return self.scales is None and len(self.weight) == 1
 
 
@@ -48,7 +48,7 @@ class Placer:
     def matrix(self, weight: Weight, quantize: str | None = None) -> Matrix:
         if isinstance(weight, Int4):
             weight, order = weight.in_runs()
-            tensors = (self.tensor(each) for each in (weight.values, weight.scales, weight.zeros))
+            tensors = (self.tensor(array) for array in (weight.values, weight.scales, weight.zeros))
             return _int4_matrix(*tensors)._replace(order=None if order is None else self.tensor(order))
         floats = self.tensor(weight, self.dtype)
         if quantize == "int4":
@@ -73,8 +73,8 @@ def _stack(matrices: Iterable[Matrix]) -> Matrix:
     first, *others = matrices
     if not others:
         return first
-    fields = zip(first[:3], *(each[:3] for each in others), strict=True)
-    weight, scales, zeros = (None if each[0] is None else torch.cat(each) for each in fields)
+    fields = zip(first[:3], *(other[:3] for other in others), strict=True)
+    weight, scales, zeros = (None if field[0] is None else torch.cat(field) for field in fields)
     return first._replace(weight=weight, scales=scales, zeros=zeros)  # type: ignore[arg-type]
 
 
@@ -84,7 +84,7 @@ def _int4_matrix(values: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:
 
 
 def _to_int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The search of the CPU's `quantizing.to_int4`, which needs Numba."""
+    """The same scale search as the CPU's `quantizing.to_int4`, which cannot be used here since it needs Numba."""
     runs = weight.view(len(weight), -1, RUN)
     low, high = runs.amin(2, keepdim=True).clamp(max=0), runs.amax(2, keepdim=True).clamp(1e-20)
     best, scales, zeros = (torch.full_like(low, -1) for _ in range(3))

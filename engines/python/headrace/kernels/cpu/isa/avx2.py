@@ -30,9 +30,9 @@ class Avx2(NativeHalves):
         return emit.by_registers(b, 8, dot, weights, inputs, pairs)
 
     def add_pairs(self, b: Builder, pairs: Value, total: Value) -> Value:
-        def add(each: Value, sums: Value) -> Value:
+        def add(part: Value, sums: Value) -> Value:
             ones = emit.constant(_PAIRS, 1)
-            return _add(b, sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", _WORDS, b.bitcast(each, _PAIRS), ones))
+            return _add(b, sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", _WORDS, b.bitcast(part, _PAIRS), ones))
 
         return emit.by_registers(b, 8, add, pairs, total)
 
@@ -46,5 +46,5 @@ def _multiply(b: Builder, weights: Value, inputs: Value) -> Value:
 
 
 def _add(b: Builder, sums: Value, more: Value) -> Value:
-    """Left to itself the compiler adds a whole square as a tree, which does not fit the registers."""
+    """Unpinned, LLVM would add a whole square as a tree, which does not fit in the registers."""
     return b.bitcast(emit.pinned(b, b.add(sums, more)), _WORDS)

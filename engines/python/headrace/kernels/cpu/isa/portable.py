@@ -11,14 +11,14 @@ _REBIAS = 2.0**112  # Between the exponents of float16 and of float32.
 class Portable:
     name = "portable"
     needs: frozenset[str] = frozenset()
-    accumulators = 4  # Vectors that a tile can keep in registers.
-    float_rows = 4  # Rows in a tile.
+    accumulators = 4  # Vectors that the microkernel can keep in registers.
+    float_rows = 4  # Rows in a tile (BLIS's MR).
     int8_rows = 4
     int8_bias = 0  # Added to every int8 weight when it is packed.
-    int4_bias = 0  # The same, when an int4 weight is unpacked.
-    sums_in_pairs = False  # If so, `dot_int8` adds neighbouring products in 16 bits.
+    int4_bias = 0  # Added to every int4 weight when it is unpacked.
+    sums_in_pairs = False  # Whether `dot_int8` adds neighbouring byte products in 16 bits, as `pmaddubsw` does.
     has_bfloat16_dot = False
-    expands_bytes = False  # If so, `emit.load_expanded` is one instruction.
+    expands_bytes = False  # Whether `emit.load_expanded` is one instruction.
 
     def __init__(self, features: frozenset[str]) -> None:
         """`features` are LLVM's names for what the CPU has."""
@@ -27,15 +27,15 @@ class Portable:
         return emit.call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, total)
 
     def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
-        """Adds to each 32-bit lane of `total` the products of that lane's four bytes."""
-        wide = [b.sext(b.bitcast(each, vector(I8, 4 * LANES)), vector(I16, 4 * LANES)) for each in (weights, inputs)]
+        """Adds to each 32-bit lane of `total` the dot product of that lane's four bytes."""
+        wide = [b.sext(b.bitcast(side, vector(I8, 4 * LANES)), vector(I16, 4 * LANES)) for side in (weights, inputs)]
         products = b.sext(b.mul(*wide), vector(I32, 4 * LANES))
         for byte in range(4):
             total = b.add(total, emit.pick(b, products, range(byte, 4 * LANES, 4)))
         return total
 
     def dot_pairs(self, b: Builder, weights: Value, inputs: Value, pairs: Value) -> Value:
-        """Likewise for each 16-bit half of a lane, with its two bytes. Only where `sums_in_pairs`."""
+        """As `dot_int8`, for the two bytes in each 16-bit half of a lane. Only where `sums_in_pairs`."""
         raise NotImplementedError
 
     def add_pairs(self, b: Builder, pairs: Value, total: Value) -> Value:
@@ -65,7 +65,7 @@ class Portable:
 
 
 class NativeHalves(Portable):
-    """For CPUs that convert float16 themselves."""
+    """For CPUs with float16 conversion instructions."""
 
     def widen_half(self, b: Builder, shorts: Value) -> Value:
         return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
