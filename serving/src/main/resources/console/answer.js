@@ -2,7 +2,7 @@
 
 import { byId, element, setText } from "./page.js";
 
-const LEVELS = [0.8, 0.5, 0.2, 0.05, -1]; // The legend's.
+const LEVELS = [0.8, 0.5, 0.2, 0.05, -1]; // The probability thresholds in the legend.
 
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toPrecision(3)}%`;
 
@@ -20,8 +20,8 @@ export class Answer {
     this.node.addEventListener("pointerover", (event) => this.#choose(event.target));
     this.node.addEventListener("keydown", (event) => {
       const tokens = [...this.#descriptions.keys()];
-      const place = tokens.findIndex((each) => each.classList.contains("chosen"));
-      const next = { ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: tokens.length - 1 }[event.key];
+      const index = tokens.findIndex((span) => span.classList.contains("chosen"));
+      const next = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: tokens.length - 1 }[event.key];
       if (!tokens[next]) return;
       event.preventDefault();
       this.#choose(tokens[next]);
@@ -49,10 +49,10 @@ export class Answer {
     const [span, tokens] = [element("span", kind, text), this.#pending.splice(0)];
     this.node.append(span);
     if (!tokens.length) return;
-    const logprob = tokens.reduce((sum, each) => sum + each.logprob, 0);
-    span.classList.add(`p${LEVELS.findIndex((least) => Math.exp(logprob) > least)}`);
-    const likeliest = tokens[0].top_logprobs.map((each) => `${JSON.stringify(each.token)} ${percent(each.logprob)}`);
-    this.#descriptions.set(span, `${JSON.stringify(text)} ${percent(logprob)}.  Likeliest: ${likeliest.join(", ")}`);
+    const logprob = tokens.reduce((sum, token) => sum + token.logprob, 0);
+    span.classList.add(`p${LEVELS.findIndex((threshold) => Math.exp(logprob) > threshold)}`);
+    const topLogprobs = tokens[0].top_logprobs.map((top) => `${JSON.stringify(top.token)} ${percent(top.logprob)}`);
+    this.#descriptions.set(span, `${JSON.stringify(text)} ${percent(logprob)}.  Likeliest: ${topLogprobs.join(", ")}`);
   }
 
   #choose(span) {

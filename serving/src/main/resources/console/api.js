@@ -5,9 +5,9 @@ import { byId } from "./page.js";
 export const urlOf = (path) => new URL(`../${path}`, location.href).href;
 export const key = () => byId("key").value.trim();
 
-/** Throws an Error with the server's own message, and its `status`. */
+/** Throws an Error with the server's message and the HTTP `status` if the request fails. */
 export async function call(method, path, body, signal) {
-  // A header is bytes, which the server compares with the key in UTF-8.
+  // A header value is bytes, and the server compares them with the key's UTF-8 encoding.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key()));
   const headers = { "content-type": "application/json", ...(bytes && { authorization: `Bearer ${bytes}` }) };
   const response = await fetch(urlOf(path), { method, headers, signal, body: body && JSON.stringify(body) });
@@ -25,7 +25,7 @@ export async function* events(response) {
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+    for (const line of lines.filter((text) => text.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;

@@ -4,11 +4,12 @@ import { call } from "./api.js";
 import { byId, element, fromTemplate, setOptions } from "./page.js";
 
 const SPAN_MILLIS = 120_000;
-const MEAN_MILLIS = 5000; // Requests end too seldom for a figure every second.
-const [LEFT, RIGHT, TOP, BOTTOM] = [48, 516, 10, 160]; // The template's.
+const MEAN_MILLIS = 5000; // The averaging window: too few requests end in one second.
+const [LEFT, RIGHT, TOP, BOTTOM] = [48, 516, 10, 160]; // The plot area of the SVG template in index.html.
 const LINE = /^headrace_(\w+)\{model="((?:[^"\\]|\\.)*)"\} (\S+)$/gm;
 
-// A series gets a sample's values, and their growth over the last seconds. NaN leaves a gap.
+// A series is computed from a sample's metrics (`now`) and their increase over MEAN_MILLIS (`grown`).
+// NaN leaves a gap.
 const CHARTS = [
   { title: "Throughput", series: { "tokens/s": (_, grown) => grown("generated_tokens_total") / grown("seconds") } },
   {
@@ -39,27 +40,27 @@ export async function refresh() {
   const text = await (await call("GET", "metrics")).text();
   const values = [...text.matchAll(LINE)].map(([, name, model, value]) => [name, model.replace(/\\(.)/g, "$1"), +value]);
   const time = performance.now();
-  samples = [...samples.filter((each) => time - each.time < SPAN_MILLIS), { time, values }];
+  samples = [...samples.filter((sample) => time - sample.time < SPAN_MILLIS), { time, values }];
   const models = [...new Set(values.map(([, model]) => model))];
-  setOptions(byId("charted"), [["All models", ""], ...models.map((each) => [each, each])]);
+  setOptions(byId("charted"), [["All models", ""], ...models.map((model) => [model, model])]);
   draw();
 }
 
 function valueOf({ time, values }, name) {
   const chosen = byId("charted").value;
-  const own = values.filter(([each, model]) => each === name && (!chosen || model === chosen));
-  return name === "seconds" ? time / 1000 : own.reduce((sum, [, , value]) => sum + value, 0);
+  const matching = values.filter(([metric, model]) => metric === name && (!chosen || model === chosen));
+  return name === "seconds" ? time / 1000 : matching.reduce((sum, [, , value]) => sum + value, 0);
 }
 
 function pointsOf(figureOf) {
   return samples.map((sample) => {
-    const before = samples.find((each) => sample.time - each.time <= MEAN_MILLIS);
+    const before = samples.find((earlier) => sample.time - earlier.time <= MEAN_MILLIS);
     const grown = (name) => Math.max(0, valueOf(sample, name) - valueOf(before, name));
     return [sample.time, figureOf((name) => valueOf(sample, name), grown)];
   });
 }
 
-/** The next of 2, 4, 6, 8, 10, 20 and so on, so that its half is round too. */
+/** Rounds an axis maximum up to 2, 4, 6, 8, 10, 20 and so on, so that the middle tick is round too. */
 function roundUp(value) {
   const step = 2 * 10 ** Math.max(0, Math.ceil(Math.log10(value || 1)) - 1);
   return Math.max(step, step * Math.ceil(value / step));
@@ -79,7 +80,7 @@ function draw() {
   CHARTS.forEach(({ series }, number) => {
     const [figure, lines] = [figures[number], Object.values(series).map(pointsOf)];
     const top = roundUp(Math.max(0, ...lines.flat().map(([, value]) => value).filter(Number.isFinite)));
-    [top, top / 2].forEach((each, index) => (figure.querySelectorAll("text")[index].textContent = each.toLocaleString()));
+    [top, top / 2].forEach((tick, index) => (figure.querySelectorAll("text")[index].textContent = tick.toLocaleString()));
     const readings = Object.keys(series).map((unit, index) => {
       figure.querySelectorAll(".line")[index].setAttribute("d", pathOf(lines[index], top));
       const value = lines[index].at(-1)[1];

@@ -5,7 +5,7 @@ import { call, events, get, key } from "./api.js";
 import { byId, element, setOptions, setText } from "./page.js";
 import { SNIPPETS } from "./snippets.js";
 
-const NUM_ALTERNATIVES = 5;
+const NUM_TOP_LOGPROBS = 5;
 
 const [form, draft, log] = ["sampling", "draft", "messages"].map(byId);
 let history = [];
@@ -13,7 +13,7 @@ let running = null;
 
 export async function refresh() {
   const { data } = await get("v1/models");
-  data.sort((a, b) => !a.max_model_len - !b.max_model_len); // Those without a context may not generate.
+  data.sort((a, b) => !a.max_model_len - !b.max_model_len); // Text generation models first.
   setOptions(form.elements.model, data.map(({ id }) => [id, id]));
   showSnippet();
   if (!data.length) throw new Error("No model is loaded. Load one under Models.");
@@ -21,20 +21,20 @@ export async function refresh() {
 
 function request(messages) {
   const { model, system, stop, logprobs } = form.elements;
-  const numbers = [...form.querySelectorAll("[type=number]")].filter((each) => each.value !== "");
+  const numbers = [...form.querySelectorAll("[type=number]")].filter((input) => input.value !== "");
   return {
     model: model.value,
     messages: [...(system.value ? [{ role: "system", content: system.value }] : []), ...messages],
-    ...Object.fromEntries(numbers.map((each) => [each.name, each.valueAsNumber])),
+    ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
     ...(stop.value && { stop: [stop.value] }),
-    ...(logprobs.checked && { logprobs: true, top_logprobs: NUM_ALTERNATIVES }),
+    ...(logprobs.checked && { logprobs: true, top_logprobs: NUM_TOP_LOGPROBS }),
     stream: true,
   };
 }
 
-/** The request that Send would make, or the last one while there is no new message. */
+/** The request that Send would make, or the last request while the input box is empty. */
 function showSnippet() {
-  const asked = history.slice(0, history.findLastIndex((each) => each.role === "user") + 1);
+  const asked = history.slice(0, history.findLastIndex((message) => message.role === "user") + 1);
   const messages = draft.value || !asked.length ? [...history, { role: "user", content: draft.value || "Hello" }] : asked;
   setText(byId("snippet"), SNIPPETS[byId("language").value](request(messages), Boolean(key())));
 }
@@ -65,9 +65,9 @@ async function send() {
   }
   if (answer.hasBegun) {
     turns.push({ role: "assistant", content: answer.text });
-  } else if (turns === history) { // The message goes back to its author, for another try.
+  } else if (turns === history) { // Put the message back in the input box, for another try.
     turns.pop();
-    shown.forEach((each) => each.remove());
+    shown.forEach((node) => node.remove());
     draft.value ||= content;
   }
   setRunning(null);

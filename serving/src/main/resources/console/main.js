@@ -1,4 +1,4 @@
-// Switches between the pages, and keeps the one that shows up to date.
+// Switches between the pages, and keeps the visible page up to date.
 
 import * as charts from "./charts.js";
 import * as chat from "./chat.js";
@@ -29,7 +29,7 @@ function show() {
   refresh();
 }
 
-/** Ties a field to a place in the browser's storage. */
+/** Persists an input field in the browser's storage. */
 function remember(id, storage, onChange) {
   byId(id).value = storage.getItem(id) ?? "";
   byId(id).addEventListener("input", () => {
@@ -46,7 +46,7 @@ applyTheme();
 addEventListener("hashchange", show);
 show();
 for (;;) {
-  if (current() !== "charts") await charts.refresh().catch(() => {}); // So that they have a past when they are opened.
+  if (current() !== "charts") await charts.refresh().catch(() => {}); // Collects history while hidden.
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLIS));
   await refresh();
 }

@@ -1,4 +1,4 @@
-// The page of models and their workers, over the management routes.
+// The Models page: shows and changes models and their workers through the management routes.
 
 import { call, get } from "./api.js";
 import { byId, element, fromTemplate, setText } from "./page.js";
@@ -17,7 +17,7 @@ export async function refresh() {
     page.models.forEach(({ modelName }) => names.add(modelName));
     token = page.nextPageToken;
   }
-  // One that is unloaded between the two calls is simply not there.
+  // A model that is unloaded between the two calls is left out.
   const found = await Promise.all([...names].map((modelName) => get(routeOf({ modelName })).catch(() => [])));
   const models = new Map(found.flat().map(({ models: [model] }) => [routeOf(model), model]));
   for (const [route, card] of cards) {
@@ -43,7 +43,7 @@ function update(card, { status, requestInQueue, modelUrl, workerGroups }) {
   setText(card.querySelector(".state"), STATES[status]);
   setText(card.querySelector(".queue"), `${requestInQueue} queued`);
   setText(card.querySelector(".source"), modelUrl);
-  const rows = workerGroups.flatMap(({ device, workers }) => workers.map((each) => cellsOf(each, device)));
+  const rows = workerGroups.flatMap(({ device, workers }) => workers.map((worker) => cellsOf(worker, device)));
   if (card.dataset.rows !== JSON.stringify(rows)) {
     card.dataset.rows = JSON.stringify(rows);
     const shown = rows.map((row) => element("tr", "", ...row.map((cell) => element("td", "", cell))));
@@ -60,7 +60,7 @@ function cellsOf({ id, status, answers, node, pid, requests, startTime }, { devi
   return [id, state, place, pid ?? "", requests, new Date(startTime).toLocaleTimeString()];
 }
 
-/** True if it succeeded. */
+/** Calls a management route and shows the outcome. True if the call succeeded. */
 async function act(doing, method, route, body) {
   const outcome = Object.assign(byId("outcome"), { className: "", textContent: `${doing}…` });
   try {

@@ -1,4 +1,4 @@
-// Helps to build the page. Text only ever enters it as text nodes, never as markup.
+// DOM helpers. Text only ever enters the page as text nodes, never as markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -10,15 +10,15 @@ export function element(tag, className, ...children) {
 
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-/** Leaves the same text alone, so that a screen reader does not repeat it. */
+/** Skips the update if the text is unchanged, so that a screen reader does not repeat the text. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Takes [label, value] pairs, and keeps the choice if it is still among them. */
+/** Takes [label, value] pairs, and keeps the selected value if it is still an option. */
 export function setOptions(select, pairs) {
   const values = pairs.map(([, value]) => value);
-  if (JSON.stringify(values) === JSON.stringify([...select.options].map((each) => each.value))) return;
+  if (JSON.stringify(values) === JSON.stringify([...select.options].map((option) => option.value))) return;
   const chosen = select.value;
   select.replaceChildren(...pairs.map(([label, value]) => new Option(label, value, false, value === chosen)));
 }

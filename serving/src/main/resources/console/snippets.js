@@ -1,12 +1,12 @@
-// Writes a request as a program. The key is left to the environment, so that a snippet can be shared.
+// Renders a request as curl or Python code. The API key comes from the environment, so that a snippet can be shared.
 
 import { urlOf } from "./api.js";
 
-const NOT_OPENAIS = ["top_k", "min_p", "repetition_penalty"];
+const NON_OPENAI_PARAMS = ["top_k", "min_p", "repetition_penalty"];
 
-const inShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+const shellQuote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-/** JSON, with a line for each message. It is Python too, but for `true`. */
+/** JSON, with a line for each message. The result is also valid Python, except for `true`. */
 function literal(value, indent) {
   if (!Array.isArray(value) || typeof value[0] !== "object") return JSON.stringify(value);
   const rows = value.map(({ role, content }) => `${indent}${indent}{"role": "${role}", "content": ${literal(content)}}`);
@@ -16,18 +16,18 @@ function literal(value, indent) {
 function curl(body, hasKey) {
   const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${literal(value, "  ")}`);
   return [
-    `curl -N ${inShell(urlOf("v1/chat/completions"))}`,
+    `curl -N ${shellQuote(urlOf("v1/chat/completions"))}`,
     ...(hasKey ? ['-H "Authorization: Bearer $HEADRACE_API_KEY"'] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${inShell(`{\n${fields.join(",\n")}\n}`)}`,
+    `-d ${shellQuote(`{\n${fields.join(",\n")}\n}`)}`,
   ].join(" \\\n  ");
 }
 
 function python(body, hasKey) {
   const entries = Object.entries(body);
-  const extras = entries.filter(([name]) => NOT_OPENAIS.includes(name));
-  const usual = entries.filter((each) => !extras.includes(each));
-  const keywords = [...usual, ...(extras.length ? [["extra_body", Object.fromEntries(extras)]] : [])];
+  const extras = entries.filter(([name]) => NON_OPENAI_PARAMS.includes(name));
+  const standard = entries.filter((entry) => !extras.includes(entry));
+  const keywords = [...standard, ...(extras.length ? [["extra_body", Object.fromEntries(extras)]] : [])];
   return `${hasKey ? "import os\n" : ""}from openai import OpenAI
 
 client = OpenAI(

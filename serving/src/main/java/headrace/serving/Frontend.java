@@ -1,6 +1,13 @@
 package headrace.serving;
 
-import headrace.serving.reports.Reports;
+import headrace.serving.http.ClientLimits;
+import headrace.serving.http.HeapWatcher;
+import headrace.serving.http.HttpListener;
+import headrace.serving.http.RequestFilter;
+import headrace.serving.http.ServerConfig;
+import headrace.serving.management.PythonGateway;
+import headrace.serving.telemetry.LogLayout;
+import headrace.serving.telemetry.Telemetry;
 import headrace.wlm.Clock;
 import headrace.wlm.Host;
 import headrace.wlm.Model;
@@ -21,51 +28,51 @@ import java.util.concurrent.TimeUnit;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Opens the ports, then loads the models. Everything it makes lives on its one event loop, so nothing needs a lock. */
+/** Opens the ports, then loads the models. Every object made here runs on one event loop, so none needs a lock. */
 final class Frontend extends VerticleBase {
     private static final Logger LOG = LoggerFactory.getLogger(Frontend.class);
-    private static final int FAILED_FAST = 137;
+    private static final int FAIL_FAST_EXIT_CODE = 137;
     private static final int POLL_MILLIS = 50;
 
-    private final Launch launch;
+    private final ServerConfig config;
     private Registry registry;
-    private Clients clients;
-    private Reports reports;
-    private Intake intake;
+    private ClientLimits clients;
+    private Telemetry telemetry;
+    private RequestFilter requestFilter;
     private Routes routes;
     private Future<?> ready;
 
-    Frontend(Launch launch) {
-        this.launch = launch;
+    Frontend(ServerConfig config) {
+        this.config = config;
     }
 
     @Override
     public Future<?> start() {
         Clock clock = Clock.of(vertx);
-        registry = new Registry(new Host(WorkerProcess.launcher(vertx), clock, launch.python()), this::onFailedModel);
-        Optional<ModelStore> store = Optional.ofNullable(launch.store()).map(folder ->
-                new ModelStore(Path.of(folder), registry, clock, url -> launch.source(url, null, null, List.of())));
-        List<ModelSource> sources = new ArrayList<>(launch.models());
-        store.ifPresent(each -> sources.addAll(each.open()));
-        if (sources.isEmpty() && launch.fallback() != null) {
-            sources.add(launch.fallback());
+        registry = new Registry(new Host(WorkerProcess.launcher(vertx), clock, config.python()), this::onFailedModel);
+        Optional<ModelStore> store = Optional.ofNullable(config.store()).map(folder ->
+                new ModelStore(Path.of(folder), registry, clock, url -> config.source(url, null, null, List.of())));
+        List<ModelSource> sources = new ArrayList<>(config.models());
+        store.ifPresent(models -> sources.addAll(models.open()));
+        if (sources.isEmpty() && config.fallback() != null) {
+            sources.add(config.fallback());
         }
-        Heap.watch(vertx);
-        clients = new Clients(vertx, launch);
-        reports = new Reports(launch.reports(), registry);
-        intake = new Intake(launch, clients, reports);
-        routes = new Routes(vertx, launch, registry, intake, reports);
-        Future<?> management = launch.sharesAddress()
+        HeapWatcher.watch(vertx);
+        clients = new ClientLimits(vertx, config);
+        telemetry = new Telemetry(config.reports(), registry);
+        requestFilter = new RequestFilter(config, clients, telemetry);
+        routes = new Routes(vertx, config, registry, requestFilter, telemetry);
+        Future<?> management = config.sharesAddress()
                 ? Future.succeededFuture()
-                : Listener.open(vertx, launch.management(), launch.tls(), routes.create(false, true), clients)
+                : HttpListener.open(vertx, config.management(), config.tls(), routes.create(false, true), clients)
                         .onSuccess(url -> LOG.info("Management is on {}", url));
         return management
-                .compose(ignored -> Listener.open(
-                        vertx, launch.inference(), launch.tls(), routes.create(true, launch.sharesAddress()), clients))
+                .compose(ignored -> HttpListener.open(
+                        vertx, config.inference(), config.tls(), routes.create(true, config.sharesAddress()), clients))
                 .map(url -> {
                     LOG.info("Listening on {}", url);
                     ready = registry.loadAtStartup(sources).map(ignored -> {
-                        store.ifPresent(each -> each.watch(vertx));
+                        store.ifPresent(models -> models.watch(vertx));
                         announce(url);
                         return url;
                     });
@@ -73,28 +80,28 @@ final class Frontend extends VerticleBase {
                 });
     }
 
-    /** Completes when every start-up model can answer. Only after the verticle has started. */
+    /** Completes when every start-up model is ready. Call this only after the verticle has started. */
     Future<?> ready() {
         return ready;
     }
 
     @Override
     public Future<?> stop() {
-        return registry.stop().eventually(reports::stop);
+        return registry.stop().eventually(telemetry::stop);
     }
 
-    /** Refuses new work, and completes when the rest is answered or the grace period is over. From any thread. */
+    /** Refuses new requests, and completes when open requests have ended or the grace period is over. Thread-safe. */
     Future<Void> drain() {
         Promise<Void> drained = Promise.promise();
         context.runOnContext(ignored -> {
-            intake.close();
-            long seconds = registry.hasStarted() ? launch.graceSeconds() : 0;
-            long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(seconds);
+            requestFilter.close();
+            long seconds = registry.hasStarted() ? config.graceSeconds() : 0;
+            long deadline = System.nanoTime() + TimeUnit.SECONDS.toNanos(seconds);
             LOG.info("Shutting down. Open requests have {} s", seconds);
             vertx.setPeriodic(1, POLL_MILLIS, timer -> {
-                if (clients.areAnswered() || System.nanoTime() > end) {
+                if (clients.areIdle() || System.nanoTime() > deadline) {
                     vertx.cancelTimer(timer);
-                    registry.stop().onComplete(stopped -> drained.complete()); // It ends the rest with their errors.
+                    registry.stop().onComplete(stopped -> drained.complete()); // Fails the remaining requests.
                 }
             });
         });
@@ -102,24 +109,25 @@ final class Frontend extends VerticleBase {
     }
 
     private void announce(String url) {
-        if (launch.gatewaySecret() != null) {
-            new Gateway(context, launch, registry, routes.management()).open(url);
+        if (config.gatewaySecret() != null) {
+            new PythonGateway(context, config, registry, routes.admin()).open(url);
         } else {
             String console = url.startsWith("unix:") ? "" : "  The console is at " + url + "/console/\n\n";
-            System.out.print(Log.notice("INFO", "\nHeadrace is serving at " + url + "\n\n" + example(url) + console));
+            String banner = "\nHeadrace is serving at " + url + "\n\n" + example(url) + console;
+            System.out.print(LogLayout.notice("INFO", banner));
         }
     }
 
     private void onFailedModel() {
-        if (launch.failsFast()) {
-            new Thread(() -> Main.exit(FAILED_FAST)).start(); // Exiting waits for the event loop.
+        if (config.failsFast()) {
+            new Thread(() -> Main.exit(FAIL_FAST_EXIT_CODE)).start(); // Exiting waits for the event loop.
         }
     }
 
     private String example(String url) {
         Optional<Model> first = registry.listed().findFirst();
         if (first.isEmpty()) {
-            String where = launch.store() == null ? "" : "put a model's directory into " + launch.store() + ", or ";
+            String where = config.store() == null ? "" : "put a model's directory into " + config.store() + ", or ";
             return "  It has no models: %sPOST /models?url=MODEL%n%n".formatted(where);
         }
         String name = URLEncoder.encode(first.get().name(), StandardCharsets.UTF_8).replace("+", "%20");

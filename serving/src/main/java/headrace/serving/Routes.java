@@ -1,6 +1,18 @@
 package headrace.serving;
 
-import headrace.serving.reports.Reports;
+import headrace.serving.http.AccessControl;
+import headrace.serving.http.ApiError;
+import headrace.serving.http.ConsoleFiles;
+import headrace.serving.http.OpenApiRoute;
+import headrace.serving.http.RequestFilter;
+import headrace.serving.http.ServerConfig;
+import headrace.serving.inference.InferenceRoutes;
+import headrace.serving.management.AdapterRoutes;
+import headrace.serving.management.HealthAndInfoRoutes;
+import headrace.serving.management.ModelAdmin;
+import headrace.serving.management.ModelQueries;
+import headrace.serving.management.RequestParams;
+import headrace.serving.telemetry.Telemetry;
 import headrace.wlm.Registry;
 import io.vertx.core.Vertx;
 import io.vertx.core.http.HttpMethod;
@@ -11,7 +23,7 @@ import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** The table of HTTP routes. A model's name may have slashes, as a Hub id does, so most are patterns. */
+/** The table of HTTP routes. A model's name may have slashes, as a Hub id does, so most routes are regexes. */
 final class Routes {
     private static final Logger LOG = LoggerFactory.getLogger(Routes.class);
     private static final String KSERVE_MODEL = "/v2/models/(?<model>.+?)(?:/versions?/(?<version>[^/]+))?";
@@ -21,58 +33,58 @@ final class Routes {
             List.of("completions", "chat/completions", "responses", "embeddings", "messages", "messages/count_tokens");
 
     private final Vertx vertx;
-    private final Reports reports;
-    private final Inference inference;
-    private final Status status;
-    private final Management management;
-    private final Listing listing;
+    private final Telemetry telemetry;
+    private final InferenceRoutes inference;
+    private final HealthAndInfoRoutes status;
+    private final ModelAdmin admin;
+    private final ModelQueries queries;
     private final AdapterRoutes adapters;
-    private final OpenApi openApi;
-    private final Intake intake;
-    private final Access access;
+    private final OpenApiRoute openApi;
+    private final RequestFilter requestFilter;
+    private final AccessControl access;
 
-    Routes(Vertx vertx, Launch launch, Registry registry, Intake intake, Reports reports) {
-        this.intake = intake;
-        this.access = new Access(launch);
+    Routes(Vertx vertx, ServerConfig config, Registry registry, RequestFilter requestFilter, Telemetry telemetry) {
+        this.requestFilter = requestFilter;
+        this.access = new AccessControl(config);
         this.vertx = vertx;
-        this.reports = reports;
-        this.inference = new Inference(launch, registry);
-        this.status = new Status(registry, launch.ignoresFailedModels());
-        this.management = new Management(launch, registry, access);
-        this.listing = new Listing(registry);
+        this.telemetry = telemetry;
+        this.inference = new InferenceRoutes(config, registry);
+        this.status = new HealthAndInfoRoutes(registry, config.ignoresFailedModels());
+        this.admin = new ModelAdmin(config, registry, access);
+        this.queries = new ModelQueries(registry);
         this.adapters = new AdapterRoutes(registry, access);
-        this.openApi = new OpenApi(launch.python());
+        this.openApi = new OpenApiRoute(config.python());
     }
 
-    Management management() {
-        return management;
+    ModelAdmin admin() {
+        return admin;
     }
 
-    Router create(boolean infers, boolean manages) {
+    Router create(boolean servesInference, boolean servesManagement) {
         Router router = Router.router(vertx);
-        router.route().handler(intake);
+        router.route().handler(requestFilter);
         router.getWithRegex("(/api-doc)?/openapi\\.json").handler(openApi::send);
         router.get("/docs").handler(context -> context.redirect("/openapi.json"));
-        router.getWithRegex(Console.FILES).handler(Console::send);
+        router.getWithRegex(ConsoleFiles.FILES).handler(ConsoleFiles::send);
         router.getWithRegex("/console").handler(context -> context.redirect("console/"));
-        router.route().handler(access::identify).handler(access::checkKey); // For all that follow.
+        router.route().handler(access::identify).handler(access::checkKey); // Guards the routes below.
         router.route("/ping").handler(status::ping);
-        if (infers) {
+        if (servesInference) {
             addInference(router);
         }
-        if (manages) {
+        if (servesManagement) {
             addManagement(router);
         }
-        router.errorHandler(400, context -> Refusal.BAD_REQUEST.send(context, "The request's URL is malformed."));
-        router.errorHandler(404, context -> Refusal.NO_ROUTE.send(context, "There is no such route here. Try "
-                + (infers ? "/invocations, /v1/chat/completions or /v1/completions." : "/models.")));
-        router.errorHandler(405, context -> Refusal.BAD_METHOD.send(context, "This route does not take that method."));
+        router.errorHandler(400, context -> ApiError.BAD_REQUEST.send(context, "The request's URL is malformed."));
+        router.errorHandler(404, context -> ApiError.NO_ROUTE.send(context, "There is no such route here. Try "
+                + (servesInference ? "/invocations, /v1/chat/completions or /v1/completions." : "/models.")));
+        router.errorHandler(405, context -> ApiError.BAD_METHOD.send(context, "This route does not take that method."));
         router.errorHandler(500, context -> {
-            if (context.failure() instanceof Refusal.Raised raised) {
-                raised.refusal.send(context, raised.getMessage());
+            if (context.failure() instanceof ApiError.Raised raised) {
+                raised.error.send(context, raised.getMessage());
             } else {
                 LOG.error("A request failed in the frontend", context.failure());
-                Refusal.INTERNAL.send(context, "The request failed in the frontend.");
+                ApiError.INTERNAL.send(context, "The request failed in the frontend.");
             }
         });
         return router;
@@ -82,7 +94,7 @@ final class Routes {
         router.route("/invocations").handler(inference.at("/invocations"));
         router.routeWithRegex("/predictions/(?<model>.+?)/?").handler(inference.at("/predictions"));
         router.postWithRegex("/models/(?<model>.+)/invoke").handler(inference.at("/invocations"));
-        Stream.concat(Refusal.TGI_ROUTES.stream(), V1_ROUTES.stream().map("/v1/"::concat))
+        Stream.concat(ApiError.TGI_ROUTES.stream(), V1_ROUTES.stream().map("/v1/"::concat))
                 .forEach(route -> router.post(route).handler(inference.at(route)));
         router.routeWithRegex("/(health)?").method(HttpMethod.GET).method(HttpMethod.HEAD).handler(status::health);
         router.get("/info").handler(status::info);
@@ -97,20 +109,20 @@ final class Routes {
     }
 
     private void addManagement(Router router) {
-        router.getWithRegex("(/server)?/metrics").handler(reports.metrics()::scrape);
-        router.routeWithRegex("(?s)/(models|adapters|server)(/.*)?").handler(access::checkManager);
+        router.getWithRegex("(/server)?/metrics").handler(telemetry.metrics()::scrape);
+        router.routeWithRegex("(?s)/(models|adapters|server)(/.*)?").handler(access::checkManagementAccess);
         router.routeWithRegex("/workflows(/.*)?").handler(context ->
-                Refusal.BAD_REQUEST.send(context, "Workflows are not supported."));
+                ApiError.BAD_REQUEST.send(context, "Workflows are not supported."));
         router.getWithRegex(ADAPTERS + "/?").handler(adapters::list);
         router.getWithRegex(ADAPTER).handler(adapters::describe);
-        router.postWithRegex(ADAPTERS + "/?").handler(Parameters.read(adapters::register));
-        router.postWithRegex(ADAPTER + "/update").handler(Parameters.read(adapters::update));
-        router.deleteWithRegex(ADAPTER).handler(Parameters.read(adapters::unregister));
-        router.get("/models").handler(listing::list);
-        router.getWithRegex("/models/(?<model>.+?)/?").handler(listing::describe);
-        router.post("/models").handler(Parameters.read(management::register));
-        router.putWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::resize));
-        router.deleteWithRegex("/models/(?<model>.+?)/?").handler(Parameters.read(management::unregister));
-        router.post("/server/logging").handler(Parameters.read(management::setLogLevel));
+        router.postWithRegex(ADAPTERS + "/?").handler(RequestParams.read(adapters::register));
+        router.postWithRegex(ADAPTER + "/update").handler(RequestParams.read(adapters::update));
+        router.deleteWithRegex(ADAPTER).handler(RequestParams.read(adapters::unregister));
+        router.get("/models").handler(queries::list);
+        router.getWithRegex("/models/(?<model>.+?)/?").handler(queries::describe);
+        router.post("/models").handler(RequestParams.read(admin::register));
+        router.putWithRegex("/models/(?<model>.+?)/?").handler(RequestParams.read(admin::resize));
+        router.deleteWithRegex("/models/(?<model>.+?)/?").handler(RequestParams.read(admin::unregister));
+        router.post("/server/logging").handler(RequestParams.read(admin::setLogLevel));
     }
 }

@@ -1,0 +1,66 @@
+package headrace.serving.http;
+
+import com.fasterxml.jackson.core.JsonFactory;
+import com.fasterxml.jackson.core.JsonParser;
+import com.fasterxml.jackson.core.JsonToken;
+import com.fasterxml.jackson.core.StreamReadConstraints;
+import java.io.IOException;
+import java.nio.charset.StandardCharsets;
+import java.util.Optional;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
+
+/** The few body fields that decide a request's model, queue priority, worker affinity and error format. */
+public record BodyFields(Optional<String> model, long priority, Optional<Integer> cacheKey, boolean isOpenAi) {
+    /** Parsing blocks the event loop, so the parser interns no field names and stops at a limit of JSON tokens. */
+    private static final JsonFactory JSON = JsonFactory.builder()
+            .disable(JsonFactory.Feature.CANONICALIZE_FIELD_NAMES)
+            .streamReadConstraints(StreamReadConstraints.builder().maxTokenCount(5_000_000).build())
+            .build();
+
+    private static final Pattern FORM_FIELD = Pattern.compile(
+            "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
+                    + "|; name=\"model_name\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n");
+
+    /** The field {@code model_name} of a URL-encoded or a multipart form. */
+    public static Optional<String> modelNameInForm(byte[] body) {
+        Matcher field = FORM_FIELD.matcher(new String(body, StandardCharsets.UTF_8));
+        return field.find() ? Optional.of(field.group(field.start(1) < 0 ? 2 : 1)) : Optional.empty();
+    }
+
+    public static BodyFields of(byte[] body) {
+        Optional<String> model = Optional.empty();
+        long priority = 0;
+        Optional<Integer> cacheKey = Optional.empty();
+        boolean isOpenAi = false;
+        try (JsonParser parser = JSON.createParser(body)) {
+            parser.nextToken();
+            for (String key = parser.nextFieldName(); key != null; key = parser.nextFieldName()) {
+                JsonToken value = parser.nextToken();
+                if ("model".equals(key) && value == JsonToken.VALUE_STRING) {
+                    model = Optional.of(parser.getText());
+                } else if ("priority".equals(key) && value == JsonToken.VALUE_NUMBER_INT) {
+                    priority = parser.getLongValue();
+                } else if ("parameters".equals(key) && value == JsonToken.START_OBJECT) {
+                    while (parser.nextValue() != JsonToken.END_OBJECT) {
+                        cacheKey = cacheKeyAt(parser, cacheKey);
+                        parser.skipChildren();
+                    }
+                } else {
+                    cacheKey = cacheKeyAt(parser, cacheKey);
+                }
+                isOpenAi |= ("messages".equals(key) || "prompt".equals(key)) && value != JsonToken.VALUE_NULL;
+                parser.skipChildren();
+            }
+        } catch (IOException e) {
+            return new BodyFields(model, priority, cacheKey, isOpenAi); // The worker reports malformed JSON.
+        }
+        return new BodyFields(model, priority, cacheKey, isOpenAi);
+    }
+
+    private static Optional<Integer> cacheKeyAt(JsonParser parser, Optional<Integer> otherwise) throws IOException {
+        boolean isKey = "prompt_cache_key".equals(parser.currentName()) && parser.currentToken().isScalarValue();
+        String text = isKey ? parser.getValueAsString("") : "";
+        return text.isEmpty() ? otherwise : Optional.of(text.hashCode());
+    }
+}

@@ -1,0 +1,146 @@
+package headrace.serving.inference;
+
+import static java.nio.charset.StandardCharsets.ISO_8859_1;
+
+import headrace.serving.http.AccessControl;
+import headrace.serving.http.ApiError;
+import headrace.serving.http.BodyFields;
+import headrace.serving.http.BodyReader;
+import headrace.serving.http.ServerConfig;
+import headrace.wlm.Model;
+import headrace.wlm.Registry;
+import headrace.wlm.frames.ToWorker.Submit;
+import io.vertx.core.Handler;
+import io.vertx.core.http.HttpServerRequest;
+import io.vertx.ext.web.RoutingContext;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Objects;
+import java.util.Optional;
+import java.util.UUID;
+import java.util.concurrent.ThreadLocalRandom;
+import java.util.regex.Pattern;
+import java.util.stream.Stream;
+
+/** Submits an inference request, with its body unchanged, to the model that the request names. */
+public final class InferenceRoutes {
+    private static final String CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes";
+    private static final String ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier";
+    private static final List<String> PLACEHOLDERS = List.of("", "tgi", "dummy"); // What TGI's clients send as `model`.
+    private static final Pattern PAGING = Pattern.compile("(?i)x-starting-token|x-synchronous\\s*=\\s*false");
+    private static final Pattern SESSION = Pattern.compile("\"requestType\"\\s*:\\s*\"NEW_SESSION\"");
+    private static final int MAX_SESSION_REQUEST_BYTES = 64;
+
+    private final ServerConfig config;
+    private final Registry registry;
+    private long lastRequestId;
+
+    public InferenceRoutes(ServerConfig config, Registry registry) {
+        this.config = config;
+        this.registry = registry;
+    }
+
+    public Handler<RoutingContext> at(String route) {
+        return context -> {
+            context.queryParams(); // Refuses a malformed query.
+            BodyReader.read(context, config.maxBodyBytes(), body -> route(context, route, body));
+        };
+    }
+
+    private void route(RoutingContext context, String route, byte[] body) {
+        // With LoRA enabled, a `model` that names no model must name an adapter.
+        boolean hasAdapters = registry.listed().anyMatch(model -> model.adapters().isPresent());
+        boolean isOpenAi = route.startsWith("/v1/");
+        // A custom handler's body can be large, so it is parsed only to choose a model, adapter or worker.
+        boolean hasChoice = hasAdapters || registry.names().size() != 1
+                || registry.listed().anyMatch(model -> model.workers().count() > 1);
+        BodyFields fields = BodyFields.of(isOpenAi || hasChoice ? body : new byte[0]);
+        Optional<String> adapter = fields.model()
+                .filter(ignored -> hasAdapters)
+                .filter(name -> !PLACEHOLDERS.contains(name) && registry.find(name).isEmpty());
+        Optional<String> name = parameter(context, "model", "model_name")
+                .or(() -> adapter.flatMap(this::ownerOf))
+                .or(() -> nameInBody(isOpenAi, fields.model(), body));
+        String version = parameter(context, "version", "model_version").map("/"::concat).orElse("");
+        Optional<String> path = name.map(base -> base + version);
+        Optional<Model> model = path.flatMap(registry::pick);
+        Optional<String> unsupported = unsupported(context.request(), body);
+        model.flatMap(Model::plan).ifPresent(plan -> context.put(ApiError.SPEAKS_TGI, plan.speaksTgi()));
+        if (unsupported.isPresent()) {
+            ApiError.BAD_REQUEST.send(context, body, unsupported.get());
+        } else if (name.isEmpty()) {
+            String advice = "Parameter model_name is required, or `model` in the body. ";
+            ApiError.BAD_REQUEST.send(context, body, advice + ApiError.knownModels(registry.names()));
+        } else if (model.isEmpty()) {
+            ApiError.NO_MODEL.send(context, body, ApiError.noSuchModel(path.get(), registry.names()));
+        } else if (isOpenAi && adapter.filter(wanted -> isUnknownAdapter(wanted, model.get())).isPresent()) {
+            List<String> known = Stream.concat(registry.names().stream(), model.get().adapterNames().stream()).toList();
+            ApiError.NO_MODEL.send(context, body, ApiError.noSuchModel(adapter.get(), known));
+        } else {
+            Optional<String> lora = adapter.filter(model.get().adapterNames()::contains);
+            long priority = isOpenAi ? fields.priority() : 0; // On other routes a handler may own this field.
+            Optional<Integer> cacheKey =
+                    fields.cacheKey().map(key -> Objects.hash(key, AccessControl.keyName(context)));
+            new ResponseRelay(context, model.get(), submit(context, route, body, lora), priority, cacheKey).start();
+        }
+    }
+
+    private Optional<String> ownerOf(String adapter) {
+        return registry.listed().filter(model -> model.adapterNames().contains(adapter)).findFirst().map(Model::name);
+    }
+
+    private static boolean isUnknownAdapter(String name, Model model) {
+        return model.adapters().isPresent()
+                && !model.adapterNames().contains(name)
+                && !name.equals(model.plan().orElseThrow().info().get("model_id"));
+    }
+
+    private Optional<String> nameInBody(boolean isOpenAi, Optional<String> inBody, byte[] body) {
+        // With one model loaded, the body's `model` is ignored: clients often hard-code another name.
+        if (registry.names().size() == 1) {
+            return registry.defaultName();
+        }
+        // DJL never routes by the body's `model`, so its clients may send any value there.
+        return inBody.filter(name -> isOpenAi || !registry.find(name).isEmpty())
+                .or(() -> BodyFields.modelNameInForm(body))
+                .or(registry::defaultName)
+                .or(() -> inBody);
+    }
+
+    private Submit submit(RoutingContext context, String route, byte[] body, Optional<String> adapter) {
+        Map<String, String> headers = new LinkedHashMap<>();
+        context.request().headers().forEach((name, value) -> headers.merge(name, value, (a, b) -> a + ", " + b));
+        headers.put("requestId", context.response().headers().get(config.requestIdHeader()));
+        adapter.filter(ignored -> !context.request().headers().contains(ADAPTER_HEADER))
+                .ifPresent(name -> headers.put(ADAPTER_HEADER, name));
+        String query = Objects.toString(context.request().query(), "");
+        long seed = ThreadLocalRandom.current().nextLong();
+        String answerId = UUID.randomUUID().toString().replace("-", "");
+        long now = System.currentTimeMillis();
+        String keyName = AccessControl.keyName(context);
+        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0], keyName);
+    }
+
+    /** Looks in the path, then the query, then the headers. */
+    private static Optional<String> parameter(RoutingContext context, String inPath, String name) {
+        return Optional.ofNullable(context.pathParam(inPath))
+                .or(() -> Optional.ofNullable(context.queryParams().get(name)))
+                .or(() -> Optional.ofNullable(context.request().getHeader(name)))
+                .filter(value -> !value.isEmpty());
+    }
+
+    /** The error for a request for pagination or a session, whose client would misread an ordinary response. */
+    private static Optional<String> unsupported(HttpServerRequest request, byte[] body) {
+        if (request.headers().contains("x-synchronous", "false", true)
+                || request.headers().contains("x-starting-token")
+                || request.headers().getAll(CUSTOM_ATTRIBUTES).stream().anyMatch(PAGING.asPredicate())) {
+            return Optional.of("Paginated results are not supported. Ask for a stream instead.");
+        }
+        if (request.headers().contains("x-amzn-sagemaker-session-id")
+                || (body.length <= MAX_SESSION_REQUEST_BYTES && SESSION.matcher(new String(body, ISO_8859_1)).find())) {
+            return Optional.of("Sticky sessions are not supported.");
+        }
+        return Optional.empty();
+    }
+}

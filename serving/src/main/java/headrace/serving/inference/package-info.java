@@ -1,0 +1,2 @@
+/** Submits inference requests to models and relays the workers' responses. */
+package headrace.serving.inference;

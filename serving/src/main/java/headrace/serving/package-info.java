@@ -1,0 +1,2 @@
+/** Starts the frontend and wires its packages together. */
+package headrace.serving;
