@@ -23,8 +23,8 @@ from djl_python.pair_list import PairList
 from headrace.dialects.djl.older_forms import asks_for_rolling_batch
 from headrace.planning.machine import share_out
 from headrace.sources.weights import find_weights
-from headrace.worker.protocol.frames import BodyPart, End, FromWorker, Head, Submit
-from headrace.worker.services.adapters import change_adapters
+from headrace.worker.protocol.frames import AdapterAction, BodyPart, ChangeAdapter, End, FromWorker, Head, Submit
+from headrace.worker.services.adapters import TAKES_NO_ADAPTERS
 from headrace.worker.services.built_in import load_model
 from headrace.worker.services.formatting import unformatted
 from headrace.worker.services.job import Job
@@ -79,9 +79,7 @@ class HuggingFaceService:
 
         from headrace.backends.transformers.pretrained import load_pretrained
 
-        kind = (
-            AutoModelForSeq2SeqLM if self._loaded.generator.runner.capabilities.decoder_prompt else AutoModelForCausalLM
-        )
+        kind = AutoModelForSeq2SeqLM if self._loaded.capabilities.decoder_prompt else AutoModelForCausalLM
         return load_pretrained(kind, str(find_weights(self._model_dir, self._settings)), self._settings, self._share)
 
     def inference(self, inputs: Input) -> Output:
@@ -104,21 +102,20 @@ class HuggingFaceService:
         return output.add_stream_content(body, None)
 
     def register_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("register_adapter", inputs)
+        return self._change_adapter("REGISTER", inputs)
 
     def update_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("update_adapter", inputs)
+        return self._change_adapter("UPDATE", inputs)
 
     def unregister_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("unregister_adapter", inputs)
+        return self._change_adapter("UNREGISTER", inputs)
 
-    def _change_adapters(self, route: str, inputs: Input) -> Output:
+    def _change_adapter(self, action: AdapterAction, inputs: Input) -> Output:
         if self._is_passive:
             return Output()
-        submit = Submit(next(self._request_ids), route, "", dict(inputs.properties), b"", 0, "", 0)
-        self._unread[submit.request_id] = []
-        self._deliver(change_adapters(submit, self._loaded.generator if isinstance(self._loaded, Jobs) else None))
-        return self._gather([submit])
+        change = ChangeAdapter(action, inputs.properties["name"], inputs.properties.get("src", ""), {})
+        answer = self._loaded.change_adapter(change) if isinstance(self._loaded, Jobs) else TAKES_NO_ADAPTERS
+        return Output(answer.status).add(answer.message, "data")
 
     def _submit(self, item: Input) -> Submit:
         headers = {name: value for name, value in item.properties.items() if isinstance(value, str)}

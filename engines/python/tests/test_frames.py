@@ -24,6 +24,7 @@ FRAMES = [
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
+    frames.ChangeAdapter("UPDATE", "a", "/adapters/a", {"pin": "true"}),
     frames.Prepared(
         PLAN,
         PoolPlan(
@@ -52,11 +53,12 @@ FRAMES = [
     frames.BodyPart(7, b"\x00\xff", b"p", 1),
     frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
+    frames.AdapterChanged(424, "No such weights"),
 ]
 ANY_FRAME = frames.ToWorker | frames.FromWorker
 
 
-@pytest.mark.parametrize("frame", FRAMES, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("frame", FRAMES, ids=lambda frame: type(frame).__name__)
 def test_a_frame_has_the_bytes_that_java_is_tested_on(frame):
     sample = bytes.fromhex(json.loads(SAMPLES.read_bytes())[type(frame).__name__])
     assert frames.encode(frame) == sample

@@ -4,6 +4,7 @@ import inspect
 import logging
 from functools import partial
 
+from djl_python.hosting.adapters import change_adapter
 from djl_python.hosting.asynchronous import AsyncService
 from djl_python.hosting.formatters import find_formatters
 from djl_python.hosting.handler import Handler
@@ -68,4 +69,4 @@ def _warmed_up(handler: Handler) -> Service:
     handler.check_warm_up(handler.call(handler.warm_up_input()))
     if asks_for_rolling_batch(settings) and settings["batch_size"] == 1:
         return RollingService(handler, settings["option.max_rolling_batch_size"])
-    return BatchService(partial(answer_batch, handler), settings["batch_size"])
+    return BatchService(partial(answer_batch, handler), partial(change_adapter, handler), settings["batch_size"])

@@ -3,17 +3,18 @@
 import asyncio
 import inspect
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any, NoReturn
 
+from djl_python.hosting.adapters import answer_adapter_result, call_adapter_function
 from djl_python.hosting.exchange import Exchange, Frames, body_of, envelope_of
 from djl_python.hosting.handler import Handler, as_output, finalize
 from djl_python.hosting.streams import relay
 from djl_python.inputs import Input
 from djl_python.outputs import Output, as_bytes
 from headrace.worker.protocol.channel import Channel
-from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, ChangeAdapter, Heartbeat, Ready, Work
 
 
 class AsyncService:
@@ -24,7 +25,8 @@ class AsyncService:
         self._capacity = capacity
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._loop = asyncio.new_event_loop()
-        handler.check_warm_up(self._loop.run_until_complete(self._call(handler.warm_up_input(), drains=True)))
+        warm_up = _awaited(lambda: handler.call(handler.warm_up_input()), drains=True)
+        handler.check_warm_up(self._loop.run_until_complete(warm_up))
 
     def accept(self, frame: Work) -> None:
         self._loop.call_soon_threadsafe(self._take, frame)
@@ -41,9 +43,21 @@ class AsyncService:
         if isinstance(frame, Cancel):
             if task := self._tasks.get(frame.request_id):
                 task.cancel()
-            return
-        for submit in frame.submits:
-            self._start(Exchange(submit, self._handler))
+        elif isinstance(frame, ChangeAdapter):
+            self._adapter_task = self._loop.create_task(self._change_adapter(frame))  # The loop's reference is weak.
+        else:
+            for submit in frame.submits:
+                self._start(Exchange(submit, self._handler))
+
+    async def _change_adapter(self, change: ChangeAdapter) -> None:
+        try:
+            result = await _awaited(lambda: call_adapter_function(self._handler, change), drains=True)
+        except asyncio.CancelledError:
+            result = Output().error("The adapter change was cancelled.")
+        except Exception as error:
+            result = error
+        for frames in answer_adapter_result(result):
+            self._channel.send(frames)
 
     def _start(self, exchange: Exchange) -> None:
         def retire(task: asyncio.Task[None]) -> None:  # Also for a task that was cancelled before it began.
@@ -61,7 +75,7 @@ class AsyncService:
         if not isinstance(inputs := exchange.read(), Input):
             send(inputs)
             return
-        result = await self._call(inputs)
+        result = await _awaited(lambda: self._handler.call(inputs))
         if inspect.isasyncgen(result):
             output = await self._relay(exchange, result)
         elif fields := envelope_of(output := as_output(result)):
@@ -87,11 +101,13 @@ class AsyncService:
                 await asyncio.sleep(0)  # In case the generator never waits.
         return output
 
-    async def _call(self, inputs: Input, drains: bool = False) -> Any:
-        result = self._handler.call(inputs)
-        if drains and isinstance(result, AsyncIterator):
-            return next(iter([each async for each in result]), None)
-        return await result if inspect.isawaitable(result) else result
+
+async def _awaited(call: Callable[[], Any], drains: bool = False) -> Any:
+    """Makes the call on the loop. With `drains`, an async generator runs to its end and gives its first item."""
+    result = call()
+    if drains and isinstance(result, AsyncIterator):
+        return next(iter([item async for item in result]), None)
+    return await result if inspect.isawaitable(result) else result
 
 
 def _part(exchange: Exchange, output: Output) -> Frames:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 from djl_python.hosting.handler import Handler, as_output
@@ -14,13 +13,12 @@ from djl_python.hosting.requests import input_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output, as_bytes, read_envelope
 from djl_python.pair_list import PairList
-from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.stopwatch import Phase
 from headrace.dialects import kserve
 from headrace.dialects.call import Framing
 from headrace.dialects.djl.ndlist import read_ndlist, write_ndlist
-from headrace.sources.secure_mode import check_adapter
-from headrace.worker.protocol.frames import ADAPTER_CALLS, FromWorker, Submit
+from headrace.worker.protocol.frames import FromWorker, Submit
 from headrace.worker.protocol.reply import WORKER_LOST, Reply
 
 Frames = list[FromWorker]
@@ -36,7 +34,6 @@ class Exchange:
     def __init__(self, submit: Submit, handler: Handler) -> None:
         self.request_id = submit.request_id
         self.has_ended = False
-        self.changes_adapters = submit.route in ADAPTER_CALLS
         self._submit = submit
         self._handler = handler
         self._reply = Reply(submit.request_id)
@@ -45,8 +42,6 @@ class Exchange:
     def read(self) -> Input | Frames:
         """The handler's argument, or the frames that refuse the request."""
         handler, call = self._handler, self._submit.call(self._handler.context.name)
-        if self.changes_adapters:
-            return self._read_adapter_call()
         try:
             inputs = input_of(call)
             if call.route == kserve.ROUTE:
@@ -73,16 +68,13 @@ class Exchange:
     def answer(self, output: Output, body: Any = None) -> Frames:
         """Ends the request with `body`, or else the output's `data` or first entry."""
         try:
-            status, reason, headers = _head(output)
+            status, reason, headers = head_of(output)
             data = bytes(as_bytes(body_of(output) if body is None else body))
-            if self.changes_adapters:  # A function that returns None has succeeded.
-                message = _error_text(data, reason) if status >= 300 else "" if status == 204 else reason
-                return self._whole(status, {}, message.encode(errors="replace"))
             if self._reply.is_open:  # Only an error comes this way.
-                line = Framing.LINES.frame({"code": status, "error": _error_text(data, reason)})
+                line = Framing.LINES.frame({"code": status, "error": error_text(data, reason)})
                 return self._reply.fail_stream(status, line) + self.end()
             if self._tensors and status >= 300:
-                return self.refuse(status, "", _error_text(data, reason))
+                return self.refuse(status, "", error_text(data, reason))
             if self._tensors:
                 status, (headers, data) = 200, self._tensors.answer(read_ndlist(data))
         except InvalidRequestError as error:
@@ -97,7 +89,7 @@ class Exchange:
         if head and not self.has_ended and not self._tensors and (head.is_stream or self._reply.is_open):
             if not head.is_stream:
                 return self._reply.refuse(head.status, data, head.abort)
-            status, reason, headers = _head(output)
+            status, reason, headers = head_of(output)
             return self._reply.open_stream(status, headers, head.abort, reason, head.keep_alive) + self._reply.write(
                 data
             )
@@ -107,7 +99,7 @@ class Exchange:
             return self._reply.write(data)
         if self._tensors:
             raise ValueError("The handler streams, and this route takes one list of tensors.")
-        status, reason, headers = _head(output)
+        status, reason, headers = head_of(output)
         lost = Framing.LINES.frame({"code": 424, "error": WORKER_LOST})
         return self._reply.open_stream(status, headers, lost, reason) + self._reply.write(data)
 
@@ -131,19 +123,6 @@ class Exchange:
         self._reply.is_open = False
         return frames
 
-    def _read_adapter_call(self) -> Input | Frames:
-        name, inputs = self._submit.route, Input()
-        if not hasattr(self._handler.module, name):
-            return self._whole(424, {}, f"The entry point has no function `{name}`.".encode())
-        try:
-            if name != "unregister_adapter":
-                check_adapter(Path(self._submit.headers["src"]).expanduser())
-        except ConfigError as error:
-            return self._whole(424, {}, str(error).encode())
-        inputs.function_name = name
-        inputs.properties = {**self._submit.headers, **self._handler.shared, "handler": name}
-        return inputs
-
     def _whole(self, status: int, headers: Mapping[str, str], body: bytes, reason: str = "") -> Frames:
         return [] if self.has_ended else self._reply.whole(status, headers, body, reason) + self.end()
 
@@ -166,7 +145,7 @@ def envelope_of(output: Output) -> dict[str, str] | None:
     return None if output.stream_content is not None else read_envelope(as_bytes(body_of(output)))
 
 
-def _head(output: Output) -> tuple[int, str, dict[str, str]]:
+def head_of(output: Output) -> tuple[int, str, dict[str, str]]:
     """A handler may put a client's text in these. It stays within its own line."""
     status = int(output.code)
     if not 200 <= status <= 599:
@@ -181,7 +160,7 @@ def _head(output: Output) -> tuple[int, str, dict[str, str]]:
     return status, "" if is_stale else re.sub(r"[^ -~]", " ", str(output.message)[:200]), headers
 
 
-def _error_text(body: bytes, reason: str) -> str:
+def error_text(body: bytes, reason: str) -> str:
     with suppress(ValueError, TypeError, KeyError):
         return str(json.loads(body)["error"])
     return body.decode(errors="replace") or reason

@@ -7,7 +7,8 @@ from typing import Any
 
 from djl_python.huggingface import HuggingFaceService
 from djl_python.inputs import Input
-from headrace.worker.protocol.frames import ADAPTER_CALLS
+
+_ADAPTER_FUNCTIONS = ("register_adapter", "update_adapter", "unregister_adapter")
 
 
 def with_fallback(users: ModuleType) -> ModuleType:
@@ -34,7 +35,7 @@ def with_fallback(users: ModuleType) -> ModuleType:
         return getattr(loaded(), name)(inputs) if result is None else result
 
     entry = ModuleType(users.__name__)
-    vars(entry).update({name: partial(change_adapters, name) for name in ADAPTER_CALLS}, handle=handle)
+    vars(entry).update({name: partial(change_adapters, name) for name in _ADAPTER_FUNCTIONS}, handle=handle)
     return entry
 
 

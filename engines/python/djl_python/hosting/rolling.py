@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import NoReturn
 
+from djl_python.hosting.adapters import change_adapter
 from djl_python.hosting.exchange import Exchange, Frames, envelope_of
 from djl_python.hosting.handler import Handler, as_output, finalize
 from djl_python.hosting.plain import split_batch
@@ -14,7 +15,7 @@ from djl_python.inputs import Input, join_batch
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
 from headrace.worker.protocol.channel import Channel
-from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, ChangeAdapter, Heartbeat, Ready, Work
 
 
 class RollingService:
@@ -48,13 +49,13 @@ class RollingService:
         if isinstance(frame, Cancel):
             self._cancelled |= {frame.request_id} & self._streams.keys()
             return
+        if isinstance(frame, ChangeAdapter):
+            yield from change_adapter(self._handler, frame)
+            return
         for submit in frame.submits:
             exchange = Exchange(submit, self._handler)
             if not isinstance(inputs := exchange.read(), Input):
                 yield inputs
-                continue
-            if exchange.changes_adapters:
-                yield exchange.answer(as_output(self._handler.call(inputs)))
                 continue
             inputs.content.add("seed", bytearray(str(submit.seed % 2**31), "ascii"))
             if self._speaks_envelopes:

@@ -13,8 +13,8 @@ from headrace.dialects.call import HttpCall
 PROTOCOL_VERSION = 6
 HEARTBEAT_SECONDS = 0.25
 NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
-ADAPTER_CALLS = ("register_adapter", "update_adapter", "unregister_adapter")
-"""Routes of a Submit that the frontend makes itself. It may come to a full worker. The answer's body is a message."""
+
+AdapterAction = Literal["REGISTER", "UPDATE", "UNREGISTER"]
 
 
 class Frame(msgspec.Struct, frozen=True, tag=True):
@@ -70,6 +70,15 @@ class Batch(Frame, frozen=True):
 
 class Cancel(Frame, frozen=True):
     request_id: int
+
+
+class ChangeAdapter(Frame, frozen=True):
+    """May come to a full worker. The frontend sends no second change until AdapterChanged has answered the first."""
+
+    action: AdapterAction
+    name: str
+    src: str  # The adapter's folder.
+    options: dict[str, str]  # The management request's other parameters, which only a handler reads.
 
 
 class Prepared(Frame, frozen=True):
@@ -133,16 +142,31 @@ class Heartbeat(Frame, frozen=True):
     num_accepted_tokens: int = 0
 
 
+class AdapterChanged(Frame, frozen=True):
+    status: int  # An HTTP status. From 300 up, the change was refused.
+    message: str
+
+
 class Follow(Frame, frozen=True):
-    """This and the next three go from rank 0 to another rank, and never pass the frontend."""
+    """Another rank's first frame. The frames from here on pass between ranks, and never reach the frontend."""
 
     load: Load
     rank: int
 
 
+class Float32Array(msgspec.Struct, frozen=True):
+    shape: tuple[int, ...]
+    data: bytearray  # Row-major.
+
+
+class AdapterWeights(msgspec.Struct, frozen=True):
+    number: int  # Stands for the adapter in a RunBatch's chunks.
+    factors: dict[str, tuple[Float32Array, Float32Array]] | None  # LoRA's A and B by layer. None frees the adapter.
+
+
 class RunBatch(Frame, frozen=True):
     chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
-    adapters: list[tuple[int, bytes | None]]  # By number: a new one's pickled factors, or None if it has gone.
+    adapters: list[AdapterWeights]  # The adapters that were added or freed since the last step.
 
 
 class Invoke(Frame, frozen=True):
@@ -162,10 +186,15 @@ class Advance(Frame, frozen=True):
     stage: Literal["returned", "next", "close", "finalize"]
 
 
+class OrderDone(Frame, frozen=True):
+    """A rank's acknowledgement to rank 0: one for each Order, in order."""
+
+
 Order = RunBatch | Invoke | Advance
-Work = Submit | Batch | Cancel
+FromRank = Ready | LoadFailed | OrderDone
+Work = Submit | Batch | Cancel | ChangeAdapter
 ToWorker = Prepare | Load | Work
-FromWorker = Prepared | Ready | LoadFailed | Head | BodyPart | End | Heartbeat
+FromWorker = Prepared | Ready | LoadFailed | Head | BodyPart | End | Heartbeat | AdapterChanged
 
 
 def encode(frame: Frame) -> bytes:

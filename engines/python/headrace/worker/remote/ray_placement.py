@@ -19,16 +19,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.devices import choose_devices
 from headrace.worker.protocol.channel import Channel
-from headrace.worker.protocol.frames import (
-    ADAPTER_CALLS,
-    PROTOCOL_VERSION,
-    Load,
-    LoadFailed,
-    Prepare,
-    Prepared,
-    Submit,
-    Work,
-)
+from headrace.worker.protocol.frames import PROTOCOL_VERSION, ChangeAdapter, Load, LoadFailed, Prepare, Prepared, Work
 
 if TYPE_CHECKING:
     from headrace.worker.remote.ray_node import RemoteNode
@@ -127,14 +118,14 @@ def _prepare(node: "RemoteNode", load: Load, settings: Settings, num_gpus: int) 
 
 
 def _with_adapter_shipped(frame: Work, node: "RemoteNode", model_dir: Path) -> Work:
-    if not (isinstance(frame, Submit) and frame.route in ADAPTER_CALLS and (named := frame.headers.get("src"))):
+    if not isinstance(frame, ChangeAdapter) or frame.action == "UNREGISTER" or not frame.src:
         return frame
-    if frame.route == "unregister_adapter" or not os.path.exists(folder := model_dir / os.path.expanduser(named)):  # noqa: PTH110, PTH111  These never raise.
+    if not os.path.exists(folder := model_dir / os.path.expanduser(frame.src)):  # noqa: PTH110, PTH111  These never raise.
         return frame
     from ray.exceptions import RayError
 
     try:
-        return msgspec.structs.replace(frame, headers=frame.headers | {"src": node.ship(folder)})
+        return msgspec.structs.replace(frame, src=node.ship(folder))
     except (OSError, RayError) as error:
         log.warning("Sending to %s failed: %s", node.address, error)
         return frame  # The worker refuses the adapter that it cannot find.

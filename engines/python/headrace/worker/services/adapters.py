@@ -1,4 +1,4 @@
-"""Answers the frontend's calls that change a model's adapters. The headers are their parameters."""
+"""Registers, updates or unregisters a LoRA adapter of a built-in model."""
 
 import logging
 from pathlib import Path
@@ -7,26 +7,24 @@ from headrace.checkpoints.lora import load_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.sources.secure_mode import check_adapter
 from headrace.text.generator import Generator
-from headrace.worker.protocol.frames import FromWorker, Submit
-from headrace.worker.protocol.reply import Reply
+from headrace.worker.protocol.frames import AdapterChanged, ChangeAdapter
 
 log = logging.getLogger(__name__)
 
+TAKES_NO_ADAPTERS = AdapterChanged(424, "Only a model that generates text takes adapters.")
 
-def change_adapters(submit: Submit, generator: Generator | None) -> list[FromWorker]:
-    """A request that is running keeps the weights that it began with."""
-    reply, name = Reply(submit.request_id), submit.headers["name"]
+
+def change_adapter(change: ChangeAdapter, generator: Generator) -> AdapterChanged:
+    """A running request keeps the weights that it began with."""
     try:
-        if not generator:
-            raise ConfigError("Only a model that generates text takes adapters.")
-        if submit.route == "unregister_adapter":
-            generator.admission.adapters.pop(name, None)
+        if change.action == "UNREGISTER":
+            generator.adapters.pop(change.name, None)
         else:
-            folder = Path(submit.headers["src"]).expanduser()
+            folder = Path(change.src).expanduser()
             check_adapter(folder)
-            generator.admission.adapters[name] = load_adapter(folder, generator.runner)
+            generator.adapters[change.name] = load_adapter(folder, generator.runner)
     except Exception as error:
         if not isinstance(error, ConfigError):
             log.error("An adapter failed to load", exc_info=error)
-        return reply.whole(424, {}, str(error).encode(errors="replace")) + reply.end()
-    return reply.whole(200, {}, b"") + reply.end()
+        return AdapterChanged(424, str(error).encode(errors="replace").decode())
+    return AdapterChanged(200, "")

@@ -10,7 +10,16 @@ from typing import NoReturn
 
 from headrace.contracts.turns import Cancelled, Turns
 from headrace.worker.protocol.channel import Channel, start_vital_thread, vital
-from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, FromWorker, Heartbeat, Ready, Submit, Work
+from headrace.worker.protocol.frames import (
+    HEARTBEAT_SECONDS,
+    Cancel,
+    ChangeAdapter,
+    FromWorker,
+    Heartbeat,
+    Ready,
+    Submit,
+    Work,
+)
 from headrace.worker.protocol.reply import Reply
 from headrace.worker.services.jobs import Jobs, Parsed
 
@@ -25,14 +34,16 @@ class GenerationService:
         self._jobs = jobs
         self._batch_size = batch_size
         # One for each request that it can hold, and for an adapter, so that none waits for another's slow grammar.
-        self._side_threads = ThreadPoolExecutor(jobs.generator.runner.capabilities.max_sequences + 1, "parser")
+        self._side_threads = ThreadPoolExecutor(jobs.capabilities.max_sequences + 1, "parser")
         self._turns = Turns()  # For large work, so that the step competes with only one thread for the GIL.
         self._parsing: dict[int, Future[None]] = {}
         self._cancelled: set[int] = set()  # Of those that are being parsed.
         self._inbox: SimpleQueue[list[Parsed] | Cancel] = SimpleQueue()
 
     def accept(self, frame: Work) -> None:
-        if not isinstance(frame, Cancel):
+        if isinstance(frame, ChangeAdapter):
+            self._side_threads.submit(self._send_result, lambda: [self._jobs.change_adapter(frame)])
+        elif not isinstance(frame, Cancel):
             request_ids = [submit.request_id for submit in frame.submits]
             parsed = self._side_threads.submit(self._parse_all, frame.submits)
             self._parsing |= dict.fromkeys(request_ids, parsed)
@@ -46,7 +57,7 @@ class GenerationService:
 
     def run(self, channel: Channel) -> NoReturn:
         sys.setswitchinterval(_SWITCH_SECONDS)
-        capabilities, jobs = self._jobs.generator.runner.capabilities, self._jobs
+        capabilities, jobs = self._jobs.capabilities, self._jobs
         # Behind an encoder only the sequences that start together share a forward pass, so waiting for company pays.
         gathers = self._batch_size > 1 and bool(capabilities.decoder_prompt)
         capacity, batch_size = (self._batch_size,) * 2 if gathers else (capabilities.max_sequences, 1)
@@ -57,7 +68,7 @@ class GenerationService:
             while jobs.is_idle or not self._inbox.empty():
                 message = self._inbox.get()
                 channel.send(jobs.cancel(message.request_id) if isinstance(message, Cancel) else jobs.start(message))
-            channel.send(jobs.step(lambda finish: self._side_threads.submit(self._finish, finish)))
+            channel.send(jobs.step(lambda finish: self._side_threads.submit(self._send_result, finish)))
 
     @vital("parser")
     def _parse_all(self, submits: list[Submit]) -> None:
@@ -73,10 +84,10 @@ class GenerationService:
             return Reply(submit.request_id).end()
 
     @vital("writer")
-    def _finish(self, finish: Callable[[], list[FromWorker]]) -> None:
-        self._inbox.put([finish()])
+    def _send_result(self, make_frames: Callable[[], list[FromWorker]]) -> None:
+        self._inbox.put([make_frames()])
 
     def _beat(self, channel: Channel) -> NoReturn:
         while True:
-            channel.send([Heartbeat(**asdict(self._jobs.generator.engine.load()))])
+            channel.send([Heartbeat(**asdict(self._jobs.load()))])
             time.sleep(HEARTBEAT_SECONDS)

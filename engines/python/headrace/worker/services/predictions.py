@@ -18,9 +18,8 @@ from headrace.contracts.stopwatch import Phase
 from headrace.dialects.call import Framing, HttpCall
 from headrace.dialects.routing import dialect_of
 from headrace.tasks.batching import Encoded, Task, run_batch
-from headrace.worker.protocol.frames import ADAPTER_CALLS, FromWorker, Submit
+from headrace.worker.protocol.frames import FromWorker, Submit
 from headrace.worker.protocol.reply import Reply
-from headrace.worker.services.adapters import change_adapters
 from headrace.worker.services.formatting import Formatter, Formatting
 from headrace.worker.services.job import refusal
 
@@ -35,8 +34,6 @@ class Predictions:
         self._formatter = formatter
 
     def answer(self, submits: list[Submit]) -> list[FromWorker]:
-        if submits[0].route in ADAPTER_CALLS:
-            return change_adapters(submits[0], None)
         calls = {each.request_id: each.call(self._model_name) for each in submits}
         replies = {request_id: Reply(request_id) for request_id in calls}
         formattings, works, frames = {}, {}, []

@@ -8,8 +8,9 @@ from typing import NoReturn
 
 from headrace.contracts.turns import Cancelled, Turns
 from headrace.worker.protocol.channel import Channel, start_vital_thread, vital
-from headrace.worker.protocol.frames import Cancel, Heartbeat, Ready, Submit, Work
+from headrace.worker.protocol.frames import Cancel, ChangeAdapter, Heartbeat, Ready, Submit, Work
 from headrace.worker.protocol.reply import Reply
+from headrace.worker.services.adapters import TAKES_NO_ADAPTERS
 from headrace.worker.services.predictions import Predictions
 
 _PATIENCE_SECONDS = 0.1
@@ -32,20 +33,23 @@ class TaskService:
     def accept(self, frame: Work) -> None:
         if isinstance(frame, Cancel):
             self._wanted.get(frame.request_id, set()).discard(frame.request_id)
+        elif isinstance(frame, ChangeAdapter):
+            self._channel.send([TAKES_NO_ADAPTERS])
         else:
             wanted = {submit.request_id for submit in frame.submits}
             self._wanted |= dict.fromkeys(wanted, wanted)
             self._inbox.put((frame.submits, wanted))
 
     def run(self, channel: Channel) -> NoReturn:
+        self._channel = channel
         channel.send([self._ready])
-        start_vital_thread("watcher", lambda: self._watch(channel))
+        start_vital_thread("watcher", self._watch)
         while True:
             batch = self._inbox.get()
             self._num_begun += 1
-            self._answer(channel, *batch)
+            self._answer(*batch)
 
-    def _watch(self, channel: Channel) -> NoReturn:
+    def _watch(self) -> NoReturn:
         """Each turn counts as progress, so only a single forward pass has to fit into `option.predict_timeout`."""
         last_beat = Heartbeat(0)
         while True:
@@ -53,13 +57,13 @@ class TaskService:
             time.sleep(_PATIENCE_SECONDS)
             with suppress(Empty):
                 while self._num_begun == num_begun:
-                    Thread(target=self._answer, args=[channel, *self._inbox.get_nowait()], daemon=True).start()
+                    Thread(target=self._answer, args=self._inbox.get_nowait(), daemon=True).start()
             beat = Heartbeat(self._turns.num_taken, num_waiting=self._turns.num_waiting + self._inbox.qsize())
-            channel.send([beat] if beat != last_beat else [])
+            self._channel.send([beat] if beat != last_beat else [])
             last_beat = beat
 
     @vital("task")
-    def _answer(self, channel: Channel, submits: list[Submit], wanted: set[int]) -> None:
+    def _answer(self, submits: list[Submit], wanted: set[int]) -> None:
         num_bytes = sum(len(submit.body) for submit in submits)
         try:
             with self._turns.taking(lambda: not wanted, num_bytes):
@@ -68,4 +72,4 @@ class TaskService:
             frames = [frame for submit in submits for frame in Reply(submit.request_id).end()]
         for submit in submits:
             del self._wanted[submit.request_id]
-        channel.send(frames)
+        self._channel.send(frames)

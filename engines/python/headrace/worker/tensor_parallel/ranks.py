@@ -12,9 +12,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from headrace.worker.protocol import frames
 from headrace.worker.protocol.channel import Channel, start_vital_thread
-from headrace.worker.protocol.frames import Follow, Heartbeat, Load, LoadFailed, Order, Ready
+from headrace.worker.protocol.frames import Follow, FromRank, Load, LoadFailed, Order, OrderDone, Ready
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +25,8 @@ class Ranks:
         self.rank = rank
         self.count = count
         self._followers: list[Channel] = []
-        self._num_told = 0
-        self._num_obeyed: dict[int, int] = {}  # By rank, once it has loaded.
+        self._num_orders = 0
+        self._num_done: dict[int, int] = {}  # By rank, once it has loaded.
         self._progress = threading.Condition()
         self._listener: socket.socket | None = None
 
@@ -73,18 +72,18 @@ class Ranks:
     def wait_for_followers(self, timeout_seconds: float | None = None) -> bool:
         """True once all have loaded, and have done all that they were told."""
         with self._progress:
-            caught_up = [self._num_told] * len(self._followers)
-            return self._progress.wait_for(lambda: [*self._num_obeyed.values()] == caught_up, timeout_seconds)
+            caught_up = [self._num_orders] * len(self._followers)
+            return self._progress.wait_for(lambda: [*self._num_done.values()] == caught_up, timeout_seconds)
 
     def tell(self, order: Order) -> None:
-        self._num_told += 1
+        self._num_orders += 1
         for follower in self._followers:
             follower.send([order])
 
     def _watch(self, rank: int, frontend: Channel) -> NoReturn:
-        while isinstance(frame := self._followers[rank - 1].read(frames.FromWorker), Ready | Heartbeat):
+        while isinstance(frame := self._followers[rank - 1].read(FromRank), Ready | OrderDone):
             with self._progress:
-                self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
+                self._num_done[rank] = self._num_done[rank] + 1 if isinstance(frame, OrderDone) else 0
                 self._progress.notify_all()
         if isinstance(frame, LoadFailed):
             frontend.send([frame])
@@ -96,8 +95,8 @@ class Ranks:
 class FollowerService:
     """Does what rank 0 does, in the same order, and answers nobody."""
 
-    def __init__(self, obey: Callable[[Any], None]) -> None:
-        self._obey = obey
+    def __init__(self, execute: Callable[[Any], None]) -> None:
+        self._execute = execute
         self._inbox: SimpleQueue[Any] = SimpleQueue()
 
     def accept(self, frame: Any) -> None:
@@ -105,7 +104,6 @@ class FollowerService:
 
     def run(self, channel: Channel) -> NoReturn:
         channel.send([Ready(1, None)])
-        num_obeyed = 0
         while True:
-            self._obey(self._inbox.get())
-            channel.send([Heartbeat(num_obeyed := num_obeyed + 1)])
+            self._execute(self._inbox.get())
+            channel.send([OrderDone()])

@@ -1,7 +1,6 @@
 """Runs one model's shards in step: rank 0 has the scheduler, and tells the others each batch."""
 
 import itertools
-import pickle
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from headrace.backends import load_runner
 from headrace.contracts.adapter import Adapter, Factors
@@ -16,7 +16,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Settings
-from headrace.worker.protocol.frames import RunBatch
+from headrace.worker.protocol.frames import AdapterWeights, Float32Array, RunBatch
 from headrace.worker.tensor_parallel.ranks import FollowerService, Ranks
 
 
@@ -35,21 +35,22 @@ class LeadingRunner:
         self._ranks = ranks
         self._shards_adapters = plan.backend == "native"
         self._numbers = itertools.count()
-        self._news: deque[tuple[int, bytes | None]] = deque()  # Of adapters, for the next step to take along.
+        self._adapter_changes: deque[AdapterWeights] = deque()  # The next step sends these to the other ranks.
         ranks.wait_for_followers()
 
     def pack_adapter(self, factors: Factors) -> _Shared:
         if not self._shards_adapters:
             raise ConfigError("with more than one rank, only the native backend takes adapters")
         shared = _Shared(next(self._numbers), self._runner.pack_adapter(factors))
-        self._news.append((shared.number, pickle.dumps(factors)))
-        weakref.finalize(shared, self._news.append, (shared.number, None))
+        arrays = {name: (_to_wire(a), _to_wire(b)) for name, (a, b) in factors.items()}
+        self._adapter_changes.append(AdapterWeights(shared.number, arrays))
+        weakref.finalize(shared, self._adapter_changes.append, AdapterWeights(shared.number, None))
         return shared
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
-        news = [self._news.popleft() for _ in range(len(self._news))]
+        changes = [self._adapter_changes.popleft() for _ in range(len(self._adapter_changes))]
         numbered = _repacked(batch, lambda shared: shared.number)
-        self._ranks.tell(RunBatch(msgspec.Raw(msgspec.msgpack.encode(numbered)), news))
+        self._ranks.tell(RunBatch(msgspec.Raw(msgspec.msgpack.encode(numbered)), changes))
         logits: Iterator[Any] = self._runner.run(_repacked(batch, lambda shared: shared.own))
         return logits
 
@@ -57,15 +58,24 @@ class LeadingRunner:
 def following_service(plan: LoadPlan, settings: Settings) -> FollowerService:
     runner, packed = _load_shard(plan, settings), {}
 
-    def obey(step: RunBatch) -> None:
-        for number, factors in step.adapters:
-            if factors:
-                packed[number] = runner.pack_adapter(pickle.loads(factors))
+    def execute(step: RunBatch) -> None:
+        for adapter in step.adapters:
+            if adapter.factors is None:
+                del packed[adapter.number]
             else:
-                del packed[number]
+                factors = {name: (_from_wire(a), _from_wire(b)) for name, (a, b) in adapter.factors.items()}
+                packed[adapter.number] = runner.pack_adapter(factors)
         deque(runner.run(_repacked(msgspec.msgpack.decode(step.chunks, type=list[Chunk]), packed.get)), maxlen=0)
 
-    return FollowerService(obey)
+    return FollowerService(execute)
+
+
+def _to_wire(array: Any) -> Float32Array:
+    return Float32Array(array.shape, bytearray(np.ascontiguousarray(array, np.float32).data))
+
+
+def _from_wire(array: Float32Array) -> Any:
+    return np.frombuffer(array.data, np.float32).reshape(array.shape)
 
 
 def _repacked(batch: Sequence[Chunk], change: Any) -> list[Chunk]:

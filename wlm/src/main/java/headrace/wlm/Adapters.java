@@ -1,17 +1,17 @@
 package headrace.wlm;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
+import static headrace.wlm.frames.ToWorker.Action.REGISTER;
+import static headrace.wlm.frames.ToWorker.Action.UNREGISTER;
+import static headrace.wlm.frames.ToWorker.Action.UPDATE;
 
-import headrace.wlm.frames.FromWorker.End;
-import headrace.wlm.frames.FromWorker.Head;
-import headrace.wlm.frames.ToWorker.Submit;
+import headrace.wlm.frames.ToWorker.Action;
+import headrace.wlm.frames.ToWorker.ChangeAdapter;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
 import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 import java.util.TreeMap;
 import java.util.function.Supplier;
 import java.util.stream.Stream;
@@ -35,14 +35,10 @@ public final class Adapters {
     }
 
     private static final Logger LOG = LoggerFactory.getLogger(Adapters.class);
-    private static final String REGISTER = "register_adapter";
-    private static final String UPDATE = "update_adapter";
-    private static final String UNREGISTER = "unregister_adapter";
 
     private final Map<String, Map<String, String>> registered = new TreeMap<>();
     private final Supplier<Stream<Worker>> workers;
     private Future<?> lastChange = Future.succeededFuture();
-    private long lastCallId; // Below zero, apart from those of requests.
 
     Adapters(Map<String, String> folders, Supplier<Stream<Worker>> workers) {
         this.workers = workers;
@@ -91,24 +87,24 @@ public final class Adapters {
         });
     }
 
-    private Future<String> change(String route, String name, Map<String, String> changes) {
+    private Future<String> change(Action action, String name, Map<String, String> changes) {
         return inTurn(() -> {
             if (!registered.containsKey(name)) {
                 return Future.failedFuture(new Refused(404, "There is no adapter " + name + "."));
             }
             Map<String, String> parameters = new HashMap<>(registered.get(name));
             parameters.putAll(changes);
-            return UPDATE.equals(route)
-                    ? callAll(route, parameters)
+            return action == UPDATE
+                    ? callAll(action, parameters)
                             .onSuccess(ignored -> registered.put(name, parameters))
                             .recover(error -> undo(UPDATE, registered.get(name), error))
-                    : callAll(route, parameters).onSuccess(ignored -> registered.remove(name));
+                    : callAll(action, parameters).onSuccess(ignored -> registered.remove(name));
         });
     }
 
     /** For the workers that made a change which another refused. */
-    private Future<String> undo(String route, Map<String, String> parameters, Throwable error) {
-        return callAll(route, parameters).transform(ignored -> Future.failedFuture(error));
+    private Future<String> undo(Action action, Map<String, String> parameters, Throwable error) {
+        return callAll(action, parameters).transform(ignored -> Future.failedFuture(error));
     }
 
     private Future<String> inTurn(Supplier<Future<String>> change) {
@@ -119,52 +115,22 @@ public final class Adapters {
         return done.future();
     }
 
-    private Future<String> callAll(String route, Map<String, String> parameters) {
-        List<Worker> ready = workers.get().filter(each -> each.state() == Worker.State.READY).toList();
-        List<Future<String>> calls = ready.stream().map(each -> call(each, route, parameters)).toList();
-        if (calls.isEmpty() && !UNREGISTER.equals(route)) {
+    private Future<String> callAll(Action action, Map<String, String> parameters) {
+        List<Worker> ready = workers.get().filter(worker -> worker.state() == Worker.State.READY).toList();
+        List<Future<String>> calls = ready.stream().map(worker -> call(worker, action, parameters)).toList();
+        if (calls.isEmpty() && action != UNREGISTER) {
             return Future.failedFuture(new Refused(503, "No worker is ready to load the adapter."));
         }
         return Future.join(calls).map(all -> calls.isEmpty() ? "" : calls.get(0).result());
     }
 
-    private Future<String> call(Worker worker, String route, Map<String, String> parameters) {
-        Call call = new Call();
-        if (worker.state() == Worker.State.UNLOADING) {
-            call.onFailure(Job.Failure.WORKER_LOST);
-        } else {
-            Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0, new byte[0], "");
-            Job job = new Job(submit, 0, Optional.empty(), call);
-            job.neverRepeat();
-            worker.submit(List.of(job));
-        }
-        return call.answer.future();
-    }
-
-    private static final class Call implements Job.Listener {
-        private final Promise<String> answer = Promise.promise();
-        private int status;
-        private String message = "";
-
-        @Override
-        public void onHead(Head head) {
-            status = head.status();
-        }
-
-        @Override
-        public Future<Void> onBodyPart(byte[] data, boolean waits) {
-            message = new String(data, UTF_8);
-            return Future.succeededFuture();
-        }
-
-        @Override
-        public void onEnd(End end) {
-            answer.complete(message, status < 300 ? null : new Refused(status, message));
-        }
-
-        @Override
-        public void onFailure(Job.Failure failure) {
-            answer.fail(new Refused(503, "The worker stopped before it answered."));
-        }
+    private Future<String> call(Worker worker, Action action, Map<String, String> parameters) {
+        Map<String, String> options = new HashMap<>(parameters);
+        ChangeAdapter change = new ChangeAdapter(action, options.remove("name"), options.remove("src"), options);
+        return worker.changeAdapter(change).compose(
+                answer -> answer.status() < 300
+                        ? Future.succeededFuture(answer.message())
+                        : Future.failedFuture(new Refused(answer.status(), answer.message())),
+                error -> Future.failedFuture(new Refused(503, error.getMessage())));
     }
 }

@@ -196,7 +196,7 @@ public final class Model {
     }
 
     private void tick() {
-        if (isDraining && queue.isEmpty() && workers().allMatch(worker -> worker.numJobs() == 0)) {
+        if (isDraining && queue.isEmpty() && workers().noneMatch(Worker::isBusy)) {
             stop();
         } else if (!isStopped) {
             dispatch(); // A silent worker may have spoken again.

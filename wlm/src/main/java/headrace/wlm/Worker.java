@@ -1,8 +1,9 @@
 package headrace.wlm;
 
 import headrace.wlm.frames.FromWorker;
-import headrace.wlm.frames.FromWorker.Cause;
+import headrace.wlm.frames.FromWorker.AdapterChanged;
 import headrace.wlm.frames.FromWorker.BodyPart;
+import headrace.wlm.frames.FromWorker.Cause;
 import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.FromWorker.Heartbeat;
@@ -11,8 +12,10 @@ import headrace.wlm.frames.FromWorker.Ready;
 import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker.Batch;
 import headrace.wlm.frames.ToWorker.Cancel;
+import headrace.wlm.frames.ToWorker.ChangeAdapter;
 import headrace.wlm.frames.ToWorker.Load;
 import io.vertx.core.Future;
+import io.vertx.core.Promise;
 import java.time.Instant;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -42,6 +45,7 @@ public final class Worker {
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
     private static final int STUCK_SECONDS = 60;
     private static final int FROZEN_SECONDS = 30;
+    private static final String STOPPED = "The worker stopped before it answered.";
 
     private final int id;
     private final int place;
@@ -58,6 +62,7 @@ public final class Worker {
     private Job.Failure fateOfJobs = Job.Failure.WORKER_LOST;
     private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0);
     private Future<Void> client = Future.succeededFuture();
+    private Promise<AdapterChanged> adapterChange; // Null unless a ChangeAdapter awaits its answer.
     private boolean isRetired;
     private long lastProgress;
     private long lastFrame;
@@ -115,9 +120,13 @@ public final class Worker {
         return ready != null;
     }
 
+    boolean isBusy() {
+        return !jobs.isEmpty() || adapterChange != null;
+    }
+
     boolean hasRoom() {
         return answers()
-                && (ready.isSerial() ? jobs.isEmpty() : jobs.size() < ready.capacity())
+                && (ready.isSerial() ? !isBusy() : jobs.size() < ready.capacity())
                 && jobs.values().stream().noneMatch(Job::isSuspect);
     }
 
@@ -135,16 +144,25 @@ public final class Worker {
     }
 
     boolean isIdleFor(int seconds) {
-        return state == State.READY && jobs.isEmpty() && isSilentFor(seconds);
+        return state == State.READY && !isBusy() && isSilentFor(seconds);
     }
 
     void submit(List<Job> batch) {
-        if (jobs.isEmpty()) {
-            lastProgress = clock.millis();
-        }
+        lastProgress = isBusy() ? lastProgress : clock.millis();
         batch.forEach(job -> jobs.put(job.id(), job));
         batch.forEach(job -> job.listener().onWorker(this));
         link.send(batch.size() == 1 ? batch.get(0).submit() : new Batch(batch.stream().map(Job::submit).toList()));
+    }
+
+    /** Fails if the worker stops first. The caller waits for the answer before it sends another change. */
+    Future<AdapterChanged> changeAdapter(ChangeAdapter change) {
+        if (state == State.UNLOADING) {
+            return Future.failedFuture(STOPPED);
+        }
+        lastProgress = isBusy() ? lastProgress : clock.millis();
+        adapterChange = Promise.promise();
+        link.send(change);
+        return adapterChange.future();
     }
 
     void cancel(Job job) {
@@ -171,7 +189,7 @@ public final class Worker {
 
     /** To be called several times a second. */
     void watch() {
-        if (isRetired && jobs.isEmpty()) {
+        if (isRetired && !isBusy()) {
             kill();
         } else if (!hasLoaded() && isSilentFor(plan.loadSeconds())) {
             giveUp("did not load within option.model_loading_timeout, " + plan.loadSeconds());
@@ -197,7 +215,7 @@ public final class Worker {
     }
 
     private boolean isStuckFor(int seconds) {
-        return !jobs.isEmpty() && client.isComplete() && isSilentFor(seconds);
+        return isBusy() && client.isComplete() && isSilentFor(seconds);
     }
 
     private boolean hasNotBeatenFor(long millis) {
@@ -206,7 +224,7 @@ public final class Worker {
 
     private void onFrame(FromWorker frame) {
         lastFrame = clock.millis();
-        if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && !jobs.isEmpty())) {
+        if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && isBusy())) {
             lastProgress = clock.millis();
         }
         if (frame instanceof BodyPart chunk) {
@@ -219,6 +237,11 @@ public final class Worker {
         } else if (frame instanceof Heartbeat heartbeat) {
             totals.add(load, heartbeat);
             load = heartbeat;
+        } else if (frame instanceof AdapterChanged answer) {
+            Promise<AdapterChanged> answered = adapterChange;
+            adapterChange = null; // First, because completing the promise may send the next change.
+            answered.complete(answer);
+            owner.onRoom();
         } else if (frame instanceof Ready announced) {
             ready = announced;
             owner.onLoaded(this, announced);
@@ -251,15 +274,18 @@ public final class Worker {
 
     private void onExit(String reason) {
         List<Job> lost = List.copyOf(jobs.values());
+        boolean isAsked = isRetired && !isBusy();
         jobs.clear();
         state = State.UNLOADING;
-        boolean isAsked = isRetired && lost.isEmpty();
         failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
-        boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect();
+        boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect() && adapterChange == null;
         List<Long> itsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
         long now = clock.millis();
         List<Job> survivors = lost.stream().filter(e -> e.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
         owner.onExit(this, failure, survivors, itsCrashes, now);
         lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
+        if (adapterChange != null) {
+            adapterChange.fail(STOPPED);
+        }
     }
 }

@@ -20,10 +20,10 @@ class AdaptersTest {
         FakeHost.Process worker = host.prepare(1, 1);
         host.submit(model, 1);
         worker.ready(4);
-        assertThat(worker.sent).containsExactly("Submit -1");
+        assertThat(worker.sent).containsExactly("REGISTER a /a");
         assertThat(started.isComplete()).isFalse();
-        answer(worker, -1, 200);
-        assertThat(worker.sent).containsExactly("Submit -1", "Submit 1");
+        answer(worker, 200);
+        assertThat(worker.sent).containsExactly("REGISTER a /a", "Submit 1");
         assertThat(started.succeeded()).isTrue();
     }
 
@@ -32,12 +32,13 @@ class AdaptersTest {
         Adapters adapters = startTwo();
         host.last().ready(4);
         Future<String> registered = adapters.register("late", LATE);
-        answer(host.workers.get(0), -1, 200);
-        answer(host.workers.get(1), -2, 424);
-        answer(host.workers.get(0), -3, 200);
-        answer(host.workers.get(1), -4, 200);
+        answer(host.workers.get(0), 200);
+        answer(host.workers.get(1), 424);
+        answer(host.workers.get(0), 200);
+        answer(host.workers.get(1), 200);
         assertThat(((Adapters.Refused) registered.cause()).status()).isEqualTo(424);
         assertThat(adapters.registered()).isEmpty();
+        assertThat(host.workers.get(0).sent).containsExactly("REGISTER late /late", "UNREGISTER late /late");
     }
 
     @Test
@@ -46,19 +47,19 @@ class AdaptersTest {
         adapters.register("late", LATE);
         host.last().ready(4);
         assertThat(host.last().sent).isEmpty();
-        answer(host.workers.get(0), -1, 200);
-        assertThat(host.last().sent).containsExactly("Submit -2");
+        answer(host.workers.get(0), 200);
+        assertThat(host.last().sent).containsExactly("REGISTER late /late");
     }
 
     @Test
     void anUpdateThatFailsIsUndone() {
         Adapters adapters = startTwo();
         adapters.register("late", LATE);
-        answer(host.workers.get(0), -1, 200);
+        answer(host.workers.get(0), 200);
         Future<String> updated = adapters.update("late", Map.of("src", "/other"));
-        answer(host.workers.get(0), -2, 424);
+        answer(host.workers.get(0), 424);
         assertThat(updated.isComplete()).isFalse();
-        answer(host.workers.get(0), -3, 200);
+        answer(host.workers.get(0), 200);
         assertThat(updated.failed()).isTrue();
         assertThat(adapters.registered()).containsEntry("late", LATE);
     }
@@ -72,7 +73,28 @@ class AdaptersTest {
         assertThat(((Adapters.Refused) registered.cause()).status()).isEqualTo(503);
     }
 
-    /** The second is still loading. */
+    @Test
+    void aChangeThatAWorkerNeverAnswersTimesOut() {
+        Future<String> registered = startTwo().register("late", LATE);
+        host.pass(1000L * (FakeHost.PREDICT_SECONDS + 1));
+        assertThat(host.workers.get(0).isGone).isTrue();
+        assertThat(((Adapters.Refused) registered.cause()).status()).isEqualTo(503);
+    }
+
+    @Test
+    void aModelDrainsOnlyAfterItsChangeIsAnswered() {
+        Adapters adapters = startTwo();
+        host.last().ready(4);
+        adapters.register("late", LATE);
+        Future<Void> drained = model.drain();
+        host.pass(1000);
+        assertThat(drained.isComplete()).isFalse();
+        host.workers.forEach(worker -> answer(worker, 200));
+        host.pass(1000);
+        assertThat(drained.isComplete()).isTrue();
+    }
+
+    /** The second worker is still loading. */
     private Adapters startTwo() {
         host.adapters = Map.of();
         model.start(1);
@@ -80,8 +102,7 @@ class AdaptersTest {
         return model.adapters().orElseThrow();
     }
 
-    private static void answer(FakeHost.Process worker, long id, int status) {
-        worker.onFrame.accept(new FromWorker.Head(id, status, "", Map.of(), false, new byte[0], new byte[0]));
-        worker.end(id);
+    private static void answer(FakeHost.Process worker, int status) {
+        worker.onFrame.accept(new FromWorker.AdapterChanged(status, ""));
     }
 }

@@ -173,6 +173,8 @@ final class FakeHost implements Clock {
             } else if (frame instanceof ToWorker.Submit submit) {
                 sent.add("Submit " + submit.requestId());
                 held.put(submit.requestId(), submit.progress().length);
+            } else if (frame instanceof ToWorker.ChangeAdapter change) {
+                sent.add(change.action() + " " + change.name() + " " + change.src());
             } else {
                 sent.add("Cancel " + ((ToWorker.Cancel) frame).requestId());
             }

@@ -73,4 +73,7 @@ public sealed interface FromWorker {
             long numDraftTokens,
             long numAcceptedTokens)
             implements FromWorker {}
+
+    /** Answers ChangeAdapter. An HTTP {@code status} of 300 or more means that the change was refused. */
+    record AdapterChanged(int status, String message) implements FromWorker {}
 }

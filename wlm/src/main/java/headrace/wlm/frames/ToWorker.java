@@ -57,4 +57,17 @@ public sealed interface ToWorker {
 
     /** Does nothing if the request has ended. */
     record Cancel(long requestId) implements ToWorker {}
+
+    /**
+     * May go to a full worker, but only after AdapterChanged has answered the last change. {@code src} is the adapter's
+     * folder, and {@code options} are the management request's other parameters, which only a handler reads.
+     */
+    record ChangeAdapter(Action action, String name, String src, Map<String, String> options) implements ToWorker {}
+
+    /** What to do with a LoRA adapter. */
+    enum Action {
+        REGISTER,
+        UPDATE,
+        UNREGISTER
+    }
 }

@@ -32,7 +32,8 @@ class FrameCodecTest {
             new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1, 4096),
             SUBMIT,
             new ToWorker.Batch(List.of(SUBMIT)),
-            new ToWorker.Cancel(7));
+            new ToWorker.Cancel(7),
+            new ToWorker.ChangeAdapter(ToWorker.Action.UPDATE, "a", "/adapters/a", Map.of("pin", "true")));
     private static final List<FromWorker> RECEIVED = List.of(
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
@@ -43,7 +44,8 @@ class FrameCodecTest {
                     "lost\n".getBytes(UTF_8), ":\n\n".getBytes(UTF_8)),
             new FromWorker.BodyPart(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
             new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125), 424),
-            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7));
+            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7),
+            new FromWorker.AdapterChanged(424, "No such weights"));
 
     @Test
     void encodesTheBytesThatPythonIsTestedOn() throws IOException {
