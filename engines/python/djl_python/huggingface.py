@@ -42,13 +42,13 @@ class HuggingFaceService:
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
-        if os.environ.get("WORLD_SIZE", "1") != "1":  # Under a handler's ranks it runs on the first alone.
+        if os.environ.get("WORLD_SIZE", "1") != "1":  # If the handler has several ranks, only rank 0 runs the service.
             self._settings = self._settings.with_value("engine", "Python")
             self.initialized = self._is_passive = os.environ["RANK"] != "0"
             if self._is_passive:
                 return
         device_id, share = int(properties.get("device_id", -1)), share_out(self._settings)
-        degree = str(properties.get("tensor_parallel_degree", ""))  # With one, the worker sees its own GPUs alone.
+        degree = str(properties.get("tensor_parallel_degree", ""))  # If set, the worker sees only its own GPUs.
         device = "cpu" if device_id < 0 else {"": f"cuda:{device_id}", "1": "cuda:0"}.get(degree, "auto")
         self._share = replace(
             share, device=device, num_threads=int(os.environ.get("OMP_NUM_THREADS", share.num_threads))
@@ -60,7 +60,7 @@ class HuggingFaceService:
 
     @property
     def model(self) -> Any:
-        """The `transformers` model. For one that generates it is a second copy, loaded when it is first asked for."""
+        """The `transformers` model. For text generation this is a second copy, loaded on first access."""
         if self._model is None and self.initialized and not self._is_passive:
             self._model = self._load_pretrained()
         return self._model
@@ -86,11 +86,11 @@ class HuggingFaceService:
         if self._is_passive:
             return Output()
         submits = [self._submit(item) for item in inputs.get_batches()]
-        self._unread |= {each.request_id: [] for each in submits}
+        self._unread |= {submit.request_id: [] for submit in submits}
         if not isinstance(self._loaded, Jobs):
             self._deliver(self._loaded.answer(submits))
             return self._gather(submits)
-        parsed = [self._loaded.parse(each) for each in submits]
+        parsed = [self._loaded.parse(submit) for submit in submits]
         self._deliver(self._loaded.start(parsed))
         if len(parsed) > 1 or not isinstance(parsed[0], Job):
             return self._gather(submits)
@@ -98,7 +98,7 @@ class HuggingFaceService:
             return self._gather(submits)
         output = _Pending() if parsed[0].is_whole else Output()
         body = self._read(submits[0].request_id, output)
-        next(body)  # From here on, closing it cancels the request.
+        next(body)  # From here on, closing the generator cancels the request.
         return output.add_stream_content(body, None)
 
     def register_adapter(self, inputs: Input) -> Output:
@@ -150,7 +150,7 @@ class HuggingFaceService:
         return output
 
     def _read(self, request_id: int, output: Output) -> Iterator[bytes]:
-        """Steps the engine, for every request in it, whenever this one has nothing to give."""
+        """Yields one request's body. Steps the engine, for all requests, whenever this request has no unread frame."""
         frames = self._unread[request_id]
         try:
             yield b""
@@ -178,7 +178,7 @@ class HuggingFaceService:
 
 
 class _Pending(Output):
-    """A whole answer that is generated after the handler returns, beside others, unless the handler looks at it."""
+    """A non-streamed answer that is generated in the batch after the handler returns, unless it reads `content`."""
 
     @property
     def content(self) -> PairList:

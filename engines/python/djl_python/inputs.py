@@ -18,7 +18,7 @@ class Input:
         self.function_name: str | None = None
         self.properties: dict[str, Any] = {}
         self.content = PairList()
-        self._submits: Sequence[Any] = ()  # The frames behind it, one for each request.
+        self._submits: Sequence[Any] = ()  # The Submit frame of each request in this Input.
 
     def __str__(self) -> str:
         return f"properties: {self.properties}, content: {self.content.keys}"

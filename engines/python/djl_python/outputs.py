@@ -26,7 +26,7 @@ class Output:
         self.stream_content: Any = None
         self.stream_output_formatter: Callable[[Any], Any] | None = None
         self._finalize: Callable[[], Any] | None = None
-        self._batch_codes: dict[int, int] = {}  # The built-in service fails one request of a batch alone.
+        self._batch_codes: dict[int, int] = {}  # Each request's own status, in the built-in service's batches.
         self._head: Any = None  # The built-in service's latest Head frame, until it is passed on.
 
     def __str__(self) -> str:
@@ -87,8 +87,8 @@ class Output:
 
     @staticmethod
     def binary_encode(data: Mapping[str, Any]) -> bytearray:
-        texts = [str(each).encode() for pair in data.items() for each in pair]
-        return bytearray(struct.pack(">h", len(data)) + b"".join(struct.pack(">i", len(each)) + each for each in texts))
+        texts = [str(part).encode() for pair in data.items() for part in pair]
+        return bytearray(struct.pack(">h", len(data)) + b"".join(struct.pack(">i", len(text)) + text for text in texts))
 
 
 def read_envelope(data: bytes | bytearray) -> dict[str, str] | None:

@@ -24,7 +24,7 @@ class StreamingUtils:
 
     @staticmethod
     def get_stream_generator(execution_engine: str) -> Callable[..., Iterator[list[str]]]:
-        """One function serves them all: the model itself shows whether it keeps its own cache."""
+        """One function serves every engine: the model itself shows whether it keeps its own cache."""
         if execution_engine not in _ENGINES:
             raise ValueError(f"{execution_engine!r} cannot stream: expected one of {', '.join(_ENGINES)}")
         return _stream
@@ -33,7 +33,7 @@ class StreamingUtils:
     def use_hf_default_streamer(
         model: Any, tokenizer: Any, inputs: Any, device: Any = None, **kwargs: Any
     ) -> Iterator[list[str]]:
-        """The prompts come first. As in `generate`, the model's generation config supplies the defaults."""
+        """Yields the prompts first. As in `generate`, the model's generation config supplies the defaults."""
         config = kwargs.pop("generation_config", None) or getattr(model, "generation_config", None)
         defaults = {name: getattr(config, name, None) for name in _CONFIG_NAMES}
         if "max_length" in kwargs:
@@ -81,7 +81,7 @@ def _end_tokens(model: Any) -> tuple[int, ...]:
 
 
 def _device(model: Any, named: Any) -> Any:
-    """Handlers pass -1, 0, "cpu" or None. Where the model knows better, it is believed."""
+    """Handlers pass -1, 0, "cpu" or None. The model's own device wins, if it has one."""
     own = getattr(unwrapped(model), "device", None)
     if own is not None and torch.device(own).type != "meta":
         return own

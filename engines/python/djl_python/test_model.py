@@ -50,12 +50,12 @@ class TestHandler:
     def inference_rolling_batch(
         self, inputs: list[Any], properties: list[dict[str, str]] | None = None, serving_properties: Any = None
     ) -> dict[int, str]:
-        """Each request's whole text, by its place in `inputs`."""
+        """Each request's whole text, by its index in `inputs`."""
         texts = dict.fromkeys(range(len(inputs)), "")
         live, request = list(texts), create_concurrent_batch_request(inputs, properties, serving_properties)
         while live:
             values = self.inference(request).content.values
-            parts = [read_envelope(each) or {"data": each.decode(), "last": "true"} for each in values]
+            parts = [read_envelope(value) or {"data": value.decode(), "last": "true"} for value in values]
             for number, part in zip(live, parts, strict=True):
                 texts[number] += part.get("data", "")
             live = [number for number, part in zip(live, parts, strict=True) if part["last"].lower() != "true"]
@@ -74,7 +74,7 @@ def create_request(input_files: Iterable[str], parameters: Iterable[str] | None 
         tensor_type = {".ndlist": "tensor/ndlist", ".npz": "tensor/npz"}.get(text[text.rfind(".") :])
         if is_file and (kind := tensor_type or mimetypes.guess_type(text)[0]):
             request.properties["content-type"] = kind
-    request.properties |= {name: value for name, _, value in (each.partition("=") for each in parameters or ())}
+    request.properties |= {name: value for name, _, value in (pair.partition("=") for pair in parameters or ())}
     return request
 
 
@@ -97,7 +97,7 @@ def create_npz_request(arrays: Any, key: str | None = None) -> Input:
 def create_concurrent_batch_request(
     inputs: Sequence[Any], properties: Sequence[dict[str, str]] | None = None, serving_properties: Any = None
 ) -> Input:
-    items = [create_json_request(each) for each in inputs]
+    items = [create_json_request(body) for body in inputs]
     for item, own in zip(items, properties or (), strict=False):
         item.properties |= own
     return join_batch(items, serving_properties or {})

@@ -68,10 +68,10 @@ def submit_of(body, request_id=1, route="/invocations", headers=None):
 
 def responses_of(frames):
     """The status and the body of each request, by its id."""
-    bodies = {each.request_id: b"" for each in frames}
-    for each in frames:
-        bodies[each.request_id] += getattr(each, "data", b"")
-    return {each.request_id: (each.status, bodies[each.request_id]) for each in frames if isinstance(each, Head)}
+    bodies = {frame.request_id: b"" for frame in frames}
+    for frame in frames:
+        bodies[frame.request_id] += getattr(frame, "data", b"")
+    return {head.request_id: (head.status, bodies[head.request_id]) for head in frames if isinstance(head, Head)}
 
 
 def respond(runner, settings, body, formatter=unformatted):

@@ -66,7 +66,7 @@ def test_json_is_written_as_djl_writes_it():
     value = {"é": [np.float32(0.5), np.arange(1)], "when": datetime.datetime(2023, 5, 1)}
     expected = '{\n  "é":[\n    0.5,\n    [\n      0\n    ]\n  ],\n  "when":"2023-05-01 00:00:00"\n}'
     assert Output().add(value).add("é").add_as_json("é").content.values == [
-        each.encode() for each in (expected, "é", '"é"')
+        text.encode() for text in (expected, "é", '"é"')
     ]
     with pytest.raises(ValueError, match="not JSON compliant"):
         Output().add(float("nan"))
@@ -158,10 +158,10 @@ def test_a_test_handler_drives_the_built_in_service_alone_and_in_a_batch(tiny_ll
     monkeypatch.setattr(huggingface, "_service", service := huggingface.HuggingFaceService())
     handler = test_model.TestHandler(huggingface, str(tiny_llama))
     bodies = [{"inputs": "a"}, {"inputs": 5}, {"inputs": "b", "parameters": {"max_new_tokens": 3}}]
-    alone = [handler.inference(test_model.create_json_request(each)) for each in bodies]
+    alone = [handler.inference(test_model.create_json_request(body)) for body in bodies]
     texts = list(map(test_model.extract_output_as_string, alone))
-    assert ([each.code for each in alone], "generated_text" in texts[0]) == ([200, 424, 200], True)
-    assert [each.decode() for each in handler.inference_batch(bodies).content.values] == texts
+    assert ([output.code for output in alone], "generated_text" in texts[0]) == ([200, 424, 200], True)
+    assert [value.decode() for value in handler.inference_batch(bodies).content.values] == texts
     assert handler.inference_rolling_batch(bodies) == dict(enumerate(texts))
     service.parse_input = lambda inputs: ([inputs.get_as_json()["ask"]], [1], [{"max_new_tokens": 3}], {}, None)
     assert (

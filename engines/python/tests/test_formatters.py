@@ -22,7 +22,7 @@ def ask(tiny_llama):
 
     def ask(*functions, body=None, status=200, stream=False):
         formatter = find_formatters(
-            SimpleNamespace(**{each.__name__: each for each in functions}), settings_of(colour="red")
+            SimpleNamespace(**{function.__name__: function for function in functions}), settings_of(colour="red")
         )
         actual, data = respond(
             runner, settings_of(), {**(body or {"inputs": "Hi", "parameters": THREE_AS}), "stream": stream}, formatter
@@ -72,7 +72,11 @@ def test_a_per_token_formatter_may_unpack_four_values_or_three_or_take_six(ask):
     def six(token, is_first, is_last, details, generated_text, request_id):
         return generated_text if is_last else str(token.log_prob < 0)
 
-    assert [ask(each) for each in (four, custom_output_formatter, six)] == ["Hia0a1a2length", "[aaa]", "TrueTrueaaa"]
+    assert [ask(formatter) for formatter in (four, custom_output_formatter, six)] == [
+        "Hia0a1a2length",
+        "[aaa]",
+        "TrueTrueaaa",
+    ]
 
 
 def test_what_an_input_formatter_keeps_reaches_the_output_formatter(ask):

@@ -65,6 +65,13 @@ def test_a_frame_has_the_bytes_that_java_is_tested_on(frame):
     assert frames.read(io.BytesIO(sample), ANY_FRAME) == frame
 
 
+def test_adapter_weights_reach_another_rank_as_typed_arrays():
+    a, b = frames.Float32Array((1, 2), bytearray(range(8))), frames.Float32Array((3, 1), bytearray(12))
+    adapters = [frames.AdapterWeights(1, {"q_proj": (a, b)}), frames.AdapterWeights(0, None)]
+    data = frames.encode(frames.RunBatch(msgspec.Raw(msgspec.msgpack.encode([])), adapters))
+    assert frames.read(io.BytesIO(data), frames.Order).adapters == adapters
+
+
 def test_every_kind_of_frame_has_a_sample():
     assert {type(frame) for frame in FRAMES} == set(get_args(ANY_FRAME))
 

@@ -1,4 +1,4 @@
-"""Damaged requests and frames are refused, and break nothing. test_parts.py does the same for the readers of calls."""
+"""Damaged requests and frames are refused, and break nothing. test_parts.py does the same for tool call parsers."""
 
 import contextlib
 import copy
@@ -29,8 +29,8 @@ SHARED = {
     "priority": 1,
     "bad_words": ["c"],
 }
-CALLS = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
-TURNS = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": CALLS}]
+TOOL_CALLS = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+TURNS = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": TOOL_CALLS}]
 USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
 RESULT = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "r"}]}
 ITEMS = [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}]
@@ -129,7 +129,7 @@ def test_a_damaged_request_is_answered_or_refused(tiny_llama, route, body, caplo
         while not jobs.is_idle:
             sent += jobs.step()
         assert responses_of(sent)[1][0] in ((200, 400, 422, 424) if number else (200,)), data
-        assert [each.exc_text for each in caplog.records if each.exc_info] == [], data
+        assert [record.exc_text for record in caplog.records if record.exc_info] == [], data
         assert all(map(frames.encode, sent))
 
 

@@ -1,4 +1,4 @@
-"""An answer's bytes depend on its request and its events alone, so another worker can take it up at any point."""
+"""An answer's bytes depend on its request and its events alone, so another worker can resume it at any point."""
 
 import json
 
@@ -29,7 +29,7 @@ CALLS = {
     "tgi": ("/", {"inputs": "Hi", "parameters": {**LMI, **STOPS, "decoder_input_details": False}}),
     "anthropic": ("/v1/messages", {**CHAT, **STOPS}),
     "responses": ("/v1/responses", {"input": "Hi", "max_output_tokens": 20, "top_logprobs": 1}),
-    "call": (
+    "tool call": (
         "/v1/chat/completions",
         {**CHAT, "max_tokens": 50, "truncate": 20, "tools": [{"function": {"name": "f"}}], "tool_choice": "f"},
     ),
@@ -51,7 +51,7 @@ def answer(runner, route, body, steps=None):
     generator.engine.step = lambda: seen.append(next_step()) or seen[-1]
     while not job.transcript.is_finished:
         frames = [frame for _, choice in generator.step() for frame in job.advance(choice)]
-        sent.append(sent[-1] + b"".join(each.data if isinstance(each, BodyPart) else b"" for each in frames))
+        sent.append(sent[-1] + b"".join(frame.data if isinstance(frame, BodyPart) else b"" for frame in frames))
     return sent, seen
 
 
@@ -61,7 +61,7 @@ def test_replaying_the_events_cut_at_any_point_gives_the_same_bytes(name, stream
     route, body = CALLS[name][0], {**CALLS[name][1], "stream": stream}
     (*_, whole), steps = answer(runner, route, body)
     events = [msgspec.msgpack.decode(msgspec.msgpack.encode(e), type=type(e)) for step in steps for e in step]
-    sent_after, _ = answer(runner, route, body, [[each] for each in events])
+    sent_after, _ = answer(runner, route, body, [[event] for event in events])
     assert (len(events) > 5, sent_after[-1]) == (True, whole)
     for cut in range(len(events)):  # A successor gets the past in one go, and must reach what was already sent.
         assert answer(runner, route, body, [events[:cut], events[cut:]])[0] == [b"", sent_after[cut], whole]
@@ -69,21 +69,21 @@ def test_replaying_the_events_cut_at_any_point_gives_the_same_bytes(name, stream
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("name", CALLS)
-def test_another_worker_takes_a_job_up_after_any_frame(name, stream, runner):
+def test_another_worker_resumes_a_job_after_any_frame(name, stream, runner):
     def frames_after(progress):
         jobs = Jobs(Generator(runner), "tiny", settings_of(), unformatted, b"mark")
         submit = submit_of({**CALLS[name][1], "stream": stream}, route=CALLS[name][0])
         frames = jobs.start([jobs.parse(msgspec.structs.replace(submit, progress=progress))])
         while not jobs.is_idle:
             frames += jobs.step()
-        assert [type(each) for each in frames].count(End) == 1
-        return [each for each in frames if isinstance(each, BodyPart)]
+        assert [type(frame) for frame in frames].count(End) == 1
+        return [frame for frame in frames if isinstance(frame, BodyPart)]
 
     whole = frames_after(b"")
     for cut in range(len(whole) + stream):
-        rest = frames_after(b"".join(each.progress for each in whole[:cut]))
+        rest = frames_after(b"".join(part.progress for part in whole[:cut]))
         # Choices that were cut within a step may then come in another order.
-        assert sorted(each.data for each in whole[:cut] + rest) == sorted(each.data for each in whole)
+        assert sorted(part.data for part in whole[:cut] + rest) == sorted(part.data for part in whole)
         assert name in ("chat", "text") or whole[cut:] == rest
 
 

@@ -17,8 +17,10 @@ from headrace.contracts.stopwatch import Phases
 from headrace.worker.protocol import frames
 from headrace.worker.protocol.frames import (
     PROTOCOL_VERSION,
+    AdapterChanged,
     BodyPart,
     Cancel,
+    ChangeAdapter,
     End,
     Head,
     Heartbeat,
@@ -82,13 +84,13 @@ def submit(request_id, **body):
     return Submit(request_id, "/v1/completions", "", {}, json.dumps({"ignore_eos": True, **body}).encode(), 1, "id", 2)
 
 
-def test_a_stream_is_a_head_then_chunks_then_an_end(frontend):
+def test_a_stream_is_a_head_then_parts_then_an_end(frontend):
     frontend.send(submit(1, prompt="abc", max_tokens=3, stream=True))
-    head, first, *chunks, end = frontend.answer()
-    assert (head.status, [(type(each), each.num_tokens) for each in chunks]) == (200, [(BodyPart, 1)] * 3)
+    head, first, *parts, end = frontend.answer()
+    assert (head.status, [(type(part), part.num_tokens) for part in parts]) == (200, [(BodyPart, 1)] * 3)
     assert end == End(1, 4, 0, end.phases)
     assert min(astuple(end.phases)) > 0
-    assert [(bool(each.data), bool(each.progress)) for each in [first, *chunks]] == [(False, True)] + [(True, True)] * 3
+    assert [(bool(part.data), bool(part.progress)) for part in [first, *parts]] == [(False, True)] + [(True, True)] * 3
     assert json.loads(head.abort.removeprefix(b"data: "))["error"]["type"] == "server_error"
 
 
@@ -103,6 +105,13 @@ def test_a_cancel_ends_its_request_once_even_when_it_comes_with_the_submit(front
         frontend.send(submit(request_id, prompt="a", max_tokens=250, n=100), Cancel(request_id), Cancel(request_id))
         (end,) = frontend.answer()
         assert end.request_id == request_id
+
+
+def test_an_adapter_change_gets_one_answer(frontend, tmp_path):
+    frontend.send(ChangeAdapter("REGISTER", "a", str(tmp_path), {}))
+    assert frontend.receive() == AdapterChanged(424, ANY)
+    frontend.send(ChangeAdapter("UNREGISTER", "a", str(tmp_path), {}))
+    assert frontend.receive() == AdapterChanged(200, "")
 
 
 def test_a_worker_with_less_memory_has_the_context_of_its_siblings(load_frame):

@@ -56,9 +56,9 @@ def load(context: WorkerContext) -> Service:
 
 
 def _uses_deepspeed(context: WorkerContext) -> bool:
-    """Importing it takes seconds, so that is done only where the engine or the model's code names it."""
+    """Importing DeepSpeed takes seconds, so look for its name in the settings and the model's code first."""
     files = context.model_dir.rglob("*.py") if context.model_dir else ()
-    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in each.read_bytes() for each in files)
+    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in file.read_bytes() for file in files)
     return is_named and BACKENDS["deepspeed"].is_installed
 
 

@@ -18,7 +18,7 @@ from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, ChangeAda
 
 
 class AsyncService:
-    """Its heartbeat comes from the loop, so `option.predict_timeout` is for a handler that blocks it."""
+    """The event loop sends the heartbeats, so `option.predict_timeout` catches only a handler that blocks the loop."""
 
     def __init__(self, handler: Handler, capacity: int) -> None:
         self._handler = handler
@@ -93,8 +93,8 @@ class AsyncService:
         """Returns the last Output."""
         output = Output()
         async with aclosing(outputs):
-            async for each in outputs:
-                output = as_output(each)
+            async for result in outputs:
+                output = as_output(result)
                 self._channel.send(_part(exchange, output))
                 if exchange.has_ended:
                     break

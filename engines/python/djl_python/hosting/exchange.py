@@ -29,7 +29,7 @@ _FRONTENDS_HEADERS = ("content-length", "transfer-encoding", "connection")
 
 
 class Exchange:
-    """Once it has ended it gives no more frames, whatever it is told."""
+    """After the End, every method returns no frames."""
 
     def __init__(self, submit: Submit, handler: Handler) -> None:
         self.request_id = submit.request_id
@@ -49,10 +49,10 @@ class Exchange:
                 inputs.content = PairList(["data"], [bytearray(write_ndlist(self._tensors.inputs))])
                 inputs.properties |= {"Content-Type": "tensor/ndlist", "content-type": "tensor/ndlist"}
             inputs.function_name = self._function_name(inputs.get_property("handler"))
-        except Exception as error:  # The parsers of forms raise all kinds.
+        except Exception as error:  # Form parsers raise many types of exception.
             return self.refuse(400, "BadRequestException", f"The request cannot be read: {error}")
         ours = {**handler.shared, "handler": inputs.function_name}
-        inputs.properties = {name: each for name, each in inputs.properties.items() if name.lower() not in ours} | ours
+        inputs.properties = {key: value for key, value in inputs.properties.items() if key.lower() not in ours} | ours
         inputs._submits = [self._submit]
         self._reply.stopwatch.enter(Phase.DECODE)
         return inputs
@@ -70,7 +70,7 @@ class Exchange:
         try:
             status, reason, headers = head_of(output)
             data = bytes(as_bytes(body_of(output) if body is None else body))
-            if self._reply.is_open:  # Only an error comes this way.
+            if self._reply.is_open:  # Once a stream is open, only an error reaches this method.
                 line = Framing.LINES.frame({"code": status, "error": error_text(data, reason)})
                 return self._reply.fail_stream(status, line) + self.end()
             if self._tensors and status >= 300:
@@ -84,7 +84,7 @@ class Exchange:
         return self._whole(status, headers, b"" if status in (204, 304) else data, reason)
 
     def write(self, output: Output, data: bytes) -> Frames:
-        """The status and the headers are the output's, when the first bytes come or the engine accepts a stream."""
+        """Streams `data`. The output's status and headers go with the first bytes, or when the engine accepts."""
         head, output._head = output._head, None
         if head and not self.has_ended and not self._tensors and (head.is_stream or self._reply.is_open):
             if not head.is_stream:
@@ -146,7 +146,7 @@ def envelope_of(output: Output) -> dict[str, str] | None:
 
 
 def head_of(output: Output) -> tuple[int, str, dict[str, str]]:
-    """A handler may put a client's text in these. It stays within its own line."""
+    """The status, reason and headers. A handler may put a client's text in them, so control characters are removed."""
     status = int(output.code)
     if not 200 <= status <= 599:
         raise ValueError(f"The Output's code must be from 200 to 599, not {status}.")

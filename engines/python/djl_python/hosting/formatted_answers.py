@@ -39,9 +39,7 @@ class TokenAnswer(Answer):
             return b""
         piece = choice.pieces[-1]
         sequence.tokens.append(_token(piece.token, piece.text))
-        sequence.top_tokens.append(
-            [_token(each, each.raw.decode(errors="replace")) for each in piece.token.top_logprobs]
-        )
+        sequence.top_tokens.append([_token(top, top.raw.decode(errors="replace")) for top in piece.token.top_logprobs])
         sequence.cumulative_log_prob += piece.token.logprob or 0.0
         sequence.finish_reason, output.finished = choice.finish and choice.finish.value, choice.finish is not None
         result = self._function(output) if self._num_arguments < 5 else self._call_with_token(choice)
@@ -51,7 +49,7 @@ class TokenAnswer(Answer):
         return b""
 
     def _call_with_token(self, choice: Choice) -> Any:
-        """The oldest form."""
+        """Calls a formatter with DJL's oldest signature, which takes the token and its details as arguments."""
         sequence, given, is_last = self._sequence, self._output.input, self._output.finished
         details = {}
         if given.parameters.get("details"):
@@ -135,12 +133,13 @@ def format_response(function: Function, value: Any) -> Any:
 
 
 class _Response(dict[str, Any]):
-    """A formatter may expect a dict, or one of vLLM's objects. This is both. The hidden fields are not sent."""
+    """A formatter may expect a dict, or a vLLM response object, so this is both. Hidden fields are not sent."""
 
     def __init__(self, fields: dict[str, Any], hidden: dict[str, Any] | None = None) -> None:
-        super().__init__({name: _wrapped(each) for name, each in fields.items()})
+        super().__init__({name: _wrapped(value) for name, value in fields.items()})
         vars(self).update(
-            _hidden={name: _wrapped(each) for name, each in (hidden or {}).items()}, _text=fields.get("generated_text")
+            _hidden={name: _wrapped(value) for name, value in (hidden or {}).items()},
+            _text=fields.get("generated_text"),
         )
 
     def __missing__(self, name: str) -> Any:
@@ -170,7 +169,7 @@ class _Response(dict[str, Any]):
 
 def _wrapped(value: Any) -> Any:
     if isinstance(value, list):
-        return [_wrapped(each) for each in value]
+        return [_wrapped(item) for item in value]
     return _Response(value) if type(value) is dict else value
 
 

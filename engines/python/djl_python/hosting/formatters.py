@@ -27,50 +27,54 @@ log = logging.getLogger("headrace.handler")
 
 def find_formatters(module: object, settings: Settings) -> Formatter | None:
     members = vars(module) if module else {}
-    before, after = (
-        next((each for each in members.values() if inspect.getattr_static(each, mark, False) is True), None)
+    input_formatter, output_formatter = (
+        next((member for member in members.values() if inspect.getattr_static(member, mark, False) is True), None)
         for mark in ("is_input_formatter", "is_output_formatter")
     )
-    after = after or members.get("custom_output_formatter")  # Before the decorators, this name was the mark.
-    if not (before or after):
+    output_formatter = output_formatter or members.get("custom_output_formatter")  # Older DJL finds it by name.
+    if not (input_formatter or output_formatter):
         return None
-    formatters = _Formatters(before, after, settings)
+    formatters = _Formatters(input_formatter, output_formatter, settings)
     return lambda call, tokenizer: _UsersFormatting(call, tokenizer, formatters)
 
 
 class _Formatters:
-    def __init__(self, before: Any, after: Any, settings: Settings) -> None:
-        self.before = before
-        self.after = after
+    def __init__(self, input_formatter: Any, output_formatter: Any, settings: Settings) -> None:
+        self.input_formatter = input_formatter
+        self.output_formatter = output_formatter
         self.configs = type("Configs", (), properties_of(settings))()
         self.is_rolling = asks_for_rolling_batch(settings)
-        parameters = list(inspect.signature(after).parameters.values()) if after else []
-        self.num_arguments = sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
-        first = str(parameters[0]) if parameters else ""  # Its name, and its annotation if it has one.
+        parameters = list(inspect.signature(output_formatter).parameters.values()) if output_formatter else []
+        self.num_arguments = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        first = str(parameters[0]) if parameters else ""  # The first parameter's name and annotation.
         names_its_type = any(name in first for name in ("request_output", "RequestOutput", "TextGenerationOutput"))
         self.takes_tokens = names_its_type or self.num_arguments >= 5
         self._gives_index = True
-        self._lock = threading.Lock()  # Requests are parsed on several threads, and DJL has only one.
+        self._lock = threading.Lock()  # Requests are parsed on several threads, but DJL's formatters expect one.
 
-    def call_before(self, request: Input, extras: dict[str, Any]) -> Any:
-        accepted = inspect.signature(self.before).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    def format_input(self, request: Input, extras: dict[str, Any]) -> Any:
+        accepted = inspect.signature(self.input_formatter).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         with self._lock:
-            return self.before(
-                request, **{name: each for name, each in extras.items() if takes_all or name in accepted}
+            return self.input_formatter(
+                request, **{name: value for name, value in extras.items() if takes_all or name in accepted}
             )
 
-    def call_after(self, *arguments: Any) -> Any:
+    def format_output(self, *arguments: Any) -> Any:
         with _blamed_on("output", GenerationError):
             first = arguments[0]
-            return self._call_for_token(first) if isinstance(first, TextGenerationOutput) else self.after(*arguments)
+            return (
+                self._call_for_token(first)
+                if isinstance(first, TextGenerationOutput)
+                else self.output_formatter(*arguments)
+            )
 
     def _call_for_token(self, output: TextGenerationOutput) -> Any:
-        """Nothing but its first failure shows that a formatter unpacks `get_next_token` without the index."""
+        """Older formatters unpack `get_next_token` without the index. Only their first ValueError reveals that."""
         sequence = output.sequences[0]
         num_read, sequence._gives_index = sequence._num_read, self._gives_index
         try:
-            return self.after(output)
+            return self.output_formatter(output)
         except ValueError as error:
             if not self._gives_index or "too many values to unpack (expected 3" not in str(error):
                 raise
@@ -87,24 +91,24 @@ class _UsersFormatting(Formatting):
         self._formatters = formatters
         self._tokenizer = tokenizer
         self._given: TextInput | None = None
-        super().__init__(self._reshape(call) if formatters.before else call)
+        super().__init__(self._reshape(call) if formatters.input_formatter else call)
 
     def answer(self, answer: Answer) -> Answer:
         formatters = self._formatters
-        if not formatters.after:
+        if not formatters.output_formatter:
             return answer
         if not formatters.takes_tokens:
-            return ResponseAnswer(answer, self.call, formatters.call_after)
+            return ResponseAnswer(answer, self.call, formatters.format_output)
         fields = self.call.fields
         parameters = (
             (fields.get("parameters") or {}) | {"stream": bool(fields.get("stream"))} if "inputs" in fields else fields
         )
         given = self._given or TextInput(parameters=parameters)
         given.request_id, given.tokenizer = self.call.header("requestid"), self._tokenizer
-        return TokenAnswer(answer, given, formatters.call_after, formatters.num_arguments)
+        return TokenAnswer(answer, given, formatters.format_output, formatters.num_arguments)
 
     def value(self, value: Any) -> Any:
-        return format_response(self._formatters.call_after, value) if self._formatters.after else value
+        return format_response(self._formatters.format_output, value) if self._formatters.output_formatter else value
 
     def _reshape(self, call: HttpCall) -> HttpCall:
         request, formatters = _Request(), self._formatters
@@ -118,7 +122,7 @@ class _UsersFormatting(Formatting):
                 "is_rolling_batch": formatters.is_rolling,
             }
             extras |= {"model_config": None, "rolling_batch": None, "adapter_registry": {}}
-            body = formatters.call_before(request, extras)
+            body = formatters.format_input(request, extras)
             if isinstance(body, TextInput):
                 self._given = body
                 body = {"inputs": body.input_text, "parameters": body.parameters, "adapters": body.adapters}

@@ -55,7 +55,7 @@ class Handler:
 
 
 def as_output(result: Any) -> Output:
-    """Whatever a call gave, as an answer."""
+    """Converts whatever a handler returned or raised into an Output."""
     if isinstance(result, Output):
         return result
     if result is None:

@@ -8,10 +8,10 @@ from types import ModuleType
 
 
 def import_entry(target: Path | str, model_dir: Path | None) -> ModuleType:
-    """Its siblings can be imported too, and can import it by its name."""
+    """The entry point can import the modules beside it, and they can import the entry point by name."""
     sys.dont_write_bytecode = True  # The directory is the user's.
     folders = [model_dir, target.parent if isinstance(target, Path) else None]
-    sys.path[:0] = dict.fromkeys(str(each) for each in folders if each)
+    sys.path[:0] = dict.fromkeys(str(folder) for folder in folders if folder)
     if isinstance(target, str):
         return importlib.import_module(target)
     spec = importlib.util.spec_from_file_location(target.stem, target)

@@ -56,5 +56,5 @@ def _answer_each(exchanges: list[Exchange], output: Output) -> Frames:
             else split_batch(output, len(exchanges))
         )
     except (ValueError, TypeError) as error:
-        return [frame for each in exchanges for frame in each.refuse(400, "TranslateException", str(error))]
-    return [frame for each, part in zip(exchanges, parts, strict=True) for frame in each.answer(part)]
+        return [frame for exchange in exchanges for frame in exchange.refuse(400, "TranslateException", str(error))]
+    return [frame for exchange, part in zip(exchanges, parts, strict=True) for frame in exchange.answer(part)]

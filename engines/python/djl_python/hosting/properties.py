@@ -9,8 +9,8 @@ _OPTION = "option."
 
 
 def properties_of(settings: Settings) -> dict[str, Any]:
-    """Each is there under its declared spelling and under the user's. An option wins over a plain key."""
-    entries = sorted(settings.entries.items(), key=lambda each: each[0].startswith(_OPTION))
+    """Each setting appears under its declared spelling and the user's. An option wins over a plain key."""
+    entries = sorted(settings.entries.items(), key=lambda item: item[0].startswith(_OPTION))
     names = {name: entry.value for key, entry in entries if key != "option.env" for name in (key, entry.key)}
     return {name[len(_OPTION) :] if name.lower().startswith(_OPTION) else name: value for name, value in names.items()}
 

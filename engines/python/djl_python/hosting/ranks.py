@@ -1,4 +1,4 @@
-"""Keeps a handler's ranks in step: each gets every call, and takes a stream's next item when rank 0 does."""
+"""Keeps a handler's ranks in lockstep: each rank gets every call, and takes a stream's next item when rank 0 does."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ from headrace.worker.tensor_parallel.ranks import FollowerService, Ranks
 
 log = logging.getLogger("headrace.handler")
 
-_GRACE_SECONDS = 10  # After a failure in one rank, for the others to show that they are not waiting for it.
+_GRACE_SECONDS = 10  # After one rank fails, the time that the others have to show that they are not blocked on it.
 
 
 def leading(call: Callable[[Input], Any], ranks: Ranks) -> Callable[[Input], Any]:
@@ -31,12 +31,12 @@ def leading(call: Callable[[Input], Any], ranks: Ranks) -> Callable[[Input], Any
         if isinstance(result, Exception):
             check_followers(result)
         ranks.tell(Advance(call_id, "returned"))
-        output = copy.copy(as_output(result))  # A handler may return the same one every time.
+        output = copy.copy(as_output(result))  # A handler may return the same Output every time.
         if output.stream_content is not None:
-            output.stream_content = in_step(call_id, output.stream_content)
+            output.stream_content = in_lockstep(call_id, output.stream_content)
         return output.finalize(end, call_id, output._finalize)
 
-    def in_step(call_id: int, items: Any) -> Iterator[Any]:
+    def in_lockstep(call_id: int, items: Any) -> Iterator[Any]:
         try:
             ranks.tell(Advance(call_id, "next"))
             for item in items:
@@ -66,7 +66,7 @@ def following_service(handler: Handler) -> FollowerService:
     calls: dict[int, tuple[Output, Generator[Any]]] = {}
     deadlines: list[threading.Timer] = []
 
-    def obey(order: Invoke | Advance) -> None:
+    def execute(order: Invoke | Advance) -> None:
         while deadlines:
             deadlines.pop().cancel()
         if isinstance(error := invoke(order) if isinstance(order, Invoke) else advance(order), Exception):
@@ -95,10 +95,10 @@ def following_service(handler: Handler) -> FollowerService:
             return error if order.stage == "next" else None
         return None
 
-    return FollowerService(obey)
+    return FollowerService(execute)
 
 
 def _give_up(error: Exception) -> None:
-    """Another rank is waiting in a collective, which the next request's would be taken for."""
+    """Exits, because another rank is blocked in a collective, which would pair up with the next request's."""
     log.error("The handler failed in one rank alone, so all ranks stop", exc_info=error)
     os._exit(1)

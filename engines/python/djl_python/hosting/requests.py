@@ -18,7 +18,7 @@ def input_of(call: HttpCall) -> Input:
     inputs = Input()
     attributes = (part.partition("=") for part in call.header(_ATTRIBUTES).split(";"))
     given = {**{name.strip(): value.strip() for name, equals, value in attributes if equals}, **call.headers}
-    # A client may not pass for a batch.
+    # A client must not be able to make its request look like a batch.
     inputs.properties = {k: v for k, v in given.items() if k.lower() != "batch_size" and not BATCH_KEY.match(k)}
     for name, value in [*_pairs(call.query.encode()), *_fields(call)]:
         inputs.content.add(name, bytearray(value))
@@ -28,7 +28,7 @@ def input_of(call: HttpCall) -> Input:
 def _fields(call: HttpCall) -> list[tuple[str, bytes]]:
     content_type, body = call.header("content-type"), call.body
     kind = media_type(content_type)
-    if kind == FORM and b"=" in body and not looks_like_json(body):  # curl calls any body a form.
+    if kind == FORM and b"=" in body and not looks_like_json(body):  # curl labels any body as a form.
         return _pairs(body)
     if kind != "multipart/form-data":
         return [("data", body)]

@@ -27,7 +27,7 @@ class RollingService:
         self._inbox: SimpleQueue[Work] = SimpleQueue()
         self._cancelled: set[int] = set()
         self._streams: dict[int, Iterator[Frames]] = {}
-        self._stepped: dict[Exchange, Input] = {}  # Oldest first. DJL's protocol has no way to cancel one.
+        self._stepped: dict[Exchange, Input] = {}  # Oldest first. DJL's protocol has no way to cancel these.
         self._speaks_envelopes = False
 
     def accept(self, frame: Work) -> None:
@@ -94,7 +94,7 @@ class RollingService:
         finalize(output)
         try:
             if output.code < 300:
-                # Its entries count by position, whatever their keys.
+                # The Output's entries match requests by position, whatever their keys.
                 output.content.keys = [f"batch_{number}.data" for number in range(output.content.size())]
                 for exchange, part in zip(self._stepped, split_batch(output, len(self._stepped)), strict=True):
                     fields = envelope_of(part) or {"error": "The handler's answer is no envelope."}

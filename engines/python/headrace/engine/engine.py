@@ -27,7 +27,7 @@ class EngineLoad:
 
 
 class Engine:
-    """For one thread. An exception from `step` means that the engine is dead."""
+    """Not thread-safe. An exception from `step` means that the engine is dead."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -45,13 +45,13 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.cache.full.pool
         queues = len(scheduler.running), len(scheduler.waiting)
         blocks = pool.num_used_blocks, pool.num_blocks
-        guesses = self._num_draft_tokens, self._num_accepted_tokens
-        return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *guesses)
+        drafts = self._num_draft_tokens, self._num_accepted_tokens
+        return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *drafts)
 
     def add(self, request: Request, outputs: Mapping[int, list[int]] | None = None, ended: Container[int] = ()) -> None:
         """The caller guarantees known token ids, and that each prompt with its answer fits the context.
 
-        `outputs` are those of the choices that another engine has begun.
+        For a resumed request, `outputs` has each prefilled choice's generated tokens, and `ended` the finished choices.
         """
         self._live[request.id] = {n: Sequence(request, n) for n in range(request.num_choices) if n not in ended}
         for choice, sequence in self._live[request.id].items():
@@ -62,7 +62,7 @@ class Engine:
             self._scheduler.add(sequence)
 
     def retire(self, request_id: int, choice: int | None = None) -> None:
-        """Frees what a request, or one choice of it, holds. Does nothing if it has ended."""
+        """Removes a request's sequences, or one choice's, from the scheduler and the KV cache. Safe to repeat."""
         sequences = self._live.get(request_id, {})
         for number in list(sequences) if choice is None else {choice} & sequences.keys():
             self._scheduler.remove(sequences.pop(number))
@@ -74,26 +74,26 @@ class Engine:
         self.last_batch = {sequence.request.id for sequence, _ in plan}
         if not plan:
             return []
-        # One adapter's rows share its weights if they are together. Chunks that share blocks keep their order.
-        plan.sort(key=lambda each: each[0].adapter.key if each[0].adapter else b"")
+        # Adjacent rows of one adapter share a LoRA matmul. The sort is stable: chunks that share blocks stay in order.
+        plan.sort(key=lambda entry: entry[0].adapter.key if entry[0].adapter else b"")
         rows = iter([row for sequence, chunk in plan for row in _rows(sequence, chunk)])
         events: list[Event] = []
         for logits in self._runner.run([chunk for _, chunk in plan]):
             first = 0
-            for are_drafts, run in groupby(islice(rows, len(logits)), key=lambda each: isinstance(each, _Draft)):
+            for are_drafts, run in groupby(islice(rows, len(logits)), key=lambda row: isinstance(row, _Draft)):
                 part: list[Any] = list(run)
-                own, first = logits[first : first + len(part)], first + len(part)
-                events += self._verify(own, part) if are_drafts else self._pick(own, part)
+                part_logits, first = logits[first : first + len(part)], first + len(part)
+                events += self._verify(part_logits, part) if are_drafts else self._pick(part_logits, part)
         self._num_steps += 1
         return events
 
-    def _pick(self, logits: Any, asks: list[SampleRow]) -> Iterator[Event]:
-        for ask, outcome in zip(asks, self.sampler.pick(logits, asks), strict=True):
-            if ask.sequence.request.id in self._live:
-                yield from self._record(ask, outcome)
+    def _pick(self, logits: Any, rows: list[SampleRow]) -> Iterator[Event]:
+        for row, outcome in zip(rows, self.sampler.pick(logits, rows), strict=True):
+            if row.sequence.request.id in self._live:
+                yield from self._record(row, outcome)
 
     def _verify(self, logits: Any, drafts: list["_Draft"]) -> Iterator[Event]:
-        """A draft's row counts only if the draft is what was picked anyway, so guessing changes no answer."""
+        """Accepts a draft token only if the sampler picked the same token, so speculation never changes the output."""
         self._num_draft_tokens += len(drafts)
         for row, (sequence, position, token_id, is_first) in enumerate(drafts):
             is_live = sequence.choice in self._live.get(sequence.request.id, ())
@@ -105,9 +105,9 @@ class Engine:
                 self._scheduler.confirm(sequence)
                 yield from self._pick(logits[row : row + 1], [SampleRow(sequence, None)])
 
-    def _record(self, ask: SampleRow, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
-        sequence, request, finish = ask.sequence, ask.sequence.request, None
-        if ask.known_id is None and not sequence.is_prefilled:
+    def _record(self, row: SampleRow, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
+        sequence, request, finish = row.sequence, row.sequence.request, None
+        if row.known_id is None and not sequence.is_prefilled:
             sequence.is_prefilled = True
             finish = None if sequence.max_tokens else Finish.LENGTH
             scores = tuple(sequence.prompt_scores)
@@ -117,7 +117,7 @@ class Engine:
         elif isinstance(outcome, HeadraceError):
             self.retire(request.id)
             yield RequestFailed(request.id, str(outcome), getattr(outcome, "field", None))
-        elif ask.known_id is None:
+        elif row.known_id is None:
             if finish := sequence.append(outcome.id):
                 self.retire(request.id, sequence.choice)
             yield TokenSampled(request.id, sequence.choice, outcome, finish)
@@ -133,7 +133,7 @@ class _Draft(NamedTuple):
 
 
 def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[SampleRow | _Draft]:
-    """What each row of the chunk's logits is for."""
+    """Says what each row of the chunk's logits is for: sampling, scoring a prompt token, or verifying a draft."""
     known = sequence.token_ids
     for position in range(chunk.end - chunk.num_logits, chunk.end):
         if position < len(known):
@@ -143,7 +143,7 @@ def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[SampleRow | _Draft]:
 
 
 def _sampler_for(runner: Runner) -> Sampler:
-    """One brings Numba, and the other PyTorch."""
+    """Imports late, because the CPU sampler needs Numba and the GPU sampler needs PyTorch."""
     if device := runner.capabilities.logits_device:
         from headrace.engine.sampling.gpu import GpuSampler
 

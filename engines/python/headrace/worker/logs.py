@@ -6,11 +6,11 @@ import os
 import sys
 from datetime import UTC, datetime
 
-LEVEL_VARIABLE, JSON_VARIABLE = "HEADRACE_LOG_LEVEL", "HEADRACE_LOG_JSON"  # A command sets them for all it starts.
+LEVEL_VARIABLE, JSON_VARIABLE = "HEADRACE_LOG_LEVEL", "HEADRACE_LOG_JSON"  # The CLI sets them for its children.
 
 
-class _Adopted(logging.Logger):
-    """For a library that would give itself a handler in a format of its own, and pass its records on only under CI."""
+class _PropagatingLogger(logging.Logger):
+    """Sends a library's records to our handler. These libraries add their own, and propagate only under CI."""
 
     propagate = property(lambda _: True, lambda *_: None)
 
@@ -41,8 +41,8 @@ def configure_log(model_name: str, shows_progress: bool = False) -> None:
     logging.addLevelName(logging.WARNING, "WARN")
     logging.getLogger("headrace").setLevel(level)
     for name in ("transformers", "huggingface_hub", "DeepSpeed"):
-        logging.getLogger(name).__class__ = _Adopted
-    for name in ("httpx", "httpx2"):  # They would report each request to the Hub.
+        logging.getLogger(name).__class__ = _PropagatingLogger
+    for name in ("httpx", "httpx2"):  # At INFO they log each request to the Hub.
         logging.getLogger(name).setLevel(logging.WARNING)
     if is_json or not (shows_progress or sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

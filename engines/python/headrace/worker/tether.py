@@ -1,16 +1,16 @@
-"""Sees to it that nothing a worker has started outlives it or the frontend, however either ends."""
+"""Kills a worker's child processes when the worker or the frontend ends, even by a crash."""
 
 import os
 import subprocess
 
-# It waits outside Python, so it works for a worker that is frozen too, and costs next to no memory.
+# The watcher is a shell, so it works even if Python is frozen, and needs almost no memory.
 _WATCH = """trap "" TERM; exec 3<&0
 (read _ <&3; case $0 in */*) rm -f "$0"; rmdir "${0%/*}"; esac; kill -KILL 0) >/dev/null 2>&1 &"""
 
 
 def tether(address: str) -> None:
-    """Leads a new process group, which is killed when the standard input closes. Only its parent holds that open."""
+    """Starts a new process group, which is killed when stdin closes. Only the worker's parent holds stdin open."""
     os.setpgid(0, 0)
     subprocess.run(["/bin/sh", "-c", _WATCH, address], check=True)
-    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+    with open(os.devnull, "rb") as devnull:  # noqa: PTH123
+        os.dup2(devnull.fileno(), 0)

@@ -23,12 +23,12 @@ class Channel:
         self._write_lock = threading.Lock()
 
     def receive(self) -> frames.Frame:
-        """Ends the process when the socket closes, whatever its other threads are doing: none outlives the frontend."""
+        """Exits the process at once when the socket closes, so that no worker outlives its frontend."""
         frame: frames.Frame | None = self.read(_RECEIVED)
         return os._exit(0) if frame is None else frame
 
     def read(self, kinds: Any) -> Any:
-        """None once the socket has closed."""
+        """Returns the next frame, which must be of the union `kinds`, or None once the socket has closed."""
         with suppress(ConnectionError):
             return frames.read(self._stream, kinds)
         return None
@@ -37,13 +37,13 @@ class Channel:
         return bool(select.select([self._socket], [], [], timeout_seconds)[0])
 
     def send(self, messages: Iterable[frames.Frame]) -> None:
-        """Writes them at once. Any thread may call it. A closed socket is the reader's to notice."""
+        """Sends the frames in one write. Thread-safe. Ignores a closed socket, which the reader thread handles."""
         if data := b"".join(map(frames.encode, messages)):
             with self._write_lock, suppress(ConnectionError):
                 self._socket.sendall(data)
 
     def copy_to(self, other: "Channel") -> None:
-        """Until either closes, which closes the other."""
+        """Forwards bytes until either socket closes, and then closes both."""
         with suppress(OSError):
             while data := self._stream.read1():
                 other._socket.sendall(data)
@@ -61,7 +61,7 @@ def splice(one: Channel, other: Channel) -> None:
 
 
 def connect(address: str) -> Channel:
-    """`address` is a socket's path, or the number of one that was inherited."""
+    """`address` is a socket's path, or an inherited socket's file descriptor."""
     if address.isdecimal():
         os.set_inheritable(int(address), False)
         return Channel(socket.socket(fileno=int(address)))
@@ -71,14 +71,14 @@ def connect(address: str) -> Channel:
 
 
 def start_vital_thread(name: str, loop: Callable[[], NoReturn]) -> None:
-    """If the loop fails the process ends, and the frontend replaces it."""
+    """If the loop raises, the process exits, and the frontend replaces the worker."""
 
     threading.Thread(target=vital(name)(loop), name=name, daemon=True).start()
 
 
 @contextmanager
 def vital(name: str) -> Iterator[None]:
-    """For work whose failure would otherwise leave a request without its end."""
+    """Exits the process if the wrapped work raises, because a request would otherwise never get its End."""
     try:
         yield
     except BaseException:

@@ -22,14 +22,14 @@ class Frame(msgspec.Struct, frozen=True, tag=True):
 
 
 class Prepare(Frame, frozen=True):
-    """Asks a process of its own for the plans. The model's file ranks between the two lists of settings."""
+    """Asks a short-lived process for the plans. serving.properties overrides `defaults`, but not `overrides`."""
 
     protocol_version: int
     model_name: str
     url: str
     defaults: list[Setting]
     overrides: list[Setting]
-    num_models: int  # On this server.
+    num_models: int  # How many models share this server.
 
 
 class Load(Frame, frozen=True):
@@ -38,9 +38,9 @@ class Load(Frame, frozen=True):
     model_version: str | None
     plan: ModelPlan
     device: Device
-    num_workers: int  # The most that the model may have.
-    place: int  # From 0, and unlike that of any other running worker of the model.
-    max_model_len: int | None = None  # That of the model's running workers, which this one must match.
+    num_workers: int  # The model's maximum number of workers.
+    place: int  # This worker's index, from 0, unique among the model's running workers.
+    max_model_len: int | None = None  # The context length of the model's running workers, which must be matched.
 
 
 class Submit(Frame, frozen=True):
@@ -49,11 +49,11 @@ class Submit(Frame, frozen=True):
     query: str
     headers: dict[str, str]
     body: bytes
-    seed: int  # Used if the request names none.
+    seed: int  # Used if the request gives no seed.
     answer_id: str
     received_millis: int  # Unix time.
-    progress: bytes = b""  # That of its BodyParts from workers that have died.
-    key_name: str = ""  # Of the API key that it came with.
+    progress: bytes = b""  # The replay log from workers that died while running this request.
+    key_name: str = ""  # The name of the request's API key.
 
     @property
     def submits(self) -> "list[Submit]":
@@ -89,10 +89,10 @@ class Prepared(Frame, frozen=True):
 class Ready(Frame, frozen=True):
     capacity: int  # The frontend submits no more requests than this at a time.
     max_model_len: int | None
-    batch_size: int = 1  # How many the frontend gathers into a Batch, if they come in time.
-    is_serial: bool = False  # If so it gets nothing more until each of its requests has ended.
-    repeats: bool = False  # No code of the user's runs, so a request that it dies with may go to another worker.
-    beats: bool = False  # Its Heartbeats come whatever it is doing.
+    batch_size: int = 1  # How many requests the frontend gathers into a Batch, if they come in time.
+    is_serial: bool = False  # The worker gets no more requests until all that it holds have ended.
+    repeats: bool = False  # No user code runs, so after a crash another worker may replay the requests.
+    beats: bool = False  # The worker sends Heartbeats even while busy, so silence means that it is frozen.
     pid: int = msgspec.field(default_factory=os.getpid)
     node: str | None = os.environ.get(NODE_VARIABLE)
 
@@ -103,21 +103,21 @@ class LoadFailed(Frame, frozen=True):
 
 
 class Head(Frame, frozen=True):
-    """The frontend holds it back until it has something to send. Until then another may take its place."""
+    """A response's status and headers. The frontend holds them until the first bytes, so a later Head may win."""
 
     request_id: int
     status: int
-    reason: str  # Empty for the status's usual one.
+    reason: str  # Empty for the standard reason phrase.
     headers: dict[str, str]
     is_stream: bool = False  # If not, the body is one BodyPart.
-    abort: bytes = b""  # What ends an open stream: if this worker dies, or if this Head is a refusal that is too late.
-    keep_alive: bytes = b""  # What the frontend sends between a stream's events, while there are none.
+    abort: bytes = b""  # The event that ends an open stream if this worker dies, or if this Head is a late refusal.
+    keep_alive: bytes = b""  # The bytes that the frontend sends while a stream is silent.
 
 
 class BodyPart(Frame, frozen=True):
     request_id: int
-    data: bytes  # If empty, it may come before the Head.
-    progress: bytes = b""  # See progress.py.
+    data: bytes  # A BodyPart with no data may come before the Head.
+    progress: bytes = b""  # New records for the replay log: see replay_log.py.
     num_tokens: int = 0  # Generated since the last BodyPart, whether or not `data` shows them yet.
 
 
@@ -128,7 +128,7 @@ class End(Frame, frozen=True):
     num_prompt_tokens: int
     num_cached_tokens: int
     phases: Phases
-    late_status: int | None = None  # Of a failure that came after the Head.
+    late_status: int | None = None  # The status of a failure that came after the Head.
 
 
 class Heartbeat(Frame, frozen=True):
@@ -165,7 +165,7 @@ class AdapterWeights(msgspec.Struct, frozen=True):
 
 
 class RunBatch(Frame, frozen=True):
-    chunks: msgspec.Raw  # Their type would bring NumPy in before its thread count is set.
+    chunks: msgspec.Raw  # list[Chunk]. Importing Chunk here would load NumPy before its thread count is set.
     adapters: list[AdapterWeights]  # The adapters that were added or freed since the last step.
 
 
@@ -180,7 +180,7 @@ class Invoke(Frame, frozen=True):
 
 
 class Advance(Frame, frozen=True):
-    """What rank 0 has come to in a call."""
+    """The stage that rank 0 has reached in a call of the handler."""
 
     call_id: int
     stage: Literal["returned", "next", "close", "finalize"]

@@ -13,8 +13,8 @@ _KINDS: list[type[Event]] = [PrefillDone, TokenSampled, RequestFailed]
 
 
 def opening(model_identity: bytes, request: Request) -> bytes:
-    """The first record. It stands for all but the Submit that the answer depends on."""
-    adapters = [each and each.key for each in request.adapters]
+    """The first record: a digest of everything that the answer depends on, apart from the Submit."""
+    adapters = [adapter and adapter.key for adapter in request.adapters]
     return hashlib.sha256(model_identity + repr((adapters, request.max_tokens)).encode()).digest()
 
 
@@ -26,8 +26,8 @@ def record_of(event: Event) -> bytes:
 def read_events(progress: bytes, expected_opening: bytes) -> Iterator[Event]:
     if not progress.startswith(expected_opening):
         raise GenerationError("The worker stopped, and the model has changed since the answer began.")
-    place = len(expected_opening)
-    while place < len(progress):
-        end = place + 5 + int.from_bytes(progress[place + 1 : place + 5], "big")
-        yield msgspec.msgpack.decode(progress[place + 5 : end], type=_KINDS[progress[place]])
-        place = end
+    offset = len(expected_opening)
+    while offset < len(progress):
+        end = offset + 5 + int.from_bytes(progress[offset + 1 : offset + 5], "big")
+        yield msgspec.msgpack.decode(progress[offset + 5 : end], type=_KINDS[progress[offset]])
+        offset = end

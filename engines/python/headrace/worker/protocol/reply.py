@@ -13,7 +13,7 @@ _SSE_COMMENT = b": keep-alive\n\n"
 
 
 class Reply:
-    """Each method returns frames, so that the caller can send a whole step's in one write."""
+    """Each method returns frames, so that the caller can send a whole step's output in one write."""
 
     def __init__(self, request_id: int) -> None:
         self._request_id = request_id
@@ -31,9 +31,9 @@ class Reply:
     ) -> list[FromWorker]:
         self.is_open = True
         content_type = next((value for name, value in headers.items() if name.lower() == "content-type"), None)
-        usual = _SSE_COMMENT if media_type(content_type) == Framing.EVENTS.value else b""
+        default = _SSE_COMMENT if media_type(content_type) == Framing.EVENTS.value else b""
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no", **headers}
-        return [Head(self._request_id, status, reason, headers, True, abort, keep_alive or usual)]
+        return [Head(self._request_id, status, reason, headers, True, abort, keep_alive or default)]
 
     def refuse(self, status: int, body: bytes, error_event: bytes = b"") -> list[FromWorker]:
         """If a keep-alive has opened the stream already, the client gets the `error_event` instead."""

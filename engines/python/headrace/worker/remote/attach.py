@@ -1,4 +1,4 @@
-"""What the frontend starts in place of a worker that runs alone, at `option.worker_address`."""
+"""A proxy that the frontend starts in place of a worker, to reach a standalone worker at `option.worker_address`."""
 
 import logging
 import socket
@@ -13,9 +13,9 @@ _POLL_SECONDS = 0.2
 
 
 def attach(frontend: Channel, load: Load, path: str) -> None:
-    """Returns when either side has gone. To the frontend this process is the worker, so it is supervised as any is."""
+    """Returns when either side disconnects. The frontend supervises this process like any other worker."""
     log.info("Waiting for the worker at %s", path)
-    while not frontend.has_data(_POLL_SECONDS):  # Before Ready, that can only be its end.
+    while not frontend.has_data(_POLL_SECONDS):  # Before Ready, a readable socket means that the frontend closed it.
         with socket.socket(socket.AF_UNIX) as connection:
             try:
                 connection.connect(path)

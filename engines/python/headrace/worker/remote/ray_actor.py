@@ -14,14 +14,14 @@ _CONNECT_SECONDS = 20
 
 
 class Node:
-    """Each call that needs connections uses up those that `connect` has opened before it."""
+    """`receive` and `start` consume connections that earlier calls of `connect` have opened."""
 
     def __init__(self) -> None:
         self._links: list[socket.socket] = []
-        self._processes: list[subprocess.Popen[bytes]] = []  # Each lives while this process holds its input open.
+        self._processes: list[subprocess.Popen[bytes]] = []  # Each lives while this actor holds its stdin open.
 
     def describe(self) -> tuple[str, str]:
-        """Its Python, and its node's id."""
+        """Returns this actor's Python executable and Ray node id."""
         import ray
 
         return sys.executable, ray.get_runtime_context().get_node_id()
@@ -34,7 +34,7 @@ class Node:
         self._links.append(link)
 
     def receive(self, key: str) -> str:
-        """The folder with those files. It asks for them, by sending a byte, unless this node has them."""
+        """Returns the cached folder for `key`. On a cache miss, requests the files by sending one byte."""
 
         def unpack(folder: Path) -> None:
             link.sendall(b"?")
@@ -47,7 +47,7 @@ class Node:
 
     def start(self, python: str, variables: dict[str, str]) -> None:
         """The first connection takes the process's output, and the second its frames."""
-        environment = {name: each for name, each in os.environ.items() if name != "OMP_NUM_THREADS"}  # Ray's guess.
+        environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}  # Ray sets it.
         with self._links.pop() as frames, self._links.pop() as output:
             process = subprocess.Popen(
                 [python, "-uP", "-m", "headrace.worker", str(frames.fileno()), "--tethered"],

@@ -23,15 +23,15 @@ from headrace.worker.remote.ray_actor import Node
 
 log = logging.getLogger(__name__)
 
-_PASSED_ON = (LEVEL_VARIABLE, JSON_VARIABLE, "HF_TOKEN")
-_LEFT_BEHIND = (".git", "__pycache__")
-_PLACEMENT_SECONDS = 10  # Before the wait is worth a line in the log.
+_FORWARDED_VARIABLES = (LEVEL_VARIABLE, JSON_VARIABLE, "HF_TOKEN")
+_SKIPPED_FOLDERS = (".git", "__pycache__")
+_PLACEMENT_SECONDS = 10  # A longer wait for a node is logged.
 _GREETING_SECONDS = 2
 _SILENCE_SECONDS = 8  # A machine that loses its power closes no connection.
 
 
 class RemoteNode:
-    """Ray ends the actor, and so all that it has started, when this process ends."""
+    """When this process exits, Ray kills the actor, and with it the actor's child processes."""
 
     def __init__(self, num_cpus: int, num_gpus: int, preferred_id: str | None) -> None:
         where = preferred_id and NodeAffinitySchedulingStrategy(preferred_id, soft=True, _spill_on_unavailable=True)
@@ -40,18 +40,18 @@ class RemoteNode:
         if not ray.wait([description], timeout=_PLACEMENT_SECONDS)[0]:
             log.warning("Waiting for a node with %d CPUs and %d GPUs free. See option.num_cores", num_cpus, num_gpus)
         self.python, node_id = ray.get(description)
-        (node,) = (each for each in ray.nodes() if each["NodeID"] == node_id)
+        (node,) = (entry for entry in ray.nodes() if entry["NodeID"] == node_id)
         self.address: str = node["NodeManagerAddress"]
         self.num_cpus = int(node["Resources"]["CPU"])
-        self.memory_bytes = int(node["Resources"].get("memory", 0))  # What was free before it had any workers.
+        self.memory_bytes = int(node["Resources"].get("memory", 0))  # Free memory before the node had workers.
 
     def ship(self, path: Path) -> str:
-        """Where that file or folder is on the node. It is sent again only once it has changed."""
+        """Copies a file or folder to the node, unless an unchanged copy is there. Returns its path on the node."""
         files = sorted(_files_in(path))
         key = hashlib.sha256(repr([socket.gethostname(), *map(stamp, files)]).encode()).hexdigest()
         with self._link() as link:
             folder = self._actor.receive.remote(key)
-            with suppress(ConnectionError):  # The call's result says why.
+            with suppress(ConnectionError):  # `ray.get` below raises the cause.
                 if link.recv(1):
                     log.info("Sending %s to %s", path, self.address)
                     _send(files, path if path.is_dir() else path.parent, link)
@@ -60,13 +60,13 @@ class RemoteNode:
     def start(self, python: str, variables: dict[str, str]) -> Channel:
         output, frames = self._link(), self._link()
         frames.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_SECONDS)
-        ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {NODE_VARIABLE: self.address}
-        ray.get(self._actor.start.remote(python, ours | variables))
+        forwarded = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
+        ray.get(self._actor.start.remote(python, forwarded | {NODE_VARIABLE: self.address} | variables))
         threading.Thread(target=_copy_lines, args=[output], daemon=True).start()
         return Channel(frames)
 
     def _link(self) -> socket.socket:
-        """A connection from the node. Its port is open only until then, and takes only the one that has the secret."""
+        """Has the node connect back. The port accepts only a peer that sends the secret, and then closes."""
         secret, host = secrets.token_bytes(32), _address_towards(self.address)
         with socket.create_server((host, 0), family=_family(host)) as listener:
             ray.get(self._actor.connect.remote(listener.getsockname()[:2], secret))
@@ -95,7 +95,7 @@ def accept_with(secret: bytes, listener: socket.socket) -> socket.socket:
 
 
 def _address_towards(node: str) -> str:
-    """This machine's, on the route to that one. No packet is sent."""
+    """Returns this machine's address on the route to `node`. No packet is sent."""
     with socket.socket(_family(node), socket.SOCK_DGRAM) as probe:
         probe.connect((node, 1))
         return str(probe.getsockname()[0])
@@ -109,12 +109,12 @@ def _files_in(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     for folder, children, names in os.walk(path, followlinks=True):
-        children[:] = [each for each in children if each not in _LEFT_BEHIND]
+        children[:] = [child for child in children if child not in _SKIPPED_FOLDERS]
         yield from (file for name in names if (file := Path(folder, name)).is_file())
 
 
 def _send(files: list[Path], root: Path, link: socket.socket) -> None:
-    """They keep their times, by which a worker knows that it has the weights of the one that it takes over from."""
+    """The files keep their mtimes, by which a worker that replays a request knows that the weights are the same."""
     with link.makefile("wb") as stream, tarfile.open(fileobj=stream, mode="w|", dereference=True) as archive:
         for file in files:
             archive.add(file, file.relative_to(root))

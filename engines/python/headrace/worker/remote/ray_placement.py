@@ -1,4 +1,4 @@
-"""What the frontend starts in place of a worker that is to run on a Ray cluster."""
+"""A proxy that the frontend starts in place of a worker, to run the real worker on a Ray cluster."""
 
 import logging
 import math
@@ -32,17 +32,17 @@ _CONNECT_SECONDS = 10
 
 
 def place(frontend: Channel, load: Load) -> None:
-    """Returns when either side has gone. To the frontend this process is the worker, so it is supervised as any is."""
+    """Returns when either side disconnects. The frontend supervises this process like any other worker."""
     settings = Settings(load.plan.settings, are_tidy=True)
     _join(settings)
     import ray
 
     from headrace.worker.remote.ray_node import RemoteNode
 
-    nodes = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+    nodes = {entry["NodeID"]: entry["Resources"] for entry in ray.nodes() if entry["Alive"]}
     num_cpus, num_gpus = reservation([*nodes.values()], settings)
     able = [key for key, has in nodes.items() if has.get("CPU", 0) >= num_cpus and has.get("GPU", 0) >= num_gpus]
-    # A model's workers take the nodes in turn, and each model starts at its own.
+    # A model's workers go round-robin over the nodes, starting at a node that the model's name picks.
     turn, num_nodes = zlib.crc32(load.model_name.encode()) + load.place, len(able) or 1
     try:
         node = RemoteNode(num_cpus, num_gpus, sorted(able)[turn % num_nodes] if able else None)
@@ -61,8 +61,8 @@ def place(frontend: Channel, load: Load) -> None:
 
 
 def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings) -> tuple[int, int]:
-    """The CPUs and the GPUs for a worker, with all its ranks. One CPU leaves room for a reload, or another model."""
-    gpus_of_node = int(min((each["GPU"] for each in nodes if each.get("GPU")), default=0))
+    """The CPUs and GPUs to reserve for all of a worker's ranks. The default of one CPU leaves room for a reload."""
+    gpus_of_node = int(min((node["GPU"] for node in nodes if node.get("GPU")), default=0))
     num_gpus = len(choose_devices(settings, gpus_of_node, prefers_all=False)[0].ids)
     degree = settings["option.tensor_parallel_degree"] or ""
     num_ranks = num_gpus or (int(degree) if degree.isdecimal() else 1)
@@ -70,7 +70,7 @@ def reservation(nodes: Sequence[Mapping[str, float]], settings: Settings) -> tup
 
 
 def _on_node(load: Load, prepared: Prepared, node: "RemoteNode", num_nodes: int) -> Load:
-    """The node is shared out among its part of the model's workers, as one machine is among all."""
+    """Rewrites the Load so that the node's cores and memory are divided among the workers placed on that node."""
     count, plan = math.ceil(load.num_workers / num_nodes), prepared.plan
     threads = Setting("option.num_cores", str(max(1, node.num_cpus // count // (plan.num_ranks or 1))), "--ray-address")
     plan = replace(plan, settings=[threads, *plan.settings], memory_bytes=max(plan.memory_bytes, node.memory_bytes))
@@ -79,7 +79,7 @@ def _on_node(load: Load, prepared: Prepared, node: "RemoteNode", num_nodes: int)
 
 
 def _join(settings: Settings) -> None:
-    """It never starts a cluster. Ray would retry a wrong address for minutes, so that is tried first."""
+    """Joins a cluster, and never starts one. Tests the address first, because Ray retries a wrong one for minutes."""
     address = settings[_KEY]
     if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2] or 0) > 65535:
         raise settings.error(_KEY, "expected HOST:PORT or auto")
@@ -97,16 +97,16 @@ def _join(settings: Settings) -> None:
 
 
 def _prepare(node: "RemoteNode", load: Load, settings: Settings, num_gpus: int) -> Prepared | LoadFailed:
-    """The node reads the model's own file again, and downloads from the Hub for itself."""
+    """The node reads serving.properties again, and does its own downloads from the Hub."""
     model_dir, model_id = load.plan.model_dir, settings["option.model_id"] or ""
     weights = Path(model_dir or "", Path(model_id).expanduser()).absolute()
-    # Ray shows the node only the GPUs that it has reserved, and the frontend brings the adapters.
+    # Ray shows the node only the GPUs that it has reserved, and the frontend registers the adapters.
     changes = {_KEY: "", "load_on_devices": "*" if num_gpus else "cpu", "option.lora_adapters": ""}
     if model_id and weights.exists():
         is_inside = model_dir and Path(os.path.normpath(weights)).is_relative_to(model_dir)
         model_id = changes["option.model_id"] = os.path.relpath(weights, model_dir) if is_inside else node.ship(weights)
     own_file = str(Path(model_dir or "", "serving.properties"))
-    overrides = [each for each in settings.entries.values() if each.source != own_file]
+    overrides = [entry for entry in settings.entries.values() if entry.source != own_file]
     overrides += [Setting(key, value, "--ray-address") for key, value in changes.items()]
     source = node.ship(Path(model_dir)) if model_dir else model_id
     step = node.start(node.python, {})

@@ -1,4 +1,4 @@
-"""A worker that runs alone, for frontends to attach to."""
+"""A standalone worker, for frontends to attach to."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.2
 
 
 def serve_alone(load: Load, pool: PoolPlan, path: Path) -> NoReturn:
-    """Each frontend gets a fresh worker, because the last one may have left it stuck, or with requests and adapters."""
+    """Each frontend gets a fresh worker, because the previous worker may be stuck, or hold requests and adapters."""
     with _listening(path) as listener:
         while True:
             with _started(load, pool) as (process, worker):
@@ -39,7 +39,7 @@ def serve_alone(load: Load, pool: PoolPlan, path: Path) -> NoReturn:
 def _listening(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as probe:
         try:
-            if path.is_socket() and probe.connect_ex(str(path)):  # Left by one that was killed.
+            if path.is_socket() and probe.connect_ex(str(path)):  # A stale socket, left by a killed worker.
                 path.unlink()
             listener.bind(str(path))
         except OSError as error:
@@ -55,7 +55,7 @@ def _listening(path: Path) -> Iterator[socket.socket]:
 
 @contextmanager
 def _started(load: Load, pool: PoolPlan) -> Iterator[tuple[subprocess.Popen[bytes], Channel]]:
-    """It keeps this terminal, so that a handler's `breakpoint()` works."""
+    """The worker inherits this terminal, so that a handler's `breakpoint()` works."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [pool.python, "-uP", "-m", "headrace.worker", str(theirs.fileno())]

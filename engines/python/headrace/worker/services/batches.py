@@ -8,7 +8,7 @@ from headrace.worker.protocol.channel import Channel
 from headrace.worker.protocol.frames import Cancel, ChangeAdapter, FromWorker, Ready, Submit, Work
 
 Answerer = Callable[[list[Submit], set[int]], Iterable[list[FromWorker]]]
-"""Gives a batch's frames as they are made. The set gains the ids of requests whose clients leave meanwhile."""
+"""Yields a batch's frames as they are made. The ids of requests that are cancelled meanwhile are added to the set."""
 AdapterChanger = Callable[[ChangeAdapter], Iterator[list[FromWorker]]]
 """A generator function, so that the change is made by the thread that iterates."""
 
@@ -19,7 +19,7 @@ class BatchService:
         self._change_adapter = change_adapter
         self._batch_size = batch_size
         self._inbox: SimpleQueue[Iterable[list[FromWorker]]] = SimpleQueue()  # Generators, which `run` drains.
-        self._cancelled: dict[int, set[int]] = {}  # Its batch's set, for each request that has not ended.
+        self._cancelled: dict[int, set[int]] = {}  # For each live request, its batch's set of cancelled ids.
 
     def accept(self, frame: Work) -> None:
         if isinstance(frame, Cancel):
@@ -28,7 +28,7 @@ class BatchService:
             self._inbox.put(self._change_adapter(frame))
         else:
             cancelled: set[int] = set()
-            self._cancelled |= {each.request_id: cancelled for each in frame.submits}
+            self._cancelled |= {submit.request_id: cancelled for submit in frame.submits}
             self._inbox.put(self._run_batch(frame.submits, cancelled))
 
     def run(self, channel: Channel) -> NoReturn:

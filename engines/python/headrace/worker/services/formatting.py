@@ -1,4 +1,4 @@
-"""The place where a user's formatters step into the built-in services."""
+"""The hooks through which the built-in services apply a user's input and output formatters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,22 +7,22 @@ from headrace.dialects.call import Answer, HttpCall
 
 
 class Formatting:
-    """What is done to one request, on its way in and out. This class does nothing."""
+    """Transforms one request and its response. This base class changes nothing."""
 
     def __init__(self, call: HttpCall) -> None:
         self.call = call
 
     def answer(self, answer: Answer) -> Answer:
-        """For a model that generates."""
+        """Wraps the answer of a model that generates text."""
         return answer
 
     def value(self, value: Any) -> Any:
-        """For any other model's JSON value. Bytes are sent as they are."""
+        """Transforms the JSON result of any other model. Bytes are sent as they are."""
         return value
 
 
 Formatter = Callable[[HttpCall, Any], Formatting]
-"""Takes a call, and the model's `transformers` tokenizer."""
+"""Takes an HTTP request, and the model's `transformers` tokenizer."""
 
 
 def unformatted(call: HttpCall, tokenizer: Any) -> Formatting:

@@ -1,4 +1,4 @@
-"""Serves generation requests: they are parsed on side threads, and stepped on one."""
+"""Serves generation requests: side threads parse them, and the main thread steps the engine."""
 
 import sys
 import time
@@ -28,16 +28,16 @@ _SWITCH_SECONDS = 0.0005  # The step takes the GIL back after each kernel, and w
 
 
 class GenerationService:
-    """Its queues hold no more than the capacity that it announces, because the frontend sends no more."""
+    """The queues are bounded by the capacity announced in Ready, because the frontend sends no more than that."""
 
     def __init__(self, jobs: Jobs, batch_size: int) -> None:
         self._jobs = jobs
         self._batch_size = batch_size
-        # One for each request that it can hold, and for an adapter, so that none waits for another's slow grammar.
+        # A thread for each request and one for adapter changes, so that nothing waits behind a slow grammar.
         self._side_threads = ThreadPoolExecutor(jobs.capabilities.max_sequences + 1, "parser")
-        self._turns = Turns()  # For large work, so that the step competes with only one thread for the GIL.
+        self._turns = Turns()  # Large bodies take turns, so that the step competes with only one thread for the GIL.
         self._parsing: dict[int, Future[None]] = {}
-        self._cancelled: set[int] = set()  # Of those that are being parsed.
+        self._cancelled: set[int] = set()  # The ids of requests that were cancelled while being parsed.
         self._inbox: SimpleQueue[list[Parsed] | Cancel] = SimpleQueue()
 
     def accept(self, frame: Work) -> None:
@@ -51,14 +51,14 @@ class GenerationService:
         elif pending := self._parsing.get(frame.request_id):
             self._cancelled.add(frame.request_id)
             pending.add_done_callback(lambda _: self._cancelled.discard(frame.request_id))
-            pending.add_done_callback(lambda _: self._inbox.put(frame))  # It must not overtake its job.
+            pending.add_done_callback(lambda _: self._inbox.put(frame))  # The Cancel must not overtake its job.
         else:
             self._inbox.put(frame)
 
     def run(self, channel: Channel) -> NoReturn:
         sys.setswitchinterval(_SWITCH_SECONDS)
         capabilities, jobs = self._jobs.capabilities, self._jobs
-        # Behind an encoder only the sequences that start together share a forward pass, so waiting for company pays.
+        # In an encoder-decoder model only sequences that start together share a forward pass, so batch them first.
         gathers = self._batch_size > 1 and bool(capabilities.decoder_prompt)
         capacity, batch_size = (self._batch_size,) * 2 if gathers else (capabilities.max_sequences, 1)
         repeats = bool(jobs.model_identity)

@@ -19,7 +19,7 @@ class Job:
     """A failure before the first bytes gets its true status, unless the wait was long enough for a keep-alive."""
 
     def __init__(self, dialect: Dialect, answer: Answer, transcript: Transcript, reply: Reply, received: float) -> None:
-        """The frontend `received` it at that Unix time."""
+        """`received` is the Unix time at which the frontend received the request."""
         self.stopwatch = reply.stopwatch
         self.transcript = transcript
         self.is_whole = answer.framing is Framing.JSON
@@ -27,7 +27,7 @@ class Job:
         self._answer = answer
         self._reply = reply
         self._received = received
-        self._opening: bytes | None = None  # None if no record is kept.
+        self._opening: bytes | None = None  # The replay log's first record, until it is sent. None: no log is kept.
         self._has_written = False
 
     def open(self) -> list[FromWorker]:
@@ -38,7 +38,7 @@ class Job:
         return self._reply.open_stream(200, self._headers(), lost, keep_alive=self._answer.keep_alive)
 
     def resume(self, opening: bytes, progress: bytes) -> list[FromWorker]:
-        """Starts its record, or goes through the one that it has, dropping the bytes. Frames mean that it is over."""
+        """Starts the replay log, or replays `progress` without sending. Returns frames only if the request is over."""
         self._opening = b"" if progress else opening
         for event in read_events(progress, opening) if progress else ():
             if isinstance(event, RequestFailed):
@@ -50,7 +50,7 @@ class Job:
     def advance(self, choice: Choice) -> list[FromWorker]:
         """The frames that follow from the change just recorded in `choice`."""
         answer, reply, is_finished = self._answer, self._reply, self.transcript.is_finished
-        if self.is_whole:  # Its last event is not kept: until the End, the frontend has passed nothing on.
+        if self.is_whole:  # The last event is not logged: the client gets nothing before the End.
             if not is_finished:
                 return self._write(b"", choice.last_event)
             body = answer.ending(self.transcript)
@@ -60,7 +60,7 @@ class Job:
         return self._write(data, choice.last_event) + (self.end() if is_finished else [])
 
     def finish(self, choice: Choice) -> list[FromWorker]:
-        """`advance` for the last change. Any thread may call it, once the job has left the engine."""
+        """`advance` for the last change. Any thread may call this, once the job has left the engine."""
         try:
             return self.advance(choice)
         except Exception as error:

@@ -37,7 +37,7 @@ class Jobs:
         formatter: Formatter,
         model_identity: bytes = b"",
     ) -> None:
-        """With a `model_identity`, another worker can take its requests up."""
+        """With a `model_identity`, jobs keep a replay log, from which another worker can resume them."""
         self.model_identity = model_identity
         self._generator = generator
         self._runner = generator.runner

@@ -34,7 +34,7 @@ class Predictions:
         self._formatter = formatter
 
     def answer(self, submits: list[Submit]) -> list[FromWorker]:
-        calls = {each.request_id: each.call(self._model_name) for each in submits}
+        calls = {submit.request_id: submit.call(self._model_name) for submit in submits}
         replies = {request_id: Reply(request_id) for request_id in calls}
         formattings, works, frames = {}, {}, []
         for request_id, call in calls.items():
@@ -74,6 +74,6 @@ def _refuse(reply: Reply, call: HttpCall, error: Exception) -> list[FromWorker]:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
-    picture = io.BytesIO()  # The one other thing that pipelines give: a mask or a depth map.
+    picture = io.BytesIO()  # Anything else that a pipeline returns is an image: a mask or a depth map.
     value.save(picture, "PNG")
     return base64.b64encode(picture.getvalue()).decode()

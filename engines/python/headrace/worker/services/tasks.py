@@ -17,9 +17,9 @@ _PATIENCE_SECONDS = 0.1
 
 
 class TaskService:
-    """Dynamic batches run on the main thread, in order. Behind a long one, each gets a thread, and all take turns.
+    """Dynamic batches run on the main thread, in order. Those behind a slow batch get threads, and take turns.
 
-    Those threads do not stay, because OpenMP slows small operations by half while several threads have teams.
+    The extra threads exit, because OpenMP runs small operations at half speed while several threads have thread pools.
     """
 
     def __init__(self, predictions: Predictions, batch_size: int, capacity: int, repeats: bool) -> None:
@@ -27,7 +27,7 @@ class TaskService:
         self._ready = Ready(max(capacity, 2 * batch_size), None, batch_size, repeats=repeats)
         self._turns = Turns()
         self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
-        self._wanted: dict[int, set[int]] = {}  # For each request: those of its batch whose clients are still there.
+        self._wanted: dict[int, set[int]] = {}  # For each request, the ids in its batch that are not cancelled.
         self._num_begun = 0
 
     def accept(self, frame: Work) -> None:

@@ -1,1 +1,1 @@
-"""Makes one worker out of several processes, one for each rank."""
+"""Tensor parallelism: makes one worker out of several processes, one for each rank."""

@@ -1,4 +1,4 @@
-"""Makes a worker the first of several ranks. It starts the others, is their frontend, and dies if one of them does."""
+"""The processes of a tensor-parallel worker. Rank 0 starts the others, sends them orders, and exits if any dies."""
 
 import logging
 import os
@@ -19,19 +19,19 @@ log = logging.getLogger(__name__)
 
 
 class Ranks:
-    """This process's place among them."""
+    """This process's rank, and on rank 0 the connections to the other ranks, its followers."""
 
     def __init__(self, rank: int, count: int) -> None:
         self.rank = rank
         self.count = count
         self._followers: list[Channel] = []
         self._num_orders = 0
-        self._num_done: dict[int, int] = {}  # By rank, once it has loaded.
+        self._num_done: dict[int, int] = {}  # How many orders each loaded follower has acknowledged.
         self._progress = threading.Condition()
         self._listener: socket.socket | None = None
 
     def start_followers(self, load: Load, frontend: Channel) -> None:
-        """For rank 0, before it changes its environment."""
+        """Rank 0 must call this before it changes the environment, which the followers inherit."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         shared = {"MASTER_PORT": str(self._listener.getsockname()[1]), "HEADRACE_SEED": str(secrets.randbits(62))}
         os.environ |= shared
@@ -53,7 +53,7 @@ class Ranks:
         os.environ |= {**dict.fromkeys(sizes, str(self.count)), "MASTER_ADDR": "127.0.0.1"}
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
-        # PyTorch's own meeting point would listen on every interface. This makes it use ours, as under torchrun.
+        # PyTorch's own TCPStore would listen on every interface. These make PyTorch use our store, as under torchrun.
         os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
 
     def prepare_torch(self, device: str) -> None:
@@ -70,7 +70,7 @@ class Ranks:
         torch.manual_seed(int(os.environ["HEADRACE_SEED"]))
 
     def wait_for_followers(self, timeout_seconds: float | None = None) -> bool:
-        """True once all have loaded, and have done all that they were told."""
+        """Returns True once every follower has loaded and has acknowledged every order, or False on a timeout."""
         with self._progress:
             caught_up = [self._num_orders] * len(self._followers)
             return self._progress.wait_for(lambda: [*self._num_done.values()] == caught_up, timeout_seconds)
@@ -93,7 +93,7 @@ class Ranks:
 
 
 class FollowerService:
-    """Does what rank 0 does, in the same order, and answers nobody."""
+    """Executes rank 0's orders in sequence, and acknowledges each. Only rank 0 answers requests."""
 
     def __init__(self, execute: Callable[[Any], None]) -> None:
         self._execute = execute

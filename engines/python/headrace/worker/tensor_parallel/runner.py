@@ -1,4 +1,4 @@
-"""Runs one model's shards in step: rank 0 has the scheduler, and tells the others each batch."""
+"""Runs a model's shards in lockstep: rank 0 has the scheduler, and sends each batch to the other ranks."""
 
 import itertools
 import weakref
@@ -21,11 +21,11 @@ from headrace.worker.tensor_parallel.ranks import FollowerService, Ranks
 
 
 @dataclass(eq=False)
-class _Shared:
-    """An adapter, as rank 0 packed it. The other ranks know theirs by the number."""
+class _NumberedAdapter:
+    """An adapter, as rank 0 packed it. The other ranks find their shards of it by `number`."""
 
     number: int
-    own: Any
+    packed: Any
 
 
 class LeadingRunner:
@@ -38,25 +38,26 @@ class LeadingRunner:
         self._adapter_changes: deque[AdapterWeights] = deque()  # The next step sends these to the other ranks.
         ranks.wait_for_followers()
 
-    def pack_adapter(self, factors: Factors) -> _Shared:
+    def pack_adapter(self, factors: Factors) -> _NumberedAdapter:
         if not self._shards_adapters:
             raise ConfigError("with more than one rank, only the native backend takes adapters")
-        shared = _Shared(next(self._numbers), self._runner.pack_adapter(factors))
+        adapter = _NumberedAdapter(next(self._numbers), self._runner.pack_adapter(factors))
         arrays = {name: (_to_wire(a), _to_wire(b)) for name, (a, b) in factors.items()}
-        self._adapter_changes.append(AdapterWeights(shared.number, arrays))
-        weakref.finalize(shared, self._adapter_changes.append, AdapterWeights(shared.number, None))
-        return shared
+        self._adapter_changes.append(AdapterWeights(adapter.number, arrays))
+        weakref.finalize(adapter, self._adapter_changes.append, AdapterWeights(adapter.number, None))
+        return adapter
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
         changes = [self._adapter_changes.popleft() for _ in range(len(self._adapter_changes))]
-        numbered = _repacked(batch, lambda shared: shared.number)
+        numbered = _repacked(batch, lambda adapter: adapter.number)
         self._ranks.tell(RunBatch(msgspec.Raw(msgspec.msgpack.encode(numbered)), changes))
-        logits: Iterator[Any] = self._runner.run(_repacked(batch, lambda shared: shared.own))
+        logits: Iterator[Any] = self._runner.run(_repacked(batch, lambda adapter: adapter.packed))
         return logits
 
 
 def following_service(plan: LoadPlan, settings: Settings) -> FollowerService:
-    runner, packed = _load_shard(plan, settings), {}
+    runner = _load_shard(plan, settings)
+    packed: dict[int, Any] = {}  # This rank's shards of the adapters, by number.
 
     def execute(step: RunBatch) -> None:
         for adapter in step.adapters:
@@ -79,8 +80,8 @@ def _from_wire(array: Float32Array) -> Any:
 
 
 def _repacked(batch: Sequence[Chunk], change: Any) -> list[Chunk]:
-    """Chunks under the same weights get one Adapter, which is how a Runner sees that they belong together."""
-    by_key = {each.key: Adapter(each.key, change(each.packed)) for chunk in batch if (each := chunk.adapter)}
+    """Maps each adapter's `packed`. Chunks with one key share one Adapter, since a Runner groups them by identity."""
+    by_key = {old.key: Adapter(old.key, change(old.packed)) for chunk in batch if (old := chunk.adapter)}
     return [replace(chunk, adapter=by_key[chunk.adapter.key]) if chunk.adapter else chunk for chunk in batch]
 
 

@@ -18,7 +18,7 @@ import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Keeps all of a model's workers holding the same adapters. Each change gives the workers' message, often empty. */
+/** Keeps all of a model's workers holding the same adapters. A change returns their message, often empty. */
 public final class Adapters {
     /** Why a change was not made. */
     public static final class Refused extends RuntimeException {
@@ -45,13 +45,13 @@ public final class Adapters {
         folders.forEach((name, folder) -> registered.put(name, Map.of("name", name, "src", folder)));
     }
 
-    /** The parameters of each, by its name. */
+    /** Each adapter's parameters, by the adapter's name. */
     public Map<String, Map<String, String>> registered() {
         return Collections.unmodifiableMap(registered);
     }
 
     public Future<String> register(String name, Map<String, String> parameters) {
-        return inTurn(() -> registered.containsKey(name)
+        return enqueue(() -> registered.containsKey(name)
                 ? Future.failedFuture(new Refused(409, "The adapter " + name + " already exists."))
                 : callAll(REGISTER, parameters)
                         .onSuccess(ignored -> registered.put(name, parameters))
@@ -67,12 +67,12 @@ public final class Adapters {
     }
 
     /** Gives a new worker every adapter, and then runs {@code open} before any other change is made. */
-    Future<?> equip(Worker worker, boolean mustSucceed, Runnable open) {
-        return inTurn(() -> {
+    Future<?> registerAllOn(Worker worker, boolean mustSucceed, Runnable open) {
+        return enqueue(() -> {
             Future<String> done = Future.succeededFuture();
-            for (Map<String, String> each : registered.values()) {
-                done = done.compose(ignored -> call(worker, REGISTER, each).recover(error -> {
-                    String message = "The adapter " + each.get("name") + " did not load: " + error.getMessage();
+            for (Map<String, String> adapter : registered.values()) {
+                done = done.compose(ignored -> call(worker, REGISTER, adapter).recover(error -> {
+                    String message = "The adapter " + adapter.get("name") + " did not load: " + error.getMessage();
                     if (!mustSucceed) {
                         LOG.error("{}", message);
                     }
@@ -88,7 +88,7 @@ public final class Adapters {
     }
 
     private Future<String> change(Action action, String name, Map<String, String> changes) {
-        return inTurn(() -> {
+        return enqueue(() -> {
             if (!registered.containsKey(name)) {
                 return Future.failedFuture(new Refused(404, "There is no adapter " + name + "."));
             }
@@ -102,12 +102,12 @@ public final class Adapters {
         });
     }
 
-    /** For the workers that made a change which another refused. */
+    /** Reverts a change that some workers made and another refused, and then fails with {@code error}. */
     private Future<String> undo(Action action, Map<String, String> parameters, Throwable error) {
         return callAll(action, parameters).transform(ignored -> Future.failedFuture(error));
     }
 
-    private Future<String> inTurn(Supplier<Future<String>> change) {
+    private Future<String> enqueue(Supplier<Future<String>> change) {
         Promise<String> done = Promise.promise();
         Future<?> before = lastChange;
         lastChange = done.future();

@@ -14,17 +14,17 @@ final class Affinity {
     private static final int MAX_KEYS = 1 << 16;
     private static final int SLACK_JOBS = 4;
 
-    private final Map<Integer, Integer> workerIds = new LinkedHashMap<>(); // The longest unused key first.
+    private final Map<Integer, Integer> workerIds = new LinkedHashMap<>(); // Least recently used key first.
     private int lastChosenId;
 
-    /** The key's worker, unless that is much busier than another. Then the key moves, as its history does. */
+    /** Returns the key's worker. If that worker is much busier than another, the key moves to the least busy. */
     int choose(int key, List<Candidate> open) {
         int fewest = open.stream().mapToInt(Candidate::numJobs).min().orElseThrow();
         Integer usual = workerIds.remove(key);
         int id = open.stream()
-                .filter(each -> usual != null && each.id() == usual && each.numJobs() <= 2 * fewest + SLACK_JOBS)
+                .filter(worker -> usual != null && worker.id() == usual && worker.numJobs() <= 2 * fewest + SLACK_JOBS)
                 .findFirst()
-                .orElseGet(() -> nextOf(open.stream().filter(each -> each.numJobs() == fewest).toList()))
+                .orElseGet(() -> nextOf(open.stream().filter(worker -> worker.numJobs() == fewest).toList()))
                 .id();
         workerIds.put(key, id);
         if (workerIds.size() > MAX_KEYS) {
@@ -33,10 +33,10 @@ final class Affinity {
         return id;
     }
 
-    /** Equals take turns, or on a quiet server every key would settle on the first. */
-    private Candidate nextOf(List<Candidate> equals) {
-        Candidate next = equals.stream()
-                .min(comparingInt(each -> Math.floorMod(each.id() - lastChosenId - 1, Integer.MAX_VALUE)))
+    /** Breaks ties round-robin. Otherwise every key on a quiet server would settle on the first worker. */
+    private Candidate nextOf(List<Candidate> tied) {
+        Candidate next = tied.stream()
+                .min(comparingInt(worker -> Math.floorMod(worker.id() - lastChosenId - 1, Integer.MAX_VALUE)))
                 .orElseThrow();
         lastChosenId = next.id();
         return next;

@@ -17,16 +17,16 @@ import org.slf4j.LoggerFactory;
 final class Changes {
     private static final Logger LOG = LoggerFactory.getLogger(Changes.class);
     private static final int MAX_LOADS_FOR_WEIGHTS = 4;
-    private static final Pattern LITTER = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
+    private static final Pattern IGNORED = Pattern.compile("(.*/)?(\\.|__pycache__).*|.*\\.log");
     /** An archive is one file, with an empty name. */
     private static final Pattern CODE = Pattern.compile(".*(\\.py|\\.properties|\\.whl|requirements\\.txt)|");
     private static final Pattern PYTHON = Pattern.compile(".*\\.py");
     private static final Pattern WEIGHTS = Pattern.compile(
             ".*(\\.(safetensors|bin|pt|pth|onnx|gguf|pkl|joblib|jinja)|(config|tokenizer|index)\\.json)");
 
-    private final Set<Path> handlers = new HashSet<>();
+    private final Set<Path> handlerFiles = new HashSet<>();
     private final Set<Path> newDuringLoad = new HashSet<>();
-    private final Map<Path, Integer> numLoadsInARow = new HashMap<>(); // During which each file has changed.
+    private final Map<Path, Integer> numLoadsInARow = new HashMap<>(); // Consecutive loads that changed each file.
     private Map<Path, String> seen = Map.of();
     private Map<Path, String> tried = Map.of();
     private boolean hasLoaded;
@@ -40,16 +40,16 @@ final class Changes {
             Set<Path> changed = differences(files, tried);
             numLoadsInARow.keySet().retainAll(changed);
             changed.forEach(file -> numLoadsInARow.merge(file, 1, Integer::sum));
-            if (files.keySet().stream().anyMatch(file -> is(PYTHON, file))) { // Nothing else writes among them.
+            if (files.keySet().stream().anyMatch(file -> is(PYTHON, file))) { // Only a handler writes files.
                 changed.stream().filter(file -> !is(CODE, file)).forEach(file -> suspectHandler(file, files.get(file)));
             }
             hasJustLoaded = false;
         }
         Set<Path> sinceLoad = differences(files, tried);
-        // While the model's code runs and nothing else is changing, a new file of no model's kind is the handler's.
+        // While the model's code runs and nothing else is changing, a new file that is not code or weights is output.
         if (isInUse && differences(files, tried).stream().allMatch(this::mayBeOutput)) {
             newDuringLoad.addAll(isLoading ? sinceLoad : Set.of());
-            handlers.addAll(sinceLoad);
+            handlerFiles.addAll(sinceLoad);
         }
         boolean hasChanged = !differences(files, seen).isEmpty();
         seen = files;
@@ -75,21 +75,21 @@ final class Changes {
         newDuringLoad.clear();
     }
 
-    /** After a failure any new file may be what was missing. */
+    /** After a failed load, files that appeared during it count as the user's: they may be what was missing. */
     void endLoad(boolean succeeded) {
         isLoading = false;
         isInUse = succeeded;
         hasLoaded |= succeeded;
         hasJustLoaded = succeeded;
         if (!succeeded) {
-            handlers.removeAll(newDuringLoad);
+            handlerFiles.removeAll(newDuringLoad);
         }
     }
 
     /** A file that each load rewrites would cause loads for ever. Weights count again at their next change. */
     private void suspectHandler(Path file, String stamp) {
         if (!is(WEIGHTS, file) && numLoadsInARow.get(file) >= 2) {
-            handlers.add(file);
+            handlerFiles.add(file);
         } else if (numLoadsInARow.get(file) >= MAX_LOADS_FOR_WEIGHTS) {
             LOG.warn("{} has changed during {} loads in a row, so it is taken for the handler's own. If it is not,"
                     + " touch it to have it loaded", file, numLoadsInARow.remove(file));
@@ -102,11 +102,11 @@ final class Changes {
         return !tried.containsKey(file) && !is(CODE, file) && !is(WEIGHTS, file);
     }
 
-    /** Until the first load even litter counts, because that is how rsync names a file that it is copying. */
+    /** Until the first load even hidden files count, because rsync gives a hidden name to a file that it is copying. */
     private Set<Path> differences(Map<Path, String> one, Map<Path, String> other) {
         return Stream.concat(one.keySet().stream(), other.keySet().stream())
                 .filter(file -> !Objects.equals(one.get(file), other.get(file)))
-                .filter(file -> !handlers.contains(file) && !(hasLoaded && is(LITTER, file)))
+                .filter(file -> !handlerFiles.contains(file) && !(hasLoaded && is(IGNORED, file)))
                 .collect(toSet());
     }
 

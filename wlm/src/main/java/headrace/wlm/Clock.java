@@ -2,9 +2,9 @@ package headrace.wlm;
 
 import io.vertx.core.Vertx;
 
-/** Time, as something that a test can stand in for. */
+/** The time and timers, which tests replace with a fake. */
 public interface Clock {
-    /** From any fixed moment. */
+    /** Monotonic milliseconds, from an arbitrary origin. */
     long millis();
 
     /** The action runs on the event loop. */

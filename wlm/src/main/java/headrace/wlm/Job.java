@@ -9,23 +9,23 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Optional;
 
-/** One request to a model, with the listener that its answer goes to, and what another worker needs to take it up. */
+/** One request to a model, with the listener that its answer goes to, and the replay log that resumes it. */
 public final class Job {
-    /** Hears exactly one of {@code onEnd} and {@code onFailure}, even if the job is cancelled. */
+    /** Receives exactly one of {@code onEnd} and {@code onFailure}, even if the job is cancelled. */
     public interface Listener {
-        /** A worker has been given the job. Any but the first takes it up from one that was lost. */
+        /** A worker has been given the job. This is called again if another worker resumes the job after a crash. */
         default void onWorker(Worker worker) {}
 
-        /** They have been generated, and may not show in the body yet. */
+        /** The worker has generated {@code count} more tokens, which may not show in the body yet. */
         default void onTokens(int count) {}
 
-        /** May come again, from a worker that takes the job up. */
+        /** May come again, from a worker that resumes the job. */
         void onHead(Head head);
 
-        /** Completes when the client is ready for more. Unless it {@code waits}, the worker goes on regardless. */
+        /** Completes when the client is ready for more. The worker pauses for that only if {@code waits}. */
         Future<Void> onBodyPart(byte[] data, boolean waits);
 
-        /** Whether there is memory for that much more of the job's progress. */
+        /** Whether there is memory for {@code numBytes} more of the job's replay log. */
         default boolean mayKeep(int numBytes) {
             return true;
         }
@@ -43,16 +43,16 @@ public final class Job {
         MODEL_UNAVAILABLE
     }
 
-    private static final int CRASHES_OF_A_SUSPECT = 2;
-    private static final int CHUNKS_THAT_CLEAR = 32; // A job that is the cause strikes again where it left off.
+    private static final int CRASHES_UNTIL_SUSPECT = 2;
+    private static final int PARTS_UNTIL_CLEARED = 32; // A job that caused a crash does so again at the same token.
 
     private final Submit submit;
     private final long priority;
     private final Optional<Integer> cacheKey;
     private final Listener listener;
     private final List<Long> crashTimes = new ArrayList<>();
-    private ByteArrayOutputStream progress = new ByteArrayOutputStream(0); // Null if it is not to be repeated.
-    private int numChunksOnTrial;
+    private ByteArrayOutputStream progress = new ByteArrayOutputStream(0); // The replay log. Null: never replay.
+    private int numPartsSinceCrash;
     private boolean isCleared;
 
     /** A lower priority goes first. Jobs with the same {@code cacheKey} are likely to share a prefix. */
@@ -95,23 +95,23 @@ public final class Job {
         return crashTimes;
     }
 
-    /** If so it is on trial: no job joins it until it has got far enough to be cleared. */
+    /** A suspect may have caused its crashes, so no job joins it on a worker until it has run long enough. */
     boolean isSuspect() {
-        return numCrashes() >= CRASHES_OF_A_SUSPECT;
+        return numCrashes() >= CRASHES_UNTIL_SUSPECT;
     }
 
     boolean isCleared() {
         return isCleared;
     }
 
-    /** True if that has cleared it. */
+    /** Appends to the replay log. Returns true if this BodyPart clears the job of suspicion. */
     boolean record(byte[] more) {
         if (progress != null && listener.mayKeep(more.length)) {
             progress.writeBytes(more);
         } else {
-            neverRepeat();
+            neverReplay();
         }
-        boolean clears = isSuspect() && ++numChunksOnTrial == CHUNKS_THAT_CLEAR;
+        boolean clears = isSuspect() && ++numPartsSinceCrash == PARTS_UNTIL_CLEARED;
         if (clears) {
             isCleared = true;
             crashTimes.clear();
@@ -119,14 +119,14 @@ public final class Job {
         return clears;
     }
 
-    void neverRepeat() {
+    void neverReplay() {
         progress = null;
     }
 
-    /** Counts the crash. True if another worker may take the job up. */
+    /** Counts the crash. True if another worker may resume the job. */
     boolean survivesCrash(long now) {
         crashTimes.add(now);
-        numChunksOnTrial = 0;
+        numPartsSinceCrash = 0;
         isCleared = false;
         return progress != null;
     }

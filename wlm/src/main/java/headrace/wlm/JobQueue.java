@@ -27,7 +27,7 @@ final class JobQueue {
         waiting.put(job.id(), new Waiting(job, now));
     }
 
-    /** False if it was not waiting. */
+    /** Returns false if the job was not waiting. */
     boolean remove(Job job) {
         return waiting.remove(job.id()) != null;
     }
@@ -44,16 +44,16 @@ final class JobQueue {
         return waiting.values().stream().map(Waiting::job);
     }
 
-    /** When the oldest job came. Only if there is one. */
+    /** When the oldest job arrived. The queue must not be empty. */
     long oldestMillis() {
         return waiting.values().iterator().next().since();
     }
 
     /**
-     * Jobs that have outlived a worker go first. Then the key with the fewest {@code running} jobs has the turn, or of
-     * equals the one that has waited longest for it. Within a key the order is by priority, and then by age.
+     * Jobs that have outlived a worker go first. Then the key with the fewest {@code running} jobs has the turn,
+     * and a tie goes to the key served least recently. Within a key the order is by priority, and then by age.
      */
-    List<Job> take(int most, Predicate<Job> isFit, Stream<Job> running) {
+    List<Job> take(int most, Predicate<Job> isEligible, Stream<Job> running) {
         Map<String, Long> numRunning = countByKey(running);
         Comparator<Job> order = comparingInt(Job::numCrashes).reversed()
                 .thenComparingLong(job -> numRunning.getOrDefault(job.keyName(), 0L))
@@ -62,7 +62,7 @@ final class JobQueue {
                 .thenComparingLong(Job::priority);
         List<Job> taken = new ArrayList<>();
         while (taken.size() < most) {
-            Optional<Job> next = jobs().filter(isFit).min(order);
+            Optional<Job> next = jobs().filter(isEligible).min(order);
             if (next.isEmpty()) {
                 break;
             }

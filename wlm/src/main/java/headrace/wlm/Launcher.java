@@ -18,10 +18,10 @@ public interface Launcher {
 
     /** The frontend's end of one worker. */
     interface Link {
-        /** Only once the worker has sent a frame. */
+        /** May be called only after the worker has sent a frame. */
         void send(ToWorker frame);
 
-        /** Stops reading, and so in the end stops the worker, until {@code resumption} completes. */
+        /** Stops reading, which blocks the worker once the socket is full, until {@code resumption} completes. */
         void pauseUntil(Future<?> resumption);
 
         /** Completes when the worker is gone. */

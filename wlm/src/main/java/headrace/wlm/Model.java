@@ -17,7 +17,7 @@ import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Feeds one model's bounded queue to its workers. For the event loop alone. */
+/** Feeds one model's bounded queue to its workers. Only the event loop may call it. */
 public final class Model {
     /** Requests are queued in every state but the last. */
     public enum State {
@@ -51,7 +51,7 @@ public final class Model {
         started.future().onFailure(ignored -> stop());
     }
 
-    /** Completes when the minimum of workers is ready, or fails with a LoadException. The models share memory. */
+    /** Completes when the minimum of workers is ready, or fails with a LoadException. The models split memory. */
     Future<Void> start(int numModels) {
         if (!isStopped) {
             LOG.info("Loading {}", source.label());
@@ -66,7 +66,7 @@ public final class Model {
         return started.future();
     }
 
-    /** Answers the jobs that it has, and then stops. */
+    /** Answers the queued and running jobs, and then stops the model. */
     Future<Void> drain() {
         isDraining = true;
         return started.future().isComplete() ? stopped.future() : stop();
@@ -153,13 +153,13 @@ public final class Model {
         return Optional.ofNullable(pool).map(Pool::plan);
     }
 
-    /** Empty if the model takes none. */
+    /** Empty if the model takes no adapters. */
     public Optional<Adapters> adapters() {
         return plan().map(PoolPlan::adapters).map(ignored -> pool.adapters());
     }
 
     public Set<String> adapterNames() {
-        return adapters().map(each -> each.registered().keySet()).orElse(Set.of());
+        return adapters().map(adapters -> adapters.registered().keySet()).orElse(Set.of());
     }
 
     public Optional<Integer> maxModelLen() {
@@ -212,7 +212,7 @@ public final class Model {
                 : pool.leastBusy().isEmpty();
     }
 
-    /** A suspect needs a worker without ordinary jobs, so none of those starts while it waits for one to empty. */
+    /** A suspect needs a worker without ordinary jobs, so no ordinary job starts until some worker has none. */
     private void dispatch() {
         while (pool != null && !queue.isEmpty()) {
             Optional<Worker> worker = pool.leastBusy();
@@ -220,10 +220,10 @@ public final class Model {
                 return;
             }
             boolean hasSuspect = queue.jobs().anyMatch(Job::isSuspect);
-            Optional<Worker> judge = workers().filter(each -> hasSuspect && each.canTrySuspect()).findFirst();
+            Optional<Worker> free = hasSuspect ? workers().filter(Worker::canTrySuspect).findFirst() : Optional.empty();
             boolean isHeld = hasSuspect && workers().allMatch(Worker::hasOrdinaryJobs);
-            if (judge.isPresent()) {
-                judge.get().submit(take(1, Job::isSuspect));
+            if (free.isPresent()) {
+                free.get().submit(take(1, Job::isSuspect));
             } else if (isHeld || waitsToFill(worker.get().batchSize()) || queue.jobs().allMatch(Job::isSuspect)) {
                 return;
             } else {
@@ -233,7 +233,7 @@ public final class Model {
         }
     }
 
-    /** It was admitted before, so the queue's bound is not for it. */
+    /** The job was admitted before its worker died, so the queue's bound does not apply. */
     private void requeue(Job job) {
         if (isStopped) {
             job.listener().onFailure(Job.Failure.MODEL_UNAVAILABLE);
@@ -264,8 +264,8 @@ public final class Model {
                 || numRequests >= plan().map(PoolPlan::maxRequests).orElse(Integer.MAX_VALUE);
     }
 
-    private List<Job> take(int most, Predicate<Job> isFit) {
-        return queue.take(most, isFit, running());
+    private List<Job> take(int most, Predicate<Job> isEligible) {
+        return queue.take(most, isEligible, running());
     }
 
     private Stream<Job> running() {

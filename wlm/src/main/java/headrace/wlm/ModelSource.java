@@ -7,7 +7,7 @@ import java.util.List;
 import java.util.Objects;
 import java.util.regex.Pattern;
 
-/** A model as the user named it. Its own file ranks between the two lists of settings. The version may be null. */
+/** A model as the user named it. serving.properties overrides only {@code defaults}. The version may be null. */
 public record ModelSource(String url, String name, String version, List<Setting> defaults, List<Setting> overrides) {
     static final int MAX_NAME_LENGTH = 256;
     static final Pattern ONE_FILE = Pattern.compile("(?i)\\.(zip|tar\\.gz|tgz|tar|mar|gguf|onnx)$");

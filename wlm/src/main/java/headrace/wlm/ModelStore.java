@@ -30,7 +30,7 @@ public final class ModelStore {
         this.sourceOf = sourceOf;
     }
 
-    /** What is there at the start. The caller loads it. */
+    /** Returns the models that are in the store at startup, for the caller to load. */
     public List<ModelSource> open() {
         Map<Path, Map<Path, String>> found = StoreScan.scan(folder, false);
         found.forEach((path, files) -> {
@@ -47,13 +47,15 @@ public final class ModelStore {
 
     public void watch(Vertx vertx) {
         long start = clock.millis();
-        boolean holdsSeveral = entries.values().stream().anyMatch(e -> !e.path.equals(folder) && e.hasServed);
+        boolean holdsSeveral =
+                entries.values().stream().anyMatch(entry -> !entry.path.equals(folder) && entry.hasServed);
         vertx.executeBlocking(() -> StoreScan.scan(folder, holdsSeveral)).onComplete(result -> {
             // A store of very many files is looked at less often.
             clock.after(Math.max(POLL_MILLIS, 10 * (clock.millis() - start)), () -> watch(vertx));
             if (result.succeeded()) {
-                result.result().keySet().forEach(path -> entries.computeIfAbsent(path, Entry::new));
-                List.copyOf(entries.values()).forEach(e -> e.update(result.result().getOrDefault(e.path, Map.of())));
+                Map<Path, Map<Path, String>> found = result.result();
+                found.keySet().forEach(path -> entries.computeIfAbsent(path, Entry::new));
+                List.copyOf(entries.values()).forEach(entry -> entry.update(found.getOrDefault(entry.path, Map.of())));
             }
         });
     }
@@ -78,13 +80,13 @@ public final class ModelStore {
                 return;
             }
             if (isLoading) {
-                if (changes.isEmpty() || changes.hasNewCode()) { // That load may be stuck on what has just been mended.
-                    mine().stream().filter(model -> model.state() == Model.State.LOADING).forEach(registry::unload);
+                if (changes.isEmpty() || changes.hasNewCode()) { // The load may be stuck in code that is now fixed.
+                    models().stream().filter(model -> model.state() == Model.State.LOADING).forEach(registry::unload);
                 }
             } else if (changes.isEmpty()) {
                 entries.remove(path);
                 LOG.info("{} has left the store, and stops once its requests are answered", path);
-                mine().forEach(registry::unload);
+                models().forEach(registry::unload);
             } else if (changes.isPending()) {
                 load();
             }
@@ -98,7 +100,7 @@ public final class ModelStore {
                 hasServed |= result.succeeded();
                 changes.endLoad(result.succeeded());
                 if (result.failed()) {
-                    boolean hasOld = mine().stream().anyMatch(Model::canAnswer);
+                    boolean hasOld = models().stream().anyMatch(Model::canAnswer);
                     String outcome = hasOld ? "keeps its old version" : "is not served";
                     LOG.error("{} {}: {}", path, outcome, result.cause().getMessage());
                 }
@@ -106,13 +108,13 @@ public final class ModelStore {
         }
 
         private Future<Void> replace(ModelSource source) {
-            Optional<Model> other = registry.exactly(source).filter(model -> !mine().contains(model));
+            Optional<Model> other = registry.exactly(source).filter(model -> !models().contains(model));
             return other.isEmpty()
                     ? registry.replace(source)
                     : Future.failedFuture(other.get().source().shownUrl() + " has the same name");
         }
 
-        private List<Model> mine() {
+        private List<Model> models() {
             return registry.running().filter(model -> model.source().url().equals(path.toString())).toList();
         }
     }

@@ -56,7 +56,7 @@ final class Pool implements Worker.Owner {
         this.groups = plan.devices().stream().map(device -> new WorkerGroup(device, limits)).toList();
     }
 
-    /** Even with a minimum of none a worker is started, to show that the model loads. */
+    /** Even with a minimum of zero a worker is started, to show that the model loads. */
     Future<Void> start() {
         adjust(true);
         return started.future();
@@ -119,13 +119,13 @@ final class Pool implements Worker.Owner {
         return workers().filter(Worker::hasRoom).min(comparingInt(Worker::numJobs));
     }
 
-    /** Only while some worker has room. */
+    /** The caller guarantees that some worker has room. */
     Worker workerFor(int cacheKey) {
         List<Affinity.Candidate> open = workers().filter(Worker::hasRoom)
-                .map(each -> new Affinity.Candidate(each.id(), each.numJobs()))
+                .map(worker -> new Affinity.Candidate(worker.id(), worker.numJobs()))
                 .toList();
         int id = affinity.choose(cacheKey, open);
-        return workers().filter(each -> each.id() == id).findFirst().orElseThrow();
+        return workers().filter(worker -> worker.id() == id).findFirst().orElseThrow();
     }
 
     PoolPlan plan() {
@@ -159,7 +159,7 @@ final class Pool implements Worker.Owner {
             onRoom.run();
             adjust(false);
         };
-        adapters.equip(worker, !started.future().isComplete(), open)
+        adapters.registerAllOn(worker, !started.future().isComplete(), open)
                 .onFailure(error -> worker.abandon(error.getMessage()));
     }
 
@@ -194,8 +194,8 @@ final class Pool implements Worker.Owner {
     }
 
     private void add(WorkerGroup group) {
-        int most = groups.stream().mapToInt(each -> each.limits.max()).sum();
-        int place = IntStream.iterate(0, n -> n + 1).filter(n -> workers().noneMatch(each -> each.place() == n))
+        int most = groups.stream().mapToInt(other -> other.limits.max()).sum();
+        int place = IntStream.iterate(0, n -> n + 1).filter(n -> workers().noneMatch(worker -> worker.place() == n))
                 .findFirst()
                 .orElseThrow();
         // A larger maximum gives each new worker less memory, and a request must fit whichever worker takes it.

@@ -23,7 +23,7 @@ public final class Registry {
     private final Host host;
     private final Runnable onFailedModel;
     private final Map<String, Family> families = new LinkedHashMap<>();
-    private final Set<Model> unlisted = new HashSet<>(); // Loading beside another, or draining.
+    private final Set<Model> unlisted = new HashSet<>(); // Replacements that are loading, and draining models.
     private final Set<String> startupNames = new HashSet<>();
     private boolean hasStarted;
 
@@ -32,13 +32,13 @@ public final class Registry {
         this.onFailedModel = onFailedModel;
     }
 
-    /** Lists them all at once, and loads one after another, so that each sees the memory that the others left. */
+    /** Lists all the models at once, but loads them in turn, so that each sees the memory that is left. */
     public Future<Void> loadAtStartup(List<ModelSource> sources) {
         List<Model> models = sources.stream().map(this::list).toList();
         models.forEach(model -> startupNames.add(model.name()));
         Future<Void> loaded = Future.succeededFuture();
         for (Model model : models) {
-            // One that has been unloaded meanwhile is no failure.
+            // A model that has been unloaded meanwhile is no failure.
             loaded = loaded.compose(ignored -> start(model).recover(error ->
                     listed().anyMatch(model::equals) ? Future.failedFuture(error) : Future.succeededFuture()));
         }
@@ -49,7 +49,7 @@ public final class Registry {
         return hasStarted;
     }
 
-    /** Requests queue for it while it loads. If it does not load, it is taken off the list again. */
+    /** Requests queue while the model loads. A model that fails to load is unlisted again. */
     public Future<Void> load(ModelSource source) {
         Model model = list(source);
         return start(model).onFailure(ignored -> unload(model));
@@ -68,7 +68,7 @@ public final class Registry {
         });
     }
 
-    /** New requests no longer reach it. Completes when it has answered the others, and its workers are gone. */
+    /** Stops routing to the model. Completes when its remaining requests are answered and its workers are gone. */
     public Future<Void> unload(Model model) {
         families.values().forEach(family -> family.versions.remove(model));
         families.values().removeIf(family -> family.versions.isEmpty());
@@ -91,15 +91,15 @@ public final class Registry {
         Optional<Family> family = lookUp(path);
         int slash = path.lastIndexOf('/');
         if (family.isPresent() || slash < 0) {
-            return family.map(each -> List.copyOf(each.versions)).orElse(List.of());
+            return family.map(found -> List.copyOf(found.versions)).orElse(List.of());
         }
         return lookUp(path.substring(0, slash)).stream()
-                .flatMap(each -> each.versions.stream())
+                .flatMap(found -> found.versions.stream())
                 .filter(model -> path.substring(slash + 1).equals(model.source().version()))
                 .toList();
     }
 
-    /** Versions take turns, among those that can answer if any can. */
+    /** Versions take turns, skipping those that cannot answer unless none can. */
     public Optional<Model> pick(String path) {
         List<Model> found = find(path);
         if (found.size() < 2) {
@@ -128,7 +128,7 @@ public final class Registry {
         return families.values().stream().flatMap(family -> family.versions.stream());
     }
 
-    /** With those that are on their way in or out. */
+    /** The listed models, and those that are loading as replacements or draining. */
     public Stream<Model> running() {
         return Stream.concat(listed(), unlisted.stream());
     }

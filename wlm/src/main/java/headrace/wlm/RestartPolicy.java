@@ -35,7 +35,7 @@ final class RestartPolicy {
         return hasOtherWorkers || numFailedLoads < MAX_FAILED_LOADS;
     }
 
-    /** A request that is found to be the cause counts as one crash, however many it took to find it. */
+    /** A request that caused several crashes counts as one crash, so this forgets its earlier crashes. */
     void forgive(List<Long> times) {
         crashes.removeAll(times);
     }

@@ -19,7 +19,7 @@ import java.util.Set;
 import java.util.TreeMap;
 import java.util.regex.Pattern;
 
-/** Lists the models in a store, each with a stamp for every one of its files. It blocks. */
+/** Lists the models in a store, each with a stamp for every one of its files. The scan blocks. */
 final class StoreScan {
     private static final Pattern MARKS_A_MODEL = Pattern.compile(
             "serving\\.properties|model\\.onnx|"
@@ -38,9 +38,9 @@ final class StoreScan {
                 .filter(child -> child.isFile() || "MAR-INF".equals(child.getName()))
                 .anyMatch(child -> MARKS_A_MODEL.matcher(child.getName()).matches());
         Map<Path, Map<Path, String>> models = new TreeMap<>();
-        for (File each : isOneModel ? List.of(store.toFile()) : children) {
-            if (each.isDirectory() || ModelSource.ONE_FILE.matcher(each.getName()).find()) {
-                models.put(each.toPath(), stamps(each.toPath()));
+        for (File model : isOneModel ? List.of(store.toFile()) : children) {
+            if (model.isDirectory() || ModelSource.ONE_FILE.matcher(model.getName()).find()) {
+                models.put(model.toPath(), stamps(model.toPath()));
             }
         }
         models.values().removeIf(Map::isEmpty);
@@ -59,7 +59,7 @@ final class StoreScan {
 
                 @Override
                 public FileVisitResult visitFileFailed(Path file, IOException error) {
-                    return FileVisitResult.CONTINUE; // It has just been removed, or is a loop of links.
+                    return FileVisitResult.CONTINUE; // The file has just been removed, or is a loop of links.
                 }
             });
         } catch (IOException e) {
@@ -74,7 +74,7 @@ final class StoreScan {
             Object changed = status.isSymbolicLink() ? "nowhere" : Files.getAttribute(file, "unix:ctime");
             return Optional.of(status.size() + " " + status.fileKey() + " " + changed);
         } catch (IOException e) {
-            return Optional.empty(); // It has just been removed.
+            return Optional.empty(); // The file has just been removed.
         }
     }
 }

@@ -9,7 +9,7 @@ public final class Totals {
     public long numAcceptedTokens;
     public long numRestarts;
 
-    /** Two in a row, from one worker. */
+    /** Adds the difference between two consecutive Heartbeats of one worker. */
     void add(Heartbeat before, Heartbeat after) {
         numPreemptions += after.numPreemptions() - before.numPreemptions();
         numDraftTokens += after.numDraftTokens() - before.numDraftTokens();

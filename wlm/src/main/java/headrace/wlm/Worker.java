@@ -38,8 +38,8 @@ public final class Worker {
 
         void onRoom();
 
-        /** {@code failure} is null if the worker was asked to go. The {@code survivors} need another worker. */
-        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now);
+        /** {@code failure} is null if the worker was retired. The {@code survivors} need another worker. */
+        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culprjobsCrashes, long now);
     }
 
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
@@ -59,7 +59,7 @@ public final class Worker {
     private State state = State.LOADING;
     private Ready ready;
     private LoadFailed failure;
-    private Job.Failure fateOfJobs = Job.Failure.WORKER_LOST;
+    private Job.Failure jobFailure = Job.Failure.WORKER_LOST;
     private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0);
     private Future<Void> client = Future.succeededFuture();
     private Promise<AdapterChanged> adapterChange; // Null unless a ChangeAdapter awaits its answer.
@@ -103,7 +103,7 @@ public final class Worker {
         return load;
     }
 
-    /** Empty until it has loaded. */
+    /** Empty until the worker has loaded. */
     public Optional<Ready> ready() {
         return Optional.ofNullable(ready);
     }
@@ -138,7 +138,7 @@ public final class Worker {
         return jobs.values().stream().anyMatch(job -> !job.isCleared() && !job.isSuspect());
     }
 
-    /** How many jobs it would like to be given at once. */
+    /** How many jobs to send to this worker in one Batch. */
     int batchSize() {
         return Math.min(ready.batchSize(), ready.capacity() - jobs.size());
     }
@@ -167,7 +167,7 @@ public final class Worker {
 
     void cancel(Job job) {
         if (jobs.containsKey(job.id())) {
-            job.neverRepeat();
+            job.neverReplay();
             link.send(new Cancel(job.id()));
         }
     }
@@ -181,13 +181,13 @@ public final class Worker {
         kill();
     }
 
-    /** It takes no more jobs, and goes when it has ended those that it has. */
+    /** The worker takes no more jobs, and is killed once its current jobs have ended. */
     void retire() {
         state = State.UNLOADING;
         isRetired = true;
     }
 
-    /** To be called several times a second. */
+    /** Enforces the timeouts, and stops an idle retired worker. To be called several times a second. */
     void watch() {
         if (isRetired && !isBusy()) {
             kill();
@@ -206,7 +206,7 @@ public final class Worker {
     }
 
     private void giveUp(String reason) {
-        fateOfJobs = Job.Failure.TIMED_OUT;
+        jobFailure = Job.Failure.TIMED_OUT;
         abandon("The worker " + reason + " s");
     }
 
@@ -227,8 +227,8 @@ public final class Worker {
         if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && isBusy())) {
             lastProgress = clock.millis();
         }
-        if (frame instanceof BodyPart chunk) {
-            onBodyPart(chunk);
+        if (frame instanceof BodyPart part) {
+            onBodyPart(part);
         } else if (frame instanceof Head head) {
             jobs.get(head.requestId()).listener().onHead(head);
         } else if (frame instanceof End end) {
@@ -250,19 +250,19 @@ public final class Worker {
         }
     }
 
-    /** A worker that serves one request at a time can wait for its client. A shared one must not. */
-    private void onBodyPart(BodyPart chunk) {
+    /** A worker that serves one request at a time can wait for its client. A shared worker must not. */
+    private void onBodyPart(BodyPart part) {
         boolean waits = ready.capacity() == 1 || (ready.isSerial() && jobs.size() == 1);
-        Job job = jobs.get(chunk.requestId());
-        if (chunk.numTokens() > 0) {
-            job.listener().onTokens(chunk.numTokens());
+        Job job = jobs.get(part.requestId());
+        if (part.numTokens() > 0) {
+            job.listener().onTokens(part.numTokens());
         }
-        if (job.record(chunk.progress())) {
+        if (job.record(part.progress())) {
             owner.onRoom();
         }
-        Future<Void> caughtUp = chunk.data().length == 0
+        Future<Void> caughtUp = part.data().length == 0
                 ? Future.succeededFuture()
-                : job.listener().onBodyPart(chunk.data(), waits);
+                : job.listener().onBodyPart(part.data(), waits);
         if (waits && !caughtUp.isComplete()) {
             client = caughtUp.onComplete(ignored -> {
                 lastProgress = clock.millis();
@@ -274,16 +274,17 @@ public final class Worker {
 
     private void onExit(String reason) {
         List<Job> lost = List.copyOf(jobs.values());
-        boolean isAsked = isRetired && !isBusy();
+        boolean isExpected = isRetired && !isBusy();
         jobs.clear();
         state = State.UNLOADING;
-        failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
+        failure = isExpected || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
         boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect() && adapterChange == null;
-        List<Long> itsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
+        List<Long> jobsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
         long now = clock.millis();
-        List<Job> survivors = lost.stream().filter(e -> e.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
-        owner.onExit(this, failure, survivors, itsCrashes, now);
-        lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
+        List<Job> survivors =
+                lost.stream().filter(job -> job.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
+        owner.onExit(this, failure, survivors, jobsCrashes, now);
+        lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(jobFailure));
         if (adapterChange != null) {
             adapterChange.fail(STOPPED);
         }

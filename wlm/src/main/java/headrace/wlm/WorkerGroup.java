@@ -36,12 +36,12 @@ public final class WorkerGroup {
         return (int) workers.stream().filter(worker -> worker.state() == state).count();
     }
 
-    /** Those that are here to stay. */
+    /** The number of workers that are loading or ready. */
     int size() {
         return workers.size() - count(Worker.State.UNLOADING);
     }
 
-    /** Lets go of the workers above the maximum, and of the idle ones above the minimum. */
+    /** Retires the workers above the maximum, and of the idle ones above the minimum. */
     void shrink(int idleSeconds) {
         while (size() > limits.max()) {
             workers.stream()

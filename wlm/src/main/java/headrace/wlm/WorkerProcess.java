@@ -23,7 +23,7 @@ import org.slf4j.LoggerFactory;
 
 /** Owns one Python child process, which connects back to a Unix socket in a private directory. */
 public final class WorkerProcess implements Launcher.Link {
-    /** Tells the frontend what to do. It may hold a key, so workers do not inherit it. */
+    /** The frontend's launch settings. They may hold an API key, so workers do not inherit it. */
     public static final String LAUNCH_VARIABLE = "HEADRACE_LAUNCH";
 
     private static final Logger LOG = LoggerFactory.getLogger(WorkerProcess.class);
@@ -76,7 +76,7 @@ public final class WorkerProcess implements Launcher.Link {
 
     private Future<NetServer> listen() {
         try {
-            socketFile = Files.createTempDirectory("headrace").resolve("socket"); // For its owner alone.
+            socketFile = Files.createTempDirectory("headrace").resolve("socket"); // Only this user can enter.
             return server.listen(SocketAddress.domainSocketAddress(socketFile.toString()));
         } catch (IOException e) {
             return Future.failedFuture(e);
@@ -87,7 +87,7 @@ public final class WorkerProcess implements Launcher.Link {
     private Future<String> spawn(String python, Map<String, String> environment) {
         try {
             // -P keeps the working directory off Python's path, where it could shadow a library.
-            // Its input closes when it or this process ends, and that ends all that it has started: tether.py.
+            // The worker's stdin closes when either process ends, which kills the worker's children: see tether.py.
             ProcessBuilder builder =
                     new ProcessBuilder(python, "-uP", "-m", "headrace.worker", socketFile.toString(), "--tethered");
             builder.environment().remove(LAUNCH_VARIABLE);
@@ -97,7 +97,7 @@ public final class WorkerProcess implements Launcher.Link {
             return Future.failedFuture(e);
         }
         closed.future().onSuccess(ignored -> {
-            List<ProcessHandle> descendants = process.descendants().toList(); // Also those outside its group.
+            List<ProcessHandle> descendants = process.descendants().toList(); // Even outside the process group.
             process.destroyForcibly();
             descendants.forEach(ProcessHandle::destroyForcibly);
         });

@@ -129,7 +129,7 @@ final class FakeHost implements Clock {
 
     final class Process implements Launcher.Link {
         final List<String> sent = new ArrayList<>();
-        final Map<Long, Integer> held = new TreeMap<>(); // With the number of chunks that each has had.
+        final Map<Long, Integer> held = new TreeMap<>(); // How many BodyParts each request has had.
         final ToWorker first;
         final Consumer<FromWorker> onFrame;
         boolean isGone;
@@ -149,7 +149,7 @@ final class FakeHost implements Clock {
             onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, true, true, 1, null));
         }
 
-        void chunk(long id, int number) {
+        void bodyPart(long id, int number) {
             byte[] bytes = {(byte) number};
             onFrame.accept(new FromWorker.BodyPart(id, bytes, bytes, 1));
         }
@@ -169,7 +169,7 @@ final class FakeHost implements Clock {
         @Override
         public void send(ToWorker frame) {
             if (frame instanceof ToWorker.Batch batch) {
-                sent.add("Batch" + batch.submits().stream().map(each -> " " + each.requestId()).collect(joining()));
+                sent.add("Batch" + batch.submits().stream().map(job -> " " + job.requestId()).collect(joining()));
             } else if (frame instanceof ToWorker.Submit submit) {
                 sent.add("Submit " + submit.requestId());
                 held.put(submit.requestId(), submit.progress().length);

@@ -154,7 +154,7 @@ class ModelTest {
         Device first = new Device("gpu", List.of(0));
         Device second = new Device("gpu", List.of(1));
         fake.prepare(1, 2, first, second);
-        List<ToWorker.Load> loads = fake.workers.stream().map(each -> (ToWorker.Load) each.first).toList();
+        List<ToWorker.Load> loads = fake.workers.stream().map(worker -> (ToWorker.Load) worker.first).toList();
         assertThat(loads).map(ToWorker.Load::device).containsExactly(first, second);
         assertThat(loads).map(ToWorker.Load::numWorkers).containsOnly(4);
         assertThat(loads).map(ToWorker.Load::place).containsExactly(0, 1);

@@ -44,7 +44,7 @@ class RecoveryTest {
         start(1);
         fake.submit(model, 1);
         for (int crash = 1; crash < 6; crash++) {
-            IntStream.range(0, 40).forEach(number -> fake.last().chunk(1, number));
+            IntStream.range(0, 40).forEach(number -> fake.last().bodyPart(1, number));
             crash();
             assertThat(fake.last().held).containsEntry(1L, 40 * crash);
         }
@@ -60,7 +60,7 @@ class RecoveryTest {
         for (int id = 1; id <= 2; id++) {
             assertThat(fake.last().sent).hasSize(id);
             for (int number = 0; number < 32; number++) {
-                fake.last().chunk(id, number);
+                fake.last().bodyPart(id, number);
             }
         }
         assertThat(fake.last().sent).containsExactly("Submit 1", "Submit 2", "Submit 3");
@@ -118,7 +118,7 @@ class RecoveryTest {
 
     @ParameterizedTest
     @MethodSource("seeds")
-    void withWorkersThatDieAtAnyFrameEachJobEndsOnceWithEachChunkOnce(int seed) {
+    void withWorkersThatDieAtAnyFrameEachJobEndsOnceWithEachBodyPartOnce(int seed) {
         Random random = new Random(seed);
         fake.retryThreshold = 100_000;
         start(1 + seed % 3);
@@ -135,7 +135,7 @@ class RecoveryTest {
                 model.cancel(job);
             }
             fake.pass(100);
-            for (FakeHost.Process worker : fake.workers.stream().filter(each -> !each.isGone).toList()) {
+            for (FakeHost.Process worker : fake.workers.stream().filter(process -> !process.isGone).toList()) {
                 if (loaded.add(worker)) {
                     worker.readyToGenerate(3);
                 }
@@ -144,7 +144,7 @@ class RecoveryTest {
         }
         String whole = IntStream.range(0, NUM_CHUNKS).mapToObj(number -> number + " ").collect(joining());
         for (Job job : jobs) {
-            List<String> fates = fake.heard.stream().filter(each -> each.startsWith(job.id() + " ")).toList();
+            List<String> fates = fake.heard.stream().filter(line -> line.startsWith(job.id() + " ")).toList();
             assertThat(fates).hasSizeBetween(cancelled.contains(job.id()) ? 0 : 1, 1);
             assertThat(whole).startsWith(fake.bodies.getOrDefault(job.id(), ""));
             if (!cancelled.contains(job.id()) && !isPoison(job.id()) && job.numCrashes() < 3) {
@@ -159,10 +159,10 @@ class RecoveryTest {
     }
 
     private boolean isBusy() {
-        return model.numQueued() > 0 || model.workers().anyMatch(each -> each.numJobs() > 0);
+        return model.numQueued() > 0 || model.workers().anyMatch(worker -> worker.numJobs() > 0);
     }
 
-    /** One frame, or death. */
+    /** The worker sends one frame, or dies. */
     private static void advance(FakeHost.Process worker, Random random) {
         List<Long> ids = List.copyOf(worker.held.keySet());
         long id = ids.isEmpty() ? -1 : ids.get(random.nextInt(ids.size()));
@@ -173,7 +173,7 @@ class RecoveryTest {
         } else if (worker.held.get(id) == NUM_CHUNKS || worker.sent.contains("Cancel " + id)) {
             worker.end(id);
         } else {
-            worker.chunk(id, worker.held.merge(id, 1, Integer::sum) - 1);
+            worker.bodyPart(id, worker.held.merge(id, 1, Integer::sum) - 1);
         }
     }
 

@@ -2,7 +2,7 @@ package headrace.wlm.frames;
 
 import java.util.List;
 
-/** Where one copy of a model lies: the "cpu", or some of the "gpu"s. */
+/** Where one copy of a model runs: the "cpu", or some of the "gpu"s. */
 public record Device(String kind, List<Integer> ids) {
     public int firstId() {
         return ids.isEmpty() ? -1 : ids.get(0);

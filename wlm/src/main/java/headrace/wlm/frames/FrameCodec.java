@@ -49,7 +49,7 @@ public final class FrameCodec {
         }
     }
 
-    /** Takes bytes cut anywhere and gives whole frames. Throws on anything that is not a known frame. */
+    /** Reassembles whole frames from bytes that are split anywhere. Throws on anything that is not a known frame. */
     public static Handler<Buffer> decoder(Consumer<FromWorker> consumer) {
         RecordParser parser = RecordParser.newFixed(Integer.BYTES);
         return parser.handler(new Handler<>() {

@@ -10,9 +10,9 @@ public sealed interface FromWorker {
     record Prepared(ModelPlan plan, PoolPlan pool) implements FromWorker {}
 
     /**
-     * Answers Load. The worker holds {@code capacity} requests, and likes {@code batchSize} in a Batch. If it
-     * {@code isSerial}, it takes no more until all have ended. If it {@code repeats}, they have no side effects. If it
-     * {@code beats}, its Heartbeats come whatever it is doing. {@code node} is null unless it is on a cluster.
+     * Answers Load. The worker holds {@code capacity} requests, and wants {@code batchSize} in a Batch. With
+     * {@code isSerial} it takes no more until all have ended. With {@code repeats} its requests are safe to replay.
+     * With {@code beats} it sends Heartbeats even while busy. {@code node} is null unless the worker is on a cluster.
      */
     record Ready(
             int capacity,
@@ -36,8 +36,8 @@ public sealed interface FromWorker {
     }
 
     /**
-     * Opens an answer, whose body is a stream or one BodyPart. {@code abort} ends an open stream: if the worker dies, or
-     * if this Head is a refusal that comes too late. {@code keepAlive}, unless it is empty, fills a stream's silences.
+     * Opens an answer, whose body is a stream or one BodyPart. {@code abort} ends an open stream if the worker dies,
+     * or if this Head is a late refusal. {@code keepAlive}, unless it is empty, fills a stream's silences.
      */
     record Head(
             long requestId,
@@ -49,7 +49,7 @@ public sealed interface FromWorker {
             byte[] keepAlive)
             implements FromWorker {}
 
-    /** Part of an answer's body, which may be empty, the worker's record of how it came about, and its new tokens. */
+    /** Part of an answer's body, which may be empty, with new records for the replay log and a count of new tokens. */
     record BodyPart(long requestId, byte[] data, byte[] progress, int numTokens) implements FromWorker {}
 
     /** Comes exactly once for each Submit, cancelled or not. {@code lateStatus} is null unless a stream failed. */

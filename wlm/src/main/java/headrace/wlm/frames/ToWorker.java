@@ -9,7 +9,7 @@ import java.util.Map;
 public sealed interface ToWorker {
     int PROTOCOL_VERSION = 6;
 
-    /** Asks a process of its own for the plans. The model's file ranks between the two lists of settings. */
+    /** Asks a short-lived process for the plans. serving.properties overrides only {@code defaults}. */
     record Prepare(
             int protocolVersion,
             String modelName,
@@ -20,8 +20,8 @@ public sealed interface ToWorker {
             implements ToWorker {}
 
     /**
-     * A worker's first frame. {@code numWorkers} is the most that the model may have, and {@code place} its own.
-     * {@code maxModelLen} is that of the running workers, or null.
+     * A worker's first frame. {@code numWorkers} is the model's maximum, and {@code place} this worker's index.
+     * {@code maxModelLen} is the running workers' context length, or null.
      */
     record Load(
             int protocolVersion,
@@ -34,7 +34,7 @@ public sealed interface ToWorker {
             Integer maxModelLen)
             implements ToWorker {}
 
-    /** An HTTP request, with the randomness and the time that its answer will use, and its Chunks' progress. */
+    /** An HTTP request, with the seed, id and time that its answer will use, and its replay log if it is resumed. */
     record Submit(
             long requestId,
             String route,
