@@ -1,15 +1,18 @@
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import msgspec
+import numpy as np
 import pytest
 
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.worker.protocol import frames
+from headrace.worker.tensor_parallel import runner
 
 SAMPLES = Path(__file__).parents[3] / "tests/samples/frames.json"
 SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
@@ -65,11 +68,23 @@ def test_a_frame_has_the_bytes_that_java_is_tested_on(frame):
     assert frames.read(io.BytesIO(sample), ANY_FRAME) == frame
 
 
-def test_adapter_weights_reach_another_rank_as_typed_arrays():
-    a, b = frames.Float32Array((1, 2), bytearray(range(8))), frames.Float32Array((3, 1), bytearray(12))
-    adapters = [frames.AdapterWeights(1, {"q_proj": (a, b)}), frames.AdapterWeights(0, None)]
-    data = frames.encode(frames.RunBatch(msgspec.Raw(msgspec.msgpack.encode([])), adapters))
-    assert frames.read(io.BytesIO(data), frames.Order).adapters == adapters
+def test_an_adapters_weights_reach_another_rank_unchanged(monkeypatch):
+    packed, orders = [], []
+    shard = SimpleNamespace(tokenizer=None, capabilities=None, vocab_size=0, pack_adapter=packed.append, run=iter)
+    monkeypatch.setattr(runner, "_load_shard", lambda *_: shard)
+    ranks = SimpleNamespace(wait_for_followers=lambda: True, tell=orders.append)
+    leader = runner.LeadingRunner(SimpleNamespace(backend="native"), None, ranks)
+    a = np.arange(6, dtype=np.float32).reshape(2, 3)
+    adapter = leader.pack_adapter({"q_proj": (a, a.T)})
+    leader.run([])
+    del adapter
+    leader.run([])
+    follower = runner.following_service(None, None)
+    for order in orders:
+        follower._execute(frames.read(io.BytesIO(frames.encode(order)), frames.Order))
+    assert orders[1].adapters == [frames.AdapterWeights(0, None)]
+    for received, sent in zip(packed[1]["q_proj"], (a, a.T), strict=True):
+        np.testing.assert_array_equal(received, sent, strict=True)
 
 
 def test_every_kind_of_frame_has_a_sample():
