@@ -23,8 +23,8 @@ from djl_python.pair_list import PairList
 from headrace.dialects.djl.older_forms import asks_for_rolling_batch
 from headrace.planning.machine import share_out
 from headrace.sources.weights import find_weights
-from headrace.worker.protocol.frames import BodyPart, End, FromWorker, Head, Submit
-from headrace.worker.services.adapters import change_adapters
+from headrace.worker.protocol.frames import AdapterAction, BodyPart, ChangeAdapter, End, FromWorker, Head, Submit
+from headrace.worker.services.adapters import TAKES_NO_ADAPTERS
 from headrace.worker.services.built_in import load_model
 from headrace.worker.services.formatting import unformatted
 from headrace.worker.services.job import Job
@@ -42,13 +42,13 @@ class HuggingFaceService:
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
-        if os.environ.get("WORLD_SIZE", "1") != "1":  # Under a handler's ranks it runs on the first alone.
+        if os.environ.get("WORLD_SIZE", "1") != "1":  # If the handler has several ranks, only rank 0 runs the service.
             self._settings = self._settings.with_value("engine", "Python")
             self.initialized = self._is_passive = os.environ["RANK"] != "0"
             if self._is_passive:
                 return
         device_id, share = int(properties.get("device_id", -1)), share_out(self._settings)
-        degree = str(properties.get("tensor_parallel_degree", ""))  # With one, the worker sees its own GPUs alone.
+        degree = str(properties.get("tensor_parallel_degree", ""))  # If set, the worker sees only its own GPUs.
         device = "cpu" if device_id < 0 else {"": f"cuda:{device_id}", "1": "cuda:0"}.get(degree, "auto")
         self._share = replace(
             share, device=device, num_threads=int(os.environ.get("OMP_NUM_THREADS", share.num_threads))
@@ -60,7 +60,7 @@ class HuggingFaceService:
 
     @property
     def model(self) -> Any:
-        """The `transformers` model. For one that generates it is a second copy, loaded when it is first asked for."""
+        """The `transformers` model. For text generation this is a second copy, loaded on first access."""
         if self._model is None and self.initialized and not self._is_passive:
             self._model = self._load_pretrained()
         return self._model
@@ -79,20 +79,18 @@ class HuggingFaceService:
 
         from headrace.backends.transformers.pretrained import load_pretrained
 
-        kind = (
-            AutoModelForSeq2SeqLM if self._loaded.generator.runner.capabilities.decoder_prompt else AutoModelForCausalLM
-        )
+        kind = AutoModelForSeq2SeqLM if self._loaded.capabilities.decoder_prompt else AutoModelForCausalLM
         return load_pretrained(kind, str(find_weights(self._model_dir, self._settings)), self._settings, self._share)
 
     def inference(self, inputs: Input) -> Output:
         if self._is_passive:
             return Output()
         submits = [self._submit(item) for item in inputs.get_batches()]
-        self._unread |= {each.request_id: [] for each in submits}
+        self._unread |= {submit.request_id: [] for submit in submits}
         if not isinstance(self._loaded, Jobs):
             self._deliver(self._loaded.answer(submits))
             return self._gather(submits)
-        parsed = [self._loaded.parse(each) for each in submits]
+        parsed = [self._loaded.parse(submit) for submit in submits]
         self._deliver(self._loaded.start(parsed))
         if len(parsed) > 1 or not isinstance(parsed[0], Job):
             return self._gather(submits)
@@ -100,25 +98,24 @@ class HuggingFaceService:
             return self._gather(submits)
         output = _Pending() if parsed[0].is_whole else Output()
         body = self._read(submits[0].request_id, output)
-        next(body)  # From here on, closing it cancels the request.
+        next(body)  # From here on, closing the generator cancels the request.
         return output.add_stream_content(body, None)
 
     def register_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("register_adapter", inputs)
+        return self._change_adapter("REGISTER", inputs)
 
     def update_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("update_adapter", inputs)
+        return self._change_adapter("UPDATE", inputs)
 
     def unregister_adapter(self, inputs: Input) -> Output:
-        return self._change_adapters("unregister_adapter", inputs)
+        return self._change_adapter("UNREGISTER", inputs)
 
-    def _change_adapters(self, route: str, inputs: Input) -> Output:
+    def _change_adapter(self, action: AdapterAction, inputs: Input) -> Output:
         if self._is_passive:
             return Output()
-        submit = Submit(next(self._request_ids), route, "", dict(inputs.properties), b"", 0, "", 0)
-        self._unread[submit.request_id] = []
-        self._deliver(change_adapters(submit, self._loaded.generator if isinstance(self._loaded, Jobs) else None))
-        return self._gather([submit])
+        change = ChangeAdapter(action, inputs.properties["name"], inputs.properties.get("src", ""), {})
+        answer = self._loaded.change_adapter(change) if isinstance(self._loaded, Jobs) else TAKES_NO_ADAPTERS
+        return Output(answer.status).add(answer.message, "data")
 
     def _submit(self, item: Input) -> Submit:
         headers = {name: value for name, value in item.properties.items() if isinstance(value, str)}
@@ -153,7 +150,7 @@ class HuggingFaceService:
         return output
 
     def _read(self, request_id: int, output: Output) -> Iterator[bytes]:
-        """Steps the engine, for every request in it, whenever this one has nothing to give."""
+        """Yields one request's body. Steps the engine, for all requests, whenever this request has no unread frame."""
         frames = self._unread[request_id]
         try:
             yield b""
@@ -181,7 +178,7 @@ class HuggingFaceService:
 
 
 class _Pending(Output):
-    """A whole answer that is generated after the handler returns, beside others, unless the handler looks at it."""
+    """A non-streamed answer that is generated in the batch after the handler returns, unless it reads `content`."""
 
     @property
     def content(self) -> PairList:

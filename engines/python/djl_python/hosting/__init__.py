@@ -4,6 +4,7 @@ import inspect
 import logging
 from functools import partial
 
+from djl_python.hosting.adapters import change_adapter
 from djl_python.hosting.asynchronous import AsyncService
 from djl_python.hosting.formatters import find_formatters
 from djl_python.hosting.handler import Handler
@@ -55,9 +56,9 @@ def load(context: WorkerContext) -> Service:
 
 
 def _uses_deepspeed(context: WorkerContext) -> bool:
-    """Importing it takes seconds, so that is done only where the engine or the model's code names it."""
+    """Importing DeepSpeed takes seconds, so look for its name in the settings and the model's code first."""
     files = context.model_dir.rglob("*.py") if context.model_dir else ()
-    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in each.read_bytes() for each in files)
+    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in file.read_bytes() for file in files)
     return is_named and BACKENDS["deepspeed"].is_installed
 
 
@@ -68,4 +69,4 @@ def _warmed_up(handler: Handler) -> Service:
     handler.check_warm_up(handler.call(handler.warm_up_input()))
     if asks_for_rolling_batch(settings) and settings["batch_size"] == 1:
         return RollingService(handler, settings["option.max_rolling_batch_size"])
-    return BatchService(partial(answer_batch, handler), settings["batch_size"])
+    return BatchService(partial(answer_batch, handler), partial(change_adapter, handler), settings["batch_size"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import NoReturn
 
+from djl_python.hosting.adapters import change_adapter
 from djl_python.hosting.exchange import Exchange, Frames, envelope_of
 from djl_python.hosting.handler import Handler, as_output, finalize
 from djl_python.hosting.plain import split_batch
@@ -14,7 +15,7 @@ from djl_python.inputs import Input, join_batch
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
 from headrace.worker.protocol.channel import Channel
-from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, Heartbeat, Ready, Work
+from headrace.worker.protocol.frames import HEARTBEAT_SECONDS, Cancel, ChangeAdapter, Heartbeat, Ready, Work
 
 
 class RollingService:
@@ -26,7 +27,7 @@ class RollingService:
         self._inbox: SimpleQueue[Work] = SimpleQueue()
         self._cancelled: set[int] = set()
         self._streams: dict[int, Iterator[Frames]] = {}
-        self._stepped: dict[Exchange, Input] = {}  # Oldest first. DJL's protocol has no way to cancel one.
+        self._stepped: dict[Exchange, Input] = {}  # Oldest first. DJL's protocol has no way to cancel these.
         self._speaks_envelopes = False
 
     def accept(self, frame: Work) -> None:
@@ -48,13 +49,13 @@ class RollingService:
         if isinstance(frame, Cancel):
             self._cancelled |= {frame.request_id} & self._streams.keys()
             return
+        if isinstance(frame, ChangeAdapter):
+            yield from change_adapter(self._handler, frame)
+            return
         for submit in frame.submits:
             exchange = Exchange(submit, self._handler)
             if not isinstance(inputs := exchange.read(), Input):
                 yield inputs
-                continue
-            if exchange.changes_adapters:
-                yield exchange.answer(as_output(self._handler.call(inputs)))
                 continue
             inputs.content.add("seed", bytearray(str(submit.seed % 2**31), "ascii"))
             if self._speaks_envelopes:
@@ -93,7 +94,7 @@ class RollingService:
         finalize(output)
         try:
             if output.code < 300:
-                # Its entries count by position, whatever their keys.
+                # The Output's entries match requests by position, whatever their keys.
                 output.content.keys = [f"batch_{number}.data" for number in range(output.content.size())]
                 for exchange, part in zip(self._stepped, split_batch(output, len(self._stepped)), strict=True):
                     fields = envelope_of(part) or {"error": "The handler's answer is no envelope."}

@@ -1,4 +1,4 @@
-"""Makes a worker the first of several ranks. It starts the others, is their frontend, and dies if one of them does."""
+"""The processes of a tensor-parallel worker. Rank 0 starts the others, sends them orders, and exits if any dies."""
 
 import logging
 import os
@@ -12,27 +12,26 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from headrace.worker.protocol import frames
 from headrace.worker.protocol.channel import Channel, start_vital_thread
-from headrace.worker.protocol.frames import Follow, Heartbeat, Load, LoadFailed, Order, Ready
+from headrace.worker.protocol.frames import Follow, FromRank, Load, LoadFailed, Order, OrderDone, Ready
 
 log = logging.getLogger(__name__)
 
 
 class Ranks:
-    """This process's place among them."""
+    """This process's rank, and on rank 0 the connections to the other ranks, its followers."""
 
     def __init__(self, rank: int, count: int) -> None:
         self.rank = rank
         self.count = count
         self._followers: list[Channel] = []
-        self._num_told = 0
-        self._num_obeyed: dict[int, int] = {}  # By rank, once it has loaded.
+        self._num_orders = 0
+        self._num_done: dict[int, int] = {}  # How many orders each loaded follower has acknowledged.
         self._progress = threading.Condition()
         self._listener: socket.socket | None = None
 
     def start_followers(self, load: Load, frontend: Channel) -> None:
-        """For rank 0, before it changes its environment."""
+        """Rank 0 must call this before it changes the environment, which the followers inherit."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         shared = {"MASTER_PORT": str(self._listener.getsockname()[1]), "HEADRACE_SEED": str(secrets.randbits(62))}
         os.environ |= shared
@@ -54,7 +53,7 @@ class Ranks:
         os.environ |= {**dict.fromkeys(sizes, str(self.count)), "MASTER_ADDR": "127.0.0.1"}
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
-        # PyTorch's own meeting point would listen on every interface. This makes it use ours, as under torchrun.
+        # PyTorch's own TCPStore would listen on every interface. These make PyTorch use our store, as under torchrun.
         os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
 
     def prepare_torch(self, device: str) -> None:
@@ -71,20 +70,20 @@ class Ranks:
         torch.manual_seed(int(os.environ["HEADRACE_SEED"]))
 
     def wait_for_followers(self, timeout_seconds: float | None = None) -> bool:
-        """True once all have loaded, and have done all that they were told."""
+        """Returns True once every follower has loaded and has acknowledged every order, or False on a timeout."""
         with self._progress:
-            caught_up = [self._num_told] * len(self._followers)
-            return self._progress.wait_for(lambda: [*self._num_obeyed.values()] == caught_up, timeout_seconds)
+            caught_up = [self._num_orders] * len(self._followers)
+            return self._progress.wait_for(lambda: [*self._num_done.values()] == caught_up, timeout_seconds)
 
     def tell(self, order: Order) -> None:
-        self._num_told += 1
+        self._num_orders += 1
         for follower in self._followers:
             follower.send([order])
 
     def _watch(self, rank: int, frontend: Channel) -> NoReturn:
-        while isinstance(frame := self._followers[rank - 1].read(frames.FromWorker), Ready | Heartbeat):
+        while isinstance(frame := self._followers[rank - 1].read(FromRank), Ready | OrderDone):
             with self._progress:
-                self._num_obeyed[rank] = frame.num_steps if isinstance(frame, Heartbeat) else 0
+                self._num_done[rank] = self._num_done[rank] + 1 if isinstance(frame, OrderDone) else 0
                 self._progress.notify_all()
         if isinstance(frame, LoadFailed):
             frontend.send([frame])
@@ -94,10 +93,10 @@ class Ranks:
 
 
 class FollowerService:
-    """Does what rank 0 does, in the same order, and answers nobody."""
+    """Executes rank 0's orders in sequence, and acknowledges each. Only rank 0 answers requests."""
 
-    def __init__(self, obey: Callable[[Any], None]) -> None:
-        self._obey = obey
+    def __init__(self, execute: Callable[[Any], None]) -> None:
+        self._execute = execute
         self._inbox: SimpleQueue[Any] = SimpleQueue()
 
     def accept(self, frame: Any) -> None:
@@ -105,7 +104,6 @@ class FollowerService:
 
     def run(self, channel: Channel) -> NoReturn:
         channel.send([Ready(1, None)])
-        num_obeyed = 0
         while True:
-            self._obey(self._inbox.get())
-            channel.send([Heartbeat(num_obeyed := num_obeyed + 1)])
+            self._execute(self._inbox.get())
+            channel.send([OrderDone()])

@@ -1,24 +1,24 @@
 package headrace.wlm;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
+import static headrace.wlm.frames.ToWorker.Action.REGISTER;
+import static headrace.wlm.frames.ToWorker.Action.UNREGISTER;
+import static headrace.wlm.frames.ToWorker.Action.UPDATE;
 
-import headrace.wlm.frames.FromWorker.End;
-import headrace.wlm.frames.FromWorker.Head;
-import headrace.wlm.frames.ToWorker.Submit;
+import headrace.wlm.frames.ToWorker.Action;
+import headrace.wlm.frames.ToWorker.ChangeAdapter;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
 import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Optional;
 import java.util.TreeMap;
 import java.util.function.Supplier;
 import java.util.stream.Stream;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** Keeps all of a model's workers holding the same adapters. Each change gives the workers' message, often empty. */
+/** Keeps all of a model's workers holding the same adapters. A change returns their message, often empty. */
 public final class Adapters {
     /** Why a change was not made. */
     public static final class Refused extends RuntimeException {
@@ -35,27 +35,23 @@ public final class Adapters {
     }
 
     private static final Logger LOG = LoggerFactory.getLogger(Adapters.class);
-    private static final String REGISTER = "register_adapter";
-    private static final String UPDATE = "update_adapter";
-    private static final String UNREGISTER = "unregister_adapter";
 
     private final Map<String, Map<String, String>> registered = new TreeMap<>();
     private final Supplier<Stream<Worker>> workers;
     private Future<?> lastChange = Future.succeededFuture();
-    private long lastCallId; // Below zero, apart from those of requests.
 
     Adapters(Map<String, String> folders, Supplier<Stream<Worker>> workers) {
         this.workers = workers;
         folders.forEach((name, folder) -> registered.put(name, Map.of("name", name, "src", folder)));
     }
 
-    /** The parameters of each, by its name. */
+    /** Each adapter's parameters, by the adapter's name. */
     public Map<String, Map<String, String>> registered() {
         return Collections.unmodifiableMap(registered);
     }
 
     public Future<String> register(String name, Map<String, String> parameters) {
-        return inTurn(() -> registered.containsKey(name)
+        return enqueue(() -> registered.containsKey(name)
                 ? Future.failedFuture(new Refused(409, "The adapter " + name + " already exists."))
                 : callAll(REGISTER, parameters)
                         .onSuccess(ignored -> registered.put(name, parameters))
@@ -71,12 +67,12 @@ public final class Adapters {
     }
 
     /** Gives a new worker every adapter, and then runs {@code open} before any other change is made. */
-    Future<?> equip(Worker worker, boolean mustSucceed, Runnable open) {
-        return inTurn(() -> {
+    Future<?> registerAllOn(Worker worker, boolean mustSucceed, Runnable open) {
+        return enqueue(() -> {
             Future<String> done = Future.succeededFuture();
-            for (Map<String, String> each : registered.values()) {
-                done = done.compose(ignored -> call(worker, REGISTER, each).recover(error -> {
-                    String message = "The adapter " + each.get("name") + " did not load: " + error.getMessage();
+            for (Map<String, String> adapter : registered.values()) {
+                done = done.compose(ignored -> call(worker, REGISTER, adapter).recover(error -> {
+                    String message = "The adapter " + adapter.get("name") + " did not load: " + error.getMessage();
                     if (!mustSucceed) {
                         LOG.error("{}", message);
                     }
@@ -91,27 +87,27 @@ public final class Adapters {
         });
     }
 
-    private Future<String> change(String route, String name, Map<String, String> changes) {
-        return inTurn(() -> {
+    private Future<String> change(Action action, String name, Map<String, String> changes) {
+        return enqueue(() -> {
             if (!registered.containsKey(name)) {
                 return Future.failedFuture(new Refused(404, "There is no adapter " + name + "."));
             }
             Map<String, String> parameters = new HashMap<>(registered.get(name));
             parameters.putAll(changes);
-            return UPDATE.equals(route)
-                    ? callAll(route, parameters)
+            return action == UPDATE
+                    ? callAll(action, parameters)
                             .onSuccess(ignored -> registered.put(name, parameters))
                             .recover(error -> undo(UPDATE, registered.get(name), error))
-                    : callAll(route, parameters).onSuccess(ignored -> registered.remove(name));
+                    : callAll(action, parameters).onSuccess(ignored -> registered.remove(name));
         });
     }
 
-    /** For the workers that made a change which another refused. */
-    private Future<String> undo(String route, Map<String, String> parameters, Throwable error) {
-        return callAll(route, parameters).transform(ignored -> Future.failedFuture(error));
+    /** Reverts a change that some workers made and another refused, and then fails with {@code error}. */
+    private Future<String> undo(Action action, Map<String, String> parameters, Throwable error) {
+        return callAll(action, parameters).transform(ignored -> Future.failedFuture(error));
     }
 
-    private Future<String> inTurn(Supplier<Future<String>> change) {
+    private Future<String> enqueue(Supplier<Future<String>> change) {
         Promise<String> done = Promise.promise();
         Future<?> before = lastChange;
         lastChange = done.future();
@@ -119,52 +115,22 @@ public final class Adapters {
         return done.future();
     }
 
-    private Future<String> callAll(String route, Map<String, String> parameters) {
-        List<Worker> ready = workers.get().filter(each -> each.state() == Worker.State.READY).toList();
-        List<Future<String>> calls = ready.stream().map(each -> call(each, route, parameters)).toList();
-        if (calls.isEmpty() && !UNREGISTER.equals(route)) {
+    private Future<String> callAll(Action action, Map<String, String> parameters) {
+        List<Worker> ready = workers.get().filter(worker -> worker.state() == Worker.State.READY).toList();
+        List<Future<String>> calls = ready.stream().map(worker -> call(worker, action, parameters)).toList();
+        if (calls.isEmpty() && action != UNREGISTER) {
             return Future.failedFuture(new Refused(503, "No worker is ready to load the adapter."));
         }
         return Future.join(calls).map(all -> calls.isEmpty() ? "" : calls.get(0).result());
     }
 
-    private Future<String> call(Worker worker, String route, Map<String, String> parameters) {
-        Call call = new Call();
-        if (worker.state() == Worker.State.UNLOADING) {
-            call.onFailure(Job.Failure.WORKER_LOST);
-        } else {
-            Submit submit = new Submit(--lastCallId, route, "", parameters, new byte[0], 0, "", 0, new byte[0], "");
-            Job job = new Job(submit, 0, Optional.empty(), call);
-            job.neverRepeat();
-            worker.submit(List.of(job));
-        }
-        return call.answer.future();
-    }
-
-    private static final class Call implements Job.Listener {
-        private final Promise<String> answer = Promise.promise();
-        private int status;
-        private String message = "";
-
-        @Override
-        public void onHead(Head head) {
-            status = head.status();
-        }
-
-        @Override
-        public Future<Void> onBodyPart(byte[] data, boolean waits) {
-            message = new String(data, UTF_8);
-            return Future.succeededFuture();
-        }
-
-        @Override
-        public void onEnd(End end) {
-            answer.complete(message, status < 300 ? null : new Refused(status, message));
-        }
-
-        @Override
-        public void onFailure(Job.Failure failure) {
-            answer.fail(new Refused(503, "The worker stopped before it answered."));
-        }
+    private Future<String> call(Worker worker, Action action, Map<String, String> parameters) {
+        Map<String, String> options = new HashMap<>(parameters);
+        ChangeAdapter change = new ChangeAdapter(action, options.remove("name"), options.remove("src"), options);
+        return worker.changeAdapter(change).compose(
+                answer -> answer.status() < 300
+                        ? Future.succeededFuture(answer.message())
+                        : Future.failedFuture(new Refused(answer.status(), answer.message())),
+                error -> Future.failedFuture(new Refused(503, error.getMessage())));
     }
 }

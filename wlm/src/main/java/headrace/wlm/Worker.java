@@ -1,8 +1,9 @@
 package headrace.wlm;
 
 import headrace.wlm.frames.FromWorker;
-import headrace.wlm.frames.FromWorker.Cause;
+import headrace.wlm.frames.FromWorker.AdapterChanged;
 import headrace.wlm.frames.FromWorker.BodyPart;
+import headrace.wlm.frames.FromWorker.Cause;
 import headrace.wlm.frames.FromWorker.End;
 import headrace.wlm.frames.FromWorker.Head;
 import headrace.wlm.frames.FromWorker.Heartbeat;
@@ -11,8 +12,10 @@ import headrace.wlm.frames.FromWorker.Ready;
 import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker.Batch;
 import headrace.wlm.frames.ToWorker.Cancel;
+import headrace.wlm.frames.ToWorker.ChangeAdapter;
 import headrace.wlm.frames.ToWorker.Load;
 import io.vertx.core.Future;
+import io.vertx.core.Promise;
 import java.time.Instant;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -35,13 +38,14 @@ public final class Worker {
 
         void onRoom();
 
-        /** {@code failure} is null if the worker was asked to go. The {@code survivors} need another worker. */
-        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now);
+        /** {@code failure} is null if the worker was retired. The {@code survivors} need another worker. */
+        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culprjobsCrashes, long now);
     }
 
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
     private static final int STUCK_SECONDS = 60;
     private static final int FROZEN_SECONDS = 30;
+    private static final String STOPPED = "The worker stopped before it answered.";
 
     private final int id;
     private final int place;
@@ -55,9 +59,10 @@ public final class Worker {
     private State state = State.LOADING;
     private Ready ready;
     private LoadFailed failure;
-    private Job.Failure fateOfJobs = Job.Failure.WORKER_LOST;
+    private Job.Failure jobFailure = Job.Failure.WORKER_LOST;
     private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0);
     private Future<Void> client = Future.succeededFuture();
+    private Promise<AdapterChanged> adapterChange; // Null unless a ChangeAdapter awaits its answer.
     private boolean isRetired;
     private long lastProgress;
     private long lastFrame;
@@ -98,7 +103,7 @@ public final class Worker {
         return load;
     }
 
-    /** Empty until it has loaded. */
+    /** Empty until the worker has loaded. */
     public Optional<Ready> ready() {
         return Optional.ofNullable(ready);
     }
@@ -115,9 +120,13 @@ public final class Worker {
         return ready != null;
     }
 
+    boolean isBusy() {
+        return !jobs.isEmpty() || adapterChange != null;
+    }
+
     boolean hasRoom() {
         return answers()
-                && (ready.isSerial() ? jobs.isEmpty() : jobs.size() < ready.capacity())
+                && (ready.isSerial() ? !isBusy() : jobs.size() < ready.capacity())
                 && jobs.values().stream().noneMatch(Job::isSuspect);
     }
 
@@ -129,27 +138,36 @@ public final class Worker {
         return jobs.values().stream().anyMatch(job -> !job.isCleared() && !job.isSuspect());
     }
 
-    /** How many jobs it would like to be given at once. */
+    /** How many jobs to send to this worker in one Batch. */
     int batchSize() {
         return Math.min(ready.batchSize(), ready.capacity() - jobs.size());
     }
 
     boolean isIdleFor(int seconds) {
-        return state == State.READY && jobs.isEmpty() && isSilentFor(seconds);
+        return state == State.READY && !isBusy() && isSilentFor(seconds);
     }
 
     void submit(List<Job> batch) {
-        if (jobs.isEmpty()) {
-            lastProgress = clock.millis();
-        }
+        lastProgress = isBusy() ? lastProgress : clock.millis();
         batch.forEach(job -> jobs.put(job.id(), job));
         batch.forEach(job -> job.listener().onWorker(this));
         link.send(batch.size() == 1 ? batch.get(0).submit() : new Batch(batch.stream().map(Job::submit).toList()));
     }
 
+    /** Fails if the worker stops first. The caller waits for the answer before it sends another change. */
+    Future<AdapterChanged> changeAdapter(ChangeAdapter change) {
+        if (state == State.UNLOADING) {
+            return Future.failedFuture(STOPPED);
+        }
+        lastProgress = isBusy() ? lastProgress : clock.millis();
+        adapterChange = Promise.promise();
+        link.send(change);
+        return adapterChange.future();
+    }
+
     void cancel(Job job) {
         if (jobs.containsKey(job.id())) {
-            job.neverRepeat();
+            job.neverReplay();
             link.send(new Cancel(job.id()));
         }
     }
@@ -163,15 +181,15 @@ public final class Worker {
         kill();
     }
 
-    /** It takes no more jobs, and goes when it has ended those that it has. */
+    /** The worker takes no more jobs, and is killed once its current jobs have ended. */
     void retire() {
         state = State.UNLOADING;
         isRetired = true;
     }
 
-    /** To be called several times a second. */
+    /** Enforces the timeouts, and stops an idle retired worker. To be called several times a second. */
     void watch() {
-        if (isRetired && jobs.isEmpty()) {
+        if (isRetired && !isBusy()) {
             kill();
         } else if (!hasLoaded() && isSilentFor(plan.loadSeconds())) {
             giveUp("did not load within option.model_loading_timeout, " + plan.loadSeconds());
@@ -188,7 +206,7 @@ public final class Worker {
     }
 
     private void giveUp(String reason) {
-        fateOfJobs = Job.Failure.TIMED_OUT;
+        jobFailure = Job.Failure.TIMED_OUT;
         abandon("The worker " + reason + " s");
     }
 
@@ -197,7 +215,7 @@ public final class Worker {
     }
 
     private boolean isStuckFor(int seconds) {
-        return !jobs.isEmpty() && client.isComplete() && isSilentFor(seconds);
+        return isBusy() && client.isComplete() && isSilentFor(seconds);
     }
 
     private boolean hasNotBeatenFor(long millis) {
@@ -206,11 +224,11 @@ public final class Worker {
 
     private void onFrame(FromWorker frame) {
         lastFrame = clock.millis();
-        if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && !jobs.isEmpty())) {
+        if (!(frame instanceof Heartbeat beat) || (beat.numSteps() != load.numSteps() && isBusy())) {
             lastProgress = clock.millis();
         }
-        if (frame instanceof BodyPart chunk) {
-            onBodyPart(chunk);
+        if (frame instanceof BodyPart part) {
+            onBodyPart(part);
         } else if (frame instanceof Head head) {
             jobs.get(head.requestId()).listener().onHead(head);
         } else if (frame instanceof End end) {
@@ -219,6 +237,11 @@ public final class Worker {
         } else if (frame instanceof Heartbeat heartbeat) {
             totals.add(load, heartbeat);
             load = heartbeat;
+        } else if (frame instanceof AdapterChanged answer) {
+            Promise<AdapterChanged> answered = adapterChange;
+            adapterChange = null; // First, because completing the promise may send the next change.
+            answered.complete(answer);
+            owner.onRoom();
         } else if (frame instanceof Ready announced) {
             ready = announced;
             owner.onLoaded(this, announced);
@@ -227,19 +250,19 @@ public final class Worker {
         }
     }
 
-    /** A worker that serves one request at a time can wait for its client. A shared one must not. */
-    private void onBodyPart(BodyPart chunk) {
+    /** A worker that serves one request at a time can wait for its client. A shared worker must not. */
+    private void onBodyPart(BodyPart part) {
         boolean waits = ready.capacity() == 1 || (ready.isSerial() && jobs.size() == 1);
-        Job job = jobs.get(chunk.requestId());
-        if (chunk.numTokens() > 0) {
-            job.listener().onTokens(chunk.numTokens());
+        Job job = jobs.get(part.requestId());
+        if (part.numTokens() > 0) {
+            job.listener().onTokens(part.numTokens());
         }
-        if (job.record(chunk.progress())) {
+        if (job.record(part.progress())) {
             owner.onRoom();
         }
-        Future<Void> caughtUp = chunk.data().length == 0
+        Future<Void> caughtUp = part.data().length == 0
                 ? Future.succeededFuture()
-                : job.listener().onBodyPart(chunk.data(), waits);
+                : job.listener().onBodyPart(part.data(), waits);
         if (waits && !caughtUp.isComplete()) {
             client = caughtUp.onComplete(ignored -> {
                 lastProgress = clock.millis();
@@ -251,15 +274,19 @@ public final class Worker {
 
     private void onExit(String reason) {
         List<Job> lost = List.copyOf(jobs.values());
+        boolean isExpected = isRetired && !isBusy();
         jobs.clear();
         state = State.UNLOADING;
-        boolean isAsked = isRetired && lost.isEmpty();
-        failure = isAsked || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
-        boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect();
-        List<Long> itsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
+        failure = isExpected || failure != null ? failure : new LoadFailed("The worker " + reason, Cause.OTHER);
+        boolean isGuilty = lost.size() == 1 && lost.get(0).isSuspect() && adapterChange == null;
+        List<Long> jobsCrashes = isGuilty ? List.copyOf(lost.get(0).crashTimes()) : List.of();
         long now = clock.millis();
-        List<Job> survivors = lost.stream().filter(e -> e.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
-        owner.onExit(this, failure, survivors, itsCrashes, now);
-        lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(fateOfJobs));
+        List<Job> survivors =
+                lost.stream().filter(job -> job.survivesCrash(now) && ready.repeats() && !isGuilty).toList();
+        owner.onExit(this, failure, survivors, jobsCrashes, now);
+        lost.stream().filter(job -> !survivors.contains(job)).forEach(job -> job.listener().onFailure(jobFailure));
+        if (adapterChange != null) {
+            adapterChange.fail(STOPPED);
+        }
     }
 }
