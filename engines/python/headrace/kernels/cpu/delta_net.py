@@ -119,14 +119,17 @@ def _delta_rule(out_format: str) -> Any:
 @helper
 def _convolve(op: Any, row: int, key_head: int, source: int, target: int, out: int) -> None:
     """One token's query, key and values for a key head, after the convolution, SiLU and L2 normalisation."""
-    taps, last = op.conv + 4 * key_head * op.conv_width * op.num_channels, op.conv_width - 1
+    num_channels, last = op.num_channels, op.conv_width - 1
+    taps = op.conv + 4 * key_head * op.conv_width * num_channels
     for part in range(3):
         width = op.key_size if part < 2 else op.group_size * op.value_size
         inputs = op.qkvz + 4 * (row * op.qkvz_width + part * op.num_key_heads * op.key_size + key_head * width)
         for i in range(0, width, LANES):
+            prefetch(inputs + 4 * (2 * op.qkvz_width + i))  # Rows lie too far apart for the CPU to foresee.
             channel, newer = part * op.key_size + i, load(inputs, i)
-            total = newer * load(taps, last * op.num_channels + channel)
-            for place in range((last - 1) * op.num_channels + channel, -1, -op.num_channels):
+            total = newer * load(taps, last * num_channels + channel)
+            for age in range(last):
+                place = (last - 1 - age) * num_channels + channel
                 older = load(source, place)
                 store(target, place, newer)
                 total, newer = multiply_add(older, load(taps, place), total), older
@@ -183,5 +186,6 @@ def _scan(op: Any, source: int, target: int, tile: int, count: int, value_start:
 
 @helper
 def _gated(op: Any, outputs: int, scale: Any, z_start: int, i: int) -> Any:
+    prefetch(op.qkvz + 4 * (z_start + 4 * op.qkvz_width + i))
     z = load(op.qkvz, z_start + i)
     return load(outputs, i) * scale * load(op.norm_weight, i) * (z * sigmoid(z))
