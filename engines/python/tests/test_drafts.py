@@ -1,4 +1,4 @@
-"""Guessing ahead saves steps, and changes no answer."""
+"""Speculation saves steps, and changes no answer."""
 
 import random
 from dataclasses import replace
@@ -21,7 +21,7 @@ def test_a_draft_follows_the_longest_match_and_grows_with_it():
     assert NgramProposer().propose([0xD800, 200_000] * 6, 5) == [0xD800, 200_000] * 2 + [0xD800]
 
 
-def test_after_a_miss_it_wants_a_longer_match():
+def test_after_a_rejected_draft_the_proposer_needs_a_longer_match():
     drafter, token_ids = NgramProposer(), [1, 2, 3, 4, 5, 1, 2, 3]
     drafter.learn(is_hit=False)
     assert drafter.propose(token_ids, 7) == []
@@ -55,11 +55,11 @@ def test_random_traffic_gets_the_same_events_and_returns_every_block(capabilitie
 def test_drafts_shrink_as_the_batch_fills(num_streams, most_rows):
     runner, sure = FakeRunner(replace(ROOMY, max_draft_tokens=7)), Sampling(temperature=0, logit_bias={1: 99.0})
     run(engine_of(runner), *(Request(number, ((1,) * 12,), (30,), sure) for number in range(num_streams)))
-    assert max(each.num_logits for batch in runner.batches for each in batch) == most_rows
+    assert max(chunk.num_logits for batch in runner.batches for chunk in batch) == most_rows
 
 
 def test_a_real_model_repeats_a_text_in_few_steps_and_with_the_same_bits():
-    engines = [engine_of(load(SMOLLM2, quantize="int8", speculate=each)) for each in (0, 7)]
+    engines = [engine_of(load(SMOLLM2, quantize="int8", speculate=num_drafts)) for num_drafts in (0, 7)]
     text = "A headrace is the channel that carries water from a river or a pond to the wheel of a mill.\n"
     prompt = tuple(engines[0]._runner.tokenizer.encode(text * 2, add_special_tokens=False))
     request = Request(0, (prompt,), (48,), Sampling(temperature=0.3, presence_penalty=0.1), seed=1, num_top_logprobs=2)

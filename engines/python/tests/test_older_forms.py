@@ -1,4 +1,4 @@
-"""The forms of answer that a model's settings choose, and encoder-decoders on the engine."""
+"""The response formats that a model's settings choose, and encoder-decoders on the engine."""
 
 import json
 
@@ -49,7 +49,7 @@ def test_the_list_form_takes_the_parameters_of_generate(runner):
 
     assert texts(["a", "b"], temperature=2, pad_token_id=0) == [*texts("a"), *texts("b")]
     assert texts(max_length=8) == texts(max_new_tokens=5) == texts(max_new_tokens=5, max_length=4)
-    assert [len(each) for each in texts(["a", "b"], do_sample=True, num_return_sequences=3)] == [3, 3]
+    assert [len(samples) for samples in texts(["a", "b"], do_sample=True, num_return_sequences=3)] == [3, 3]
     ending = {"logit_bias": {"1": 100}, "details": True}
     assert texts(min_length=20, **ending)[0]["details"]["generated_tokens"] == 20 - 3 + 1
     assert texts(eos_token_id=9, logit_bias={"9": 100}) == [{"generated_text": ""}]
@@ -57,8 +57,8 @@ def test_the_list_form_takes_the_parameters_of_generate(runner):
 
 def test_the_legacy_stream_has_a_line_for_each_step_even_when_rows_start_and_end_apart(runner):
     prompts, options = ["a" * 200, "b" * 150, "c"], {"max_length": 210, "ignore_eos_token": True}
-    steps = [each["outputs"] for each in ask(runner, "option.enable_streaming=TRUE", prompts, **options)]
-    expected = [each["generated_text"] for each in ask(runner, "", prompts, **options)]
+    steps = [line["outputs"] for line in ask(runner, "option.enable_streaming=TRUE", prompts, **options)]
+    expected = [answer["generated_text"] for answer in ask(runner, "", prompts, **options)]
     assert (len(steps), ["".join(column) for column in zip(*steps, strict=True)]) == (208, expected)
     first, *rest = ask(runner, "option.enable_streaming=huggingface", ignore_eos_token=True)
     assert (first, len(rest)) == ({"outputs": ["Hi"]}, 50)
@@ -91,14 +91,14 @@ def test_another_servers_quantisation_takes_its_nearest_meaning(tiny_llama, opti
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
-def test_an_encoder_decoders_requests_are_as_alone_when_they_join_late_or_give_way(tmp_path, model_type):
+def test_an_encoder_decoders_requests_are_as_alone_when_they_join_late_or_are_preempted(tmp_path, model_type):
     runner = load(save_encoder_decoder(tmp_path, model_type), max_rolling_batch_size=3)
     start, sampling = runner.capabilities.decoder_prompt, Sampling(temperature=0.7)
     requests = [
         Request(n, (start,), (12 - n,), sampling, seed=n, num_samples=4 - n, sources=((5, 6, 7 + n) * n,))
         for n in (1, 2, 3)
     ]
-    alone = [run(engine_of(runner), each)[0] for each in requests]
+    alone = [run(engine_of(runner), request)[0] for request in requests]
     engine, events = engine_of(runner), []
     for request in requests:
         engine.add(request)
@@ -107,7 +107,7 @@ def test_an_encoder_decoders_requests_are_as_alone_when_they_join_late_or_give_w
         events += engine.step()
     assert engine.load().num_preemptions > 0
     for request, expected in zip(requests, alone, strict=True):
-        own = [each for each in events if each.request_id == request.id]
+        own = [event for event in events if event.request_id == request.id]
         assert all(tokens_of(own, n) == tokens_of(expected, n) != [] for n in range(request.num_samples))
 
 

@@ -47,7 +47,7 @@ def test_the_filters_keep_the_tokens_that_transformers_keeps(seed):
 def test_draws_follow_the_distribution(varied):
     shares, num_draws = np.array([0.5, 0.02, 0.3, 0.0001, 0.1799]), 4000
     ways = ({"seed": n} if varied == "seed" else {"prompt": [0] * (n + 1)} for n in range(num_draws))
-    counts = Counter(sample(np.log(shares) * 0.5, temperature=0.5, **each).id for each in ways)
+    counts = Counter(sample(np.log(shares) * 0.5, temperature=0.5, **options).id for options in ways)
     errors = [abs(counts[token] - num_draws * share) / np.sqrt(num_draws * share) for token, share in enumerate(shares)]
     assert max(errors) < 4
 
@@ -107,8 +107,8 @@ def test_logprobs_are_the_models_own_whatever_the_sampling():
     token = sample(logits, temperature=0.01, top_p=0.2, logit_bias={7: 100}, request={"num_top_logprobs": 5})
     expected = torch.tensor(logits).log_softmax(-1)
     assert (token.id, token.logprob) == (7, pytest.approx(float(expected[7]), abs=1e-5))
-    assert [each for each, _ in token.top_logprobs] == expected.topk(5).indices.tolist()
-    assert [each for _, each in token.top_logprobs] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
+    assert [token_id for token_id, _ in token.top_logprobs] == expected.topk(5).indices.tolist()
+    assert [logprob for _, logprob in token.top_logprobs] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("previous", [0, 1, 277, 999])

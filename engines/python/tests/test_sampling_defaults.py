@@ -53,7 +53,7 @@ def test_a_value_that_is_given_wins_even_if_it_is_neutral(sampling_of, route, bo
 
 
 @pytest.mark.parametrize(("route", "body"), [*bodies(temperature=0), ("/invocations", {"inputs": "a"})])
-def test_a_greedy_request_takes_none(sampling_of, route, body):
+def test_a_greedy_request_takes_no_defaults(sampling_of, route, body):
     assert sampling_of(route, body) == Sampling(temperature=0, banned_runs=[], allowed_token_ids=[])
 
 
@@ -72,11 +72,11 @@ def test_a_bad_override_stops_the_load(folder, text):
         read_sampling_defaults(folder, settings_of(override_generation_config=text))
 
 
-def test_check_shows_them(folder):
+def test_check_shows_the_sampling_defaults(folder):
     assert "temperature=0.6, top_k=1" in examine(str(folder), [], []).facts["Sampling defaults"]
 
 
-def test_the_python_api_takes_them_and_samples_repeats_apart(folder):
+def test_the_python_api_takes_the_defaults_and_samples_repeats_apart(folder):
     llm = headrace.LLM(folder)
     assert len({answer.text for answer in llm.generate(["Once"] * 3, max_tokens=9)}) == 1
     texts = [answer.text for answer in llm.generate(["Once"] * 3, max_tokens=9, top_k=0, seed=1)]

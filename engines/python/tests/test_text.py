@@ -32,7 +32,7 @@ def tokenizer(source):
 
 def decode_singly(tokenizer, token_ids, previous_id):
     decoder = Detokenizer(tokenizer, previous_id)
-    pieces = [decoder.text(decoder.spell(ScoredToken(each)).raw) for each in token_ids]
+    pieces = [decoder.text(decoder.spell(ScoredToken(token_id)).raw) for token_id in token_ids]
     return "".join(pieces) + decoder.text(b"", is_last=True)
 
 
@@ -66,7 +66,7 @@ def test_text_ends_just_before_a_stop_string_however_it_is_cut(pieces, stop):
 
 def test_only_what_may_become_a_stop_string_is_held_back():
     finder = StopFinder(["five, six", "zz"])
-    assert [finder.push(each) for each in ("four, fi", "ve, s", "even z", "z!")] == ["four, ", "", "five, seven ", ""]
+    assert [finder.push(text) for text in ("four, fi", "ve, s", "even z", "z!")] == ["four, ", "", "five, seven ", ""]
 
 
 def test_a_stop_string_that_came_too_early_does_not_count_later():

@@ -1,1 +1,1 @@
-"""What the layers share: settings, requests, events, batches, the Runner, errors."""
+"""Types that the packages share: settings, requests, events, batches, the Runner, errors."""

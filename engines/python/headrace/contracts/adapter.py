@@ -1,16 +1,16 @@
-"""LoRA adapters: as they are read, and as a Runner holds them."""
+"""LoRA adapters: as read from disk, and as packed by a Runner."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 Factors = Mapping[str, tuple[Any, Any]]
-"""For each linear layer's name, float32 arrays A [rank, inputs] and B [outputs, rank]. The layer gains B @ A."""
+"""For each linear layer's name, float32 arrays A [rank, inputs] and B [outputs, rank]. LoRA adds B @ A."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Adapter:
-    key: bytes  # A digest of the weights, which keeps its cached keys and values apart.
+    key: bytes  # A digest of the weights, which keeps this adapter's prefix cache entries apart from others.
     packed: Any
 
 

@@ -1,18 +1,18 @@
 """The sizes of a model's cache groups.
 
-Layers of one kind form a group, with a pool of blocks of its own. The full group keeps the keys and values of every
-token, and the window group only those in a sliding window. A block of the recurrent group is one sequence's state.
+Layers of one kind form a group, with its own block pool. The full group keeps the KV cache of every
+token, and the window group only that of a sliding window. A block of the recurrent group is one sequence's state.
 """
 
 from typing import NamedTuple
 
 
 class Footprint(NamedTuple):
-    """Over all of a group's layers. A group that the model lacks takes 0."""
+    """Cache bytes, summed over each group's layers. A group that the model lacks takes 0."""
 
     full_token_bytes: int
     window_token_bytes: int = 0
-    window: int = 0  # In tokens.
+    window: int = 0  # The sliding window, in tokens.
     state_bytes: int = 0
 
     def sequence_bytes(self, num_tokens: int) -> int:
@@ -22,4 +22,4 @@ class Footprint(NamedTuple):
 
 class PoolSize(NamedTuple):
     num_blocks: int = 0
-    max_idle_blocks: int = 0  # No more memory is touched while this many blocks hold only old prefixes.
+    max_idle_blocks: int = 0  # With this many idle cached blocks, the pool evicts before it touches new memory.

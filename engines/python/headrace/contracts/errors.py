@@ -10,7 +10,7 @@ class HeadraceError(Exception):
     """The base of every error that Headrace raises on purpose."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote half a surrogate pair.
+        super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote a lone surrogate.
 
 
 class ConfigError(HeadraceError):
@@ -18,11 +18,11 @@ class ConfigError(HeadraceError):
 
 
 class NoModelError(ConfigError):
-    """There is nothing at the place that was named."""
+    """No model exists at the given path, URL or Hub id."""
 
 
 class NoMemoryError(ConfigError):
-    """Memory ran out, so the same might succeed once another model has gone."""
+    """Memory ran out. The same load might succeed once another model is unloaded."""
 
 
 class InvalidRequestError(HeadraceError):
@@ -42,10 +42,10 @@ class UntranslatableError(InvalidRequestError):
 
 
 class GenerationError(HeadraceError):
-    """A running request failed. The others go on."""
+    """A running request failed. Other requests go on."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also for the errors of libraries that need not be installed."""
+    """Matches by name and message too, so that PyTorch need not be installed."""
     is_named_so = isinstance(error, MemoryError | NoMemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named_so or "CUDA out of memory" in str(error) or "CUDA error: out of memory" in str(error)

@@ -14,12 +14,12 @@ class Finish(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
-    """A token with its log-probability: under the model, unless the request `scores_as_sampled`."""
+    """A token with its logprob: from the raw logits, unless the request sets `scores_as_sampled`."""
 
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()  # Best first.
-    rank: int | None = None  # Of a prompt's token, from 1.
+    rank: int | None = None  # For prompt tokens only. 1 is the most likely token.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class PrefillDone:
     request_id: int
     choice: int
     num_cached_tokens: int = 0
-    scores: tuple[ScoredToken, ...] = ()  # If asked for: every prompt token but the first.
+    scores: tuple[ScoredToken, ...] = ()  # Prompt logprobs, if requested: for every token but the first.
     finish: Finish | None = None
 
 
@@ -47,7 +47,7 @@ class RequestFailed:
 
     request_id: int
     message: str
-    field: str | None = None  # The one at fault, if the request is.
+    field: str | None = None  # The request's field at fault. None if the failure is the server's.
 
     @property
     def error(self) -> HeadraceError:

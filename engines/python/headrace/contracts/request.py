@@ -9,14 +9,14 @@ from headrace.contracts.adapter import Adapter
 
 GREEDY_BELOW = 1e-5
 MODELS_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
-"""The fields of Sampling for which a model may have defaults of its own."""
+"""The fields of Sampling that a model's generation config may give defaults for."""
 
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # So that the samples under one seed are unlike those under the next.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Keeps the samples of one seed apart from those of the next seed.
 
 
 @dataclass(frozen=True, slots=True)
 class Watermark:
-    """Kirchenbauer's: the previous token picks a share of the vocabulary, whose logits gain a bias."""
+    """Kirchenbauer's watermark: the previous token picks a green list, a `share` of the vocabulary that gets `bias`."""
 
     share: float
     bias: float
@@ -29,12 +29,12 @@ class Sampling:
     watermark: Watermark | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1.0  # On tokens of the prompt and of the output.
-    share_penalty: float = 0.0  # TGI's frequency penalty: times a token's share of prompt and output.
-    frequency_penalty: float = 0.0  # This one and the next count the output only.
+    share_penalty: float = 0.0  # TGI's frequency penalty: scaled by a token's share of the prompt and output.
+    frequency_penalty: float = 0.0  # This and `presence_penalty` count output tokens only.
     presence_penalty: float = 0.0
-    no_repeat_ngram_size: int = 0  # No run of this many tokens comes twice.
-    banned_runs: Sequence[Sequence[int]] = ()
-    allowed_token_ids: Sequence[int] = ()  # Empty is all. A grammar comes after these.
+    no_repeat_ngram_size: int = 0  # No n-gram of this size occurs twice.
+    banned_runs: Sequence[Sequence[int]] = ()  # Token sequences that must not be generated: `bad_words_ids`.
+    allowed_token_ids: Sequence[int] = ()  # Empty allows every token. A grammar's mask applies after this.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -47,12 +47,12 @@ class Sampling:
 
 
 class Grammar(Protocol):
-    """A place in a grammar."""
+    """The state of a grammar matcher, for structured output."""
 
     def copy(self) -> "Grammar": ...
 
     def allowed(self) -> bytes:
-        """A bit for each token id, lowest first. Raises InvalidRequestError if the grammar cannot go on."""
+        """The token bitmask, lowest id first. Raises InvalidRequestError if the grammar cannot go on."""
         ...
 
     def advance(self, token_id: int) -> None: ...
@@ -60,7 +60,7 @@ class Grammar(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Valid work for the engine. Choice `c` continues prompt `c // num_samples`."""
+    """A validated request. Choice `c` continues prompt `c // num_samples`."""
 
     id: int
     prompts: tuple[tuple[int, ...], ...]
@@ -70,16 +70,16 @@ class Request:
     num_samples: int = 1
     min_tokens: int = 0
     end_token_ids: frozenset[int] = frozenset()
-    num_top_logprobs: int | None = None  # None asks for no log-probabilities, 0 for the chosen token's alone.
-    scores_prompt: bool = False
-    scores_as_sampled: bool = False  # The output's log-probabilities are taken after `sampling`, not before.
-    sources: tuple[tuple[int, ...], ...] = ()  # What an encoder reads, for each prompt. The prompts are its decoder's.
-    adapters: tuple[Adapter | None, ...] = ()  # For each prompt, if any has one.
-    grammar: Grammar | None = None  # At its start.
+    num_top_logprobs: int | None = None  # None asks for no logprobs, and 0 for the sampled token's only.
+    scores_prompt: bool = False  # Asks for prompt logprobs.
+    scores_as_sampled: bool = False  # Output logprobs are taken after `sampling` is applied, not from the raw logits.
+    sources: tuple[tuple[int, ...], ...] = ()  # Each prompt's encoder input, if any. `prompts` then feed the decoder.
+    adapters: tuple[Adapter | None, ...] = ()  # One for each prompt, or empty if no prompt uses LoRA.
+    grammar: Grammar | None = None  # In its initial state. Each sequence takes a copy.
     priority: int = 0  # Lower runs first.
-    cache_salt: str = ""  # Prompts share cached blocks only under the same one,
-    key_name: str = ""  # and the same API key. `priority` ranks a request among that key's alone.
-    noise_numbers: tuple[int, ...] = ()  # For each prompt. Those with the same get the same noise. By default none do.
+    cache_salt: str = ""  # Prompts share prefix cache blocks only under the same salt and the same API key.
+    key_name: str = ""  # The API key's name. `priority` orders a request only among that key's requests.
+    noise_numbers: tuple[int, ...] = ()  # Prompts with equal numbers get equal sampling noise. Empty: all differ.
 
     @property
     def num_choices(self) -> int:
@@ -96,7 +96,7 @@ def nth_seed(seed: int, number: int) -> int:
 
 
 def count_repeats(prompts: Iterable[Hashable]) -> Iterator[int]:
-    """How often each has come before. Under a client's seed a prompt is sampled as if alone, but its repeats differ."""
+    """Counts each prompt's earlier copies. With a client's seed a prompt samples as if alone, but its copies differ."""
     counts: Counter[Hashable] = Counter()
     for prompt in prompts:
         yield counts[prompt]

@@ -1,4 +1,4 @@
-"""What a backend gives the engine: something that turns a batch of tokens into logits."""
+"""The interface between the engine and a backend: a Runner turns a batch of tokens into logits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,24 +15,24 @@ from headrace.contracts.tokenizer import Tokenizer
 Logits = NDArray[np.float32]
 
 MAX_LOGIT_ROWS = 64
-"""The most rows in one slice of logits, unless a GPU has more sequences. A whole prompt's would take gigabytes."""
+"""Rows in one slice of logits, unless a GPU batch has more sequences. A whole prompt's logits would take gigabytes."""
 
 _NO_BLOCKS = PoolSize()
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence. The keys and values before `start` are in its blocks already."""
+    """Consecutive tokens of one sequence. Its blocks already hold the KV cache before `start`."""
 
     token_ids: Sequence[int]
     start: int
     block_ids: Sequence[int]
     num_logits: int  # Logits are wanted for this many of the last tokens.
-    source: Sequence[int] = ()  # What the encoder reads, if the model has one.
+    source: Sequence[int] = ()  # The encoder's input, for an encoder-decoder model.
     adapter: Adapter | None = None  # Only for a Runner that is Adaptable.
-    window_block_ids: Sequence[int] = ()  # Its blocks in the window group, if they are not `block_ids`.
-    state_id: int = 0  # The block with the recurrent state at `start`, unless that is 0.
-    saved_states: Sequence[tuple[int, int]] = ()  # Rising positions up to `end`, each with the block for its state.
+    window_block_ids: Sequence[int] = ()  # The sliding-window group's block table, if it differs from `block_ids`.
+    state_id: int = 0  # The block that holds the recurrent state at `start`. Not read if `start` is 0.
+    saved_states: Sequence[tuple[int, int]] = ()  # Snapshots to take: (position, block id), ascending, up to `end`.
 
     @property
     def end(self) -> int:
@@ -50,21 +50,21 @@ class Capabilities:
 
     max_model_len: int
     max_sequences: int
-    max_step_tokens: int  # A prompt that cannot be split may pass this, as the only prompt of its step.
+    max_step_tokens: int  # The token budget. Without chunked prefill, a step's only prompt may exceed it.
     num_blocks: int
     block_size: int
     shares_blocks: bool
-    max_idle_blocks: int = 0  # No more memory is touched while this many blocks hold only old prefixes.
-    window: int = 0  # If some layers have a sliding window.
+    max_idle_blocks: int = 0  # With this many idle cached blocks, the pool evicts before it touches new memory.
+    window: int = 0  # The sliding window, if some layers have one.
     window_blocks: PoolSize = _NO_BLOCKS
-    states: PoolSize = _NO_BLOCKS  # If some layers are recurrent.
-    splits_prompts: bool = True
-    mixes_prompts_with_decoding: bool = True
-    scores_prompts: bool = True
-    decoder_prompt: tuple[int, ...] = ()  # If the model has an encoder, that reads the prompt, and answers start so.
-    max_draft_tokens: int = 0  # For a Runner that may be given tokens which are later taken back.
-    num_idle_threads: int = 1  # How many the sampler may use between steps, when they would compete with nothing.
-    logits_device: str | None = None  # If set, the logits are PyTorch's tensors there, and stay there.
+    states: PoolSize = _NO_BLOCKS  # The pool of recurrent states, if some layers are recurrent.
+    splits_prompts: bool = True  # Chunked prefill.
+    mixes_prompts_with_decoding: bool = True  # Prefill and decode may share a batch.
+    scores_prompts: bool = True  # Prompt logprobs.
+    decoder_prompt: tuple[int, ...] = ()  # An encoder-decoder's start tokens. The user's prompt goes to the encoder.
+    max_draft_tokens: int = 0  # Above 0 only if the Runner can roll back rejected draft tokens.
+    num_idle_threads: int = 1  # Threads that are idle between steps, which the sampler may use.
+    logits_device: str | None = None  # If set, the logits are PyTorch tensors on this device, and are sampled there.
 
 
 class Runner(Protocol):
@@ -73,16 +73,16 @@ class Runner(Protocol):
     vocab_size: int
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
-        """Stores the batch's keys and values, and yields the wanted logits in order, as [rows, vocab_size] slices.
+        """Writes the batch's KV cache, and yields the requested logits in order, as [rows, vocab_size] slices.
 
         The caller drains the iterator, and is done with each slice before it asks for the next.
-        If prompts mix with decoding, every sequence that has begun is in every batch: one that is absent has ended.
+        If prefill mixes with decode, every started sequence is in every batch, so an absent sequence has ended.
         """
         ...
 
 
 def adapter_spans(batch: Sequence[Chunk]) -> list[tuple[Any, slice]]:
-    """Each run of rows that are under one adapter, with that adapter as the Runner packed it."""
+    """Each span of consecutive rows that share a LoRA adapter, with that adapter's packed weights."""
     spans, first = [], 0
     for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
         end = first + sum(len(chunk.token_ids) for chunk in chunks)
@@ -92,7 +92,7 @@ def adapter_spans(batch: Sequence[Chunk]) -> list[tuple[Any, slice]]:
 
 
 def bounded_batches(batch: Sequence[Chunk], max_rows: int = MAX_LOGIT_ROWS) -> Iterator[list[Chunk]]:
-    """Cuts a batch into batches that each want at most `max_rows` of logits, to be run in order."""
+    """Splits a batch into batches that each need at most `max_rows` of logits, to be run in order."""
     part: list[Chunk] = []
     room = max_rows
     for chunk in batch:

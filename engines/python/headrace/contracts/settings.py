@@ -17,7 +17,7 @@ Declarations = list[dict[str, Any]]
 DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.json").read_bytes())
 # Java's syntax has neither quotes nor comments after a value, but people write both.
 _DECORATED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|(.*?))(?:(?:^|\s+)#.*)?""", re.DOTALL)
-_GUARDS = ("api_key", "api_keys", "management_key", "allowed_model_sources")  # These are the server's, not a model's.
+_GUARDS = ("api_key", "api_keys", "management_key", "allowed_model_sources")  # Server-wide, never per model.
 _AS_WRITTEN = ("verbatim", "list")
 
 
@@ -39,16 +39,16 @@ class Settings:
     def __init__(
         self, entries: Iterable[Setting] = (), declarations: Declarations = DECLARATIONS, *, are_tidy: bool = False
     ) -> None:
-        """Entries that have been through here `are_tidy`: any quotes or # that they still have are meant."""
-        self._declarations = {each["key"]: each for each in declarations}
+        """`are_tidy` marks entries that were cleaned before: any quotes or # still in them are part of the value."""
+        self._declarations = {declaration["key"]: declaration for declaration in declarations}
         self._keys = {
-            (prefix + name).lower(): prefix + each["key"]
-            for each in declarations
-            for name in (each["key"], *each.get("aliases", ()))
-            for prefix in (("", "cpu.", "gpu.") if each.get("by_device") else ("",))
+            (prefix + name).lower(): prefix + declaration["key"]
+            for declaration in declarations
+            for name in (declaration["key"], *declaration.get("aliases", ()))
+            for prefix in (("", "cpu.", "gpu.") if declaration.get("by_device") else ("",))
         }
         self._values: dict[str, Any] = {}
-        self.entries: dict[str, Setting] = {}  # By the key's declared spelling, lowest rank first.
+        self.entries: dict[str, Setting] = {}  # By the key's declared spelling, lowest precedence first.
         for entry in entries:
             name, value = entry.key.strip(), entry.value.strip()
             key = self._keys.get(name.lower(), name)
@@ -79,16 +79,16 @@ class Settings:
                 yield error
 
     def with_value(self, key: str, value: str) -> "Settings":
-        """For what has been worked out from the user's own value, whose spelling and source it keeps."""
+        """A copy with a value derived from the user's. The entry keeps the user's spelling and source."""
         entry = replace(self.entries.get(key, Setting(key, "", "the model's files")), value=value)
         return Settings([*self.entries.values(), entry], are_tidy=True)
 
     def on(self, device_kind: str) -> "Settings":
-        """With `gpu.minWorkers` in the place of `minWorkers`, and so on, among the entries of one source."""
-        sources = [each.source for each in self.entries.values()]
+        """Settings for one device kind: `gpu.minWorkers` overrides the same source's `minWorkers`, and so on."""
+        sources = [entry.source for entry in self.entries.values()]
         prefix = device_kind + "."
-        ranked = sorted(self.entries.items(), key=lambda each: (sources.index(each[1].source), prefix in each[0]))
-        plain = [replace(e, key=key.removeprefix(prefix)) if self.knows(key) else e for key, e in ranked]
+        ranked = sorted(self.entries.items(), key=lambda item: (sources.index(item[1].source), prefix in item[0]))
+        plain = [replace(entry, key=key.removeprefix(prefix)) if self.knows(key) else entry for key, entry in ranked]
         return Settings(plain, are_tidy=True)
 
     def error(self, key: str, problem: str) -> ConfigError:
@@ -97,8 +97,8 @@ class Settings:
         return ConfigError(f"{entry.source}: {entry.key}={entry.value}: {problem}" if entry else f"{key}: {problem}")
 
     def warnings(self, has_handler: bool = False) -> Iterator[str]:
-        """One message for each key that nothing reads. A handler may read any, so there only for likely slips."""
-        # Without their shared prefix, or every option would be near every other.
+        """One message for each unknown key. A handler may read any key, so then only likely typos are reported."""
+        # Compare without the shared prefix, or every option would resemble every other.
         names = {name.removeprefix("option."): key for name, key in self._keys.items()}
         for key, entry in self.entries.items():
             if self.knows(key):
@@ -144,13 +144,13 @@ class Settings:
     def _read_list(self, key: str, text: str) -> list[str]:
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(text.replace("\n", "\\n"))  # The file's syntax has already turned \n into a break.
-            if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
                 return value
         raise self.error(key, 'expected a list of strings, such as ["a", "b"]')
 
 
 def read_keywords(values: Mapping[str, Any], source: str, declarations: Declarations = DECLARATIONS) -> list[Setting]:
-    """For a call in Python, where an unknown key is an error. None leaves a setting unset."""
+    """Reads the Python API's keyword arguments, where an unknown key is an error. None leaves a setting unset."""
     settings = [Setting(key, str(value), source) for key, value in values.items() if value is not None]
     for warning in Settings(settings, declarations).warnings():
         raise ConfigError(warning)

@@ -15,7 +15,7 @@ class Phase(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Phases:
-    """For the rest of its time, here or in the frontend, the request waited."""
+    """A request's time by phase. The remainder was spent in a queue, here or in the frontend."""
 
     preprocess_seconds: float
     prompt_seconds: float
@@ -24,7 +24,7 @@ class Phases:
 
 
 class Stopwatch:
-    """It runs from the moment it is made. A phase may be entered many times."""
+    """Starts when it is constructed. A phase may be entered many times."""
 
     def __init__(self) -> None:
         self.phase = Phase.PREPROCESS
@@ -32,7 +32,7 @@ class Stopwatch:
         self._seconds = dict.fromkeys(Phase, 0.0)
 
     def enter(self, phase: Phase, at: float | None = None) -> None:
-        """Now, or `at` an earlier reading of `time.perf_counter`."""
+        """Switches phase now, or `at` an earlier value of `time.perf_counter`."""
         at = at or time.perf_counter()
         self._seconds[self.phase] += at - self._since
         self.phase, self._since = phase, at

@@ -9,13 +9,13 @@ Message = Mapping[str, Any]
 class Tokenizer(Hashable, Protocol):
     end_token_ids: frozenset[int]
     special_token_ids: frozenset[int]
-    control_tokens: Mapping[str, int]  # The ids, by their text, of the tokens that give a chat its structure.
+    control_tokens: Mapping[str, int]  # Text to id, for the special tokens that give a chat its structure.
     max_token_chars: int
-    chat_template: str  # Its source. Empty if there is none.
-    prompt_prefix: str  # The words that tell T5 its task. Otherwise empty.
+    chat_template: str  # The Jinja source. Empty if the model has no template.
+    prompt_prefix: str  # T5's task prefix. Empty for other models.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A control token's text becomes that token."""
+        """Parses special tokens: text that spells a control token becomes that token."""
         ...
 
     def encode_pieces(self, pieces: Sequence[str | int]) -> list[int]:
@@ -23,9 +23,9 @@ class Tokenizer(Hashable, Protocol):
         ...
 
     def token_bytes(self, token_id: int, previous_id: int | None) -> bytes:
-        """What the token adds to a text that ends in `previous_id`. It may be part of a character."""
+        """The bytes that the token adds to a text that ends in `previous_id`. They may be part of a character."""
         ...
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """Applies the chat template. Raises InvalidRequestError if there is none, or if it objects."""
+        """Applies the chat template. Raises InvalidRequestError if the template is missing or rejects the chat."""
         ...

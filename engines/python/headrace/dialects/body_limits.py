@@ -40,7 +40,7 @@ class BodyLimits:
         self._check(sum(map(body.count, (b",", b"\n", b"\r"))), self.num_containers, "commas and line breaks")
 
     def max_unpacked_bytes(self, body: bytes) -> int:
-        """For compressed tensors."""
+        """The most that compressed tensors may unpack to."""
         return max(32 * self.num_values, 4 * len(body))
 
     @staticmethod
@@ -53,4 +53,4 @@ FOR_TEXT = BodyLimits(num_bytes=12 << 20, num_values=1 << 21, num_containers=1 <
 FOR_MEDIA = BodyLimits(num_bytes=1 << 31, num_values=1 << 21, num_containers=1 << 19)
 """Also for tensors, which have binary forms for more values. `max_request_size` bounds the bytes."""
 FOR_HANDLERS = BodyLimits(1 << 31, 1 << 31, 1 << 31)
-"""What a body may cost is for the handler to say."""
+"""No practical limit: a custom handler decides what a body may cost."""

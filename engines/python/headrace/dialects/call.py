@@ -1,4 +1,4 @@
-"""What a dialect is given, and what it gives back."""
+"""A dialect's interface: it takes an HttpCall, and gives an Answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ class Framing(Enum):
         return self.wrap(data)
 
     def wrap(self, data: bytes) -> bytes:
-        """Makes it one event or line of a stream."""
+        """Wraps the data as one event or line of a stream."""
         return b"data: " + data + b"\n\n" if self is Framing.EVENTS else data + b"\n"
 
 
@@ -90,7 +90,7 @@ def named_event(kind: str, /, **fields: Any) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Times:
-    """Seconds so far."""
+    """The seconds that a request has spent in each stage so far."""
 
     validation: float
     queue: float  # In the frontend.
@@ -98,23 +98,23 @@ class Times:
 
 
 class Answer(ABC):
-    """One parsed request. Its bytes follow from the call and the engine's events alone."""
+    """One parsed request. Its bytes follow from the HttpCall and the engine's events alone."""
 
     request: TextRequest
     framing: Framing
-    keep_alive: bytes | None = None  # For a silent stream. None is the usual one for its content type.
+    keep_alive: bytes | None = None  # Sent while a stream is silent. None means the content type's default.
 
     def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:
-        """Asked for when a stream is accepted, or when a whole answer is ready."""
+        """Called when a stream is accepted, or when a whole answer is ready."""
         return self.framing.headers
 
     def error_event(self, body: dict[str, Any]) -> bytes:
-        """What ends a stream that has failed."""
+        """The last event of a stream that has failed."""
         return self.framing.frame(body)
 
     @abstractmethod
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:
-        """What to stream after each event. The choice has no pieces yet at its first. Unused under Framing.JSON."""
+        """The bytes to stream after each event; at its first, a choice has no pieces. Unused under Framing.JSON."""
 
     @abstractmethod
     def ending(self, transcript: Transcript) -> bytes:

@@ -16,8 +16,8 @@ class _NamedSchema(Struct):
     schema: _Schema
 
 
-class Format(Struct):
-    """OpenAI's `response_format` and TGI's `grammar`. Responses and Anthropic have its flat form."""
+class ResponseFormat(Struct):
+    """OpenAI's `response_format` and TGI's `grammar`. The Responses and Anthropic APIs put `schema` at this level."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
     json_schema: _NamedSchema | None = None
@@ -32,10 +32,10 @@ class Format(Struct):
                 raise InvalidRequestError(f"`{field}` of type regex needs a pattern as its `value`.", field)
             return Constraint("regex", self.value, field)
         value = self.value
-        if self.type == "json_schema" and isinstance(value, dict):  # TGI's has a name beside the schema.
+        if self.type == "json_schema" and isinstance(value, dict):  # TGI puts a name beside the schema.
             value = value.get("schema", value)
         given = (self.json_schema and self.json_schema.schema, self.schema, value)
-        schema = next((each for each in given if each is not None), None)
+        schema = next((candidate for candidate in given if candidate is not None), None)
         if schema is None and self.type == "json_schema":
             raise InvalidRequestError(f"`{field}` of type json_schema needs a `schema`.", field)
         return _json({"type": "object"} if schema is None else schema, field)
@@ -47,14 +47,14 @@ class _StructuredOutputs(Struct):
     choice: _Choices | None = None
     grammar: str | None = None
     json_object: bool | None = None
-    structural_tag: None = None  # These are refused.
+    structural_tag: None = None  # This and the next two are refused if set.
     whitespace_pattern: None = None
     disable_any_whitespace: bool | None = None
 
 
-class Formats(Struct, kw_only=True):
-    response_format: Format | None = None
-    grammar: Format | str | None = None
+class StructuredOutputFields(Struct, kw_only=True):
+    response_format: ResponseFormat | None = None
+    grammar: ResponseFormat | str | None = None
     json_schema: _Schema | None = None
     structured_outputs: _StructuredOutputs | None = None
     guided_json: _Schema | None = None
@@ -75,7 +75,7 @@ class Formats(Struct, kw_only=True):
         for kind in ("json", "regex", "choice", "grammar"):
             given += [("structured_outputs", kind, getattr(nested, kind))]
             given += [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}"))]
-        first, second, *_ = [*filter(None, (_constraint(*each) for each in given)), None, None]
+        first, second, *_ = [*filter(None, (_constraint(*option) for option in given)), None, None]
         if first and second:
             message = f"`{first.field}` and `{second.field}` both constrain the answer. Give one constraint."
             raise InvalidRequestError(message, second.field)
@@ -83,7 +83,7 @@ class Formats(Struct, kw_only=True):
 
 
 def _constraint(field: str, kind: Any, value: Any) -> Constraint | None:
-    if value is None or isinstance(value, Format):
+    if value is None or isinstance(value, ResponseFormat):
         return value.constraint(field) if value else None
     return _json(value, field) if kind == "json" else Constraint(kind, value, field)
 

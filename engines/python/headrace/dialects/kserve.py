@@ -48,19 +48,19 @@ class Inference:
         length = int(stated) if stated.isdecimal() and len(stated) < 10 else len(call.body)
         self._body = read_fields(read_object(call.body[:length], FOR_MEDIA), Body)
         binary = io.BytesIO(call.body[length:])
-        self.inputs = [_read_tensor(each, binary) for each in self._body.inputs]
-        self.input_names = [each.name for each in self._body.inputs]
+        self.inputs = [_read_tensor(tensor, binary) for tensor in self._body.inputs]
+        self.input_names = [tensor.name for tensor in self._body.inputs]
         head = {"model_name": call.model_name, "model_version": model_version, "id": self._body.id}
         self._head = {name: value for name, value in head.items() if value}
 
     def answer(self, arrays: list[NDArray[Any]], names: list[str] | None = None) -> tuple[dict[str, str], bytes]:
-        """The headers and the body. Unless the request picks among the model's `names`, it names them in order."""
-        wanted = self._body.outputs or [_Output(each) for each in names or (f"output{n}" for n in range(len(arrays)))]
-        if names and {each.name for each in wanted} <= {*names}:
-            arrays = [arrays[names.index(each.name)] for each in wanted]
+        """Returns the headers and body. The request's `outputs` pick from the model's `names`, or else go by order."""
+        wanted = self._body.outputs or [_Output(name) for name in names or (f"output{n}" for n in range(len(arrays)))]
+        if names and {output.name for output in wanted} <= {*names}:
+            arrays = [arrays[names.index(output.name)] for output in wanted]
         if len(wanted) != len(arrays):
             raise InvalidRequestError(f"`outputs` names {len(wanted)} tensors, and the model gave {len(arrays)}.")
-        if others := [each.dtype for each in arrays if each.dtype not in _DATATYPES]:
+        if others := [array.dtype for array in arrays if array.dtype not in _DATATYPES]:
             raise ValueError(f"A tensor must hold numbers, not {others[0]}.")
         outputs, binary = [], []
         for output, array in zip(wanted, arrays, strict=True):

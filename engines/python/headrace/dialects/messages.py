@@ -1,4 +1,4 @@
-"""Reads OpenAI's chat messages into the form that templates take."""
+"""Reads OpenAI's chat messages into the dicts that chat templates take."""
 
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.parameters import listed
 from headrace.dialects.parsing import quote, read_fields
-from headrace.dialects.tools import ToolFields, check_arguments, earlier_call
+from headrace.dialects.tools import ToolFields, check_arguments, earlier_tool_call
 from headrace.text.request import Chat
 
 # Arguments of `apply_chat_template` itself, which a client must not reach through the template's variables.
@@ -29,31 +29,31 @@ _RESERVED = frozenset(
 )
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
 
 
-class _Called(Struct):
+class _FunctionCall(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class _Call(Struct):
-    function: _Called
+class _ToolCall(Struct):
+    function: _FunctionCall
     id: str | int | None = None
 
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[_Call] | None = None
-    function_call: _Called | None = None
+    tool_calls: list[_ToolCall] | None = None
+    function_call: _FunctionCall | None = None
 
 
 class Conversation(ToolFields, kw_only=True):
@@ -62,21 +62,22 @@ class Conversation(ToolFields, kw_only=True):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    tool_prompt: str = ""  # TGI's: it follows the last message, if there are tools.
+    tool_prompt: str = ""  # TGI's: appended to the last message, if there are tools.
 
 
 def read_chat(fields: dict[str, Any], is_tgi: bool = False) -> Chat:
-    """TGI continues a last message from the assistant. Its clients show themselves by the model that they name."""
+    """TGI continues a final assistant message. TGI's clients are also recognised by `"model": "tgi"`."""
     given = read_fields(fields, Conversation)
     if given.add_generation_prompt and given.continue_final_message:
         message = "`add_generation_prompt` and `continue_final_message` cannot both be true."
         raise InvalidRequestError(message, "continue_final_message")
-    check_arguments((call.function.arguments for each in listed(given.messages) for call in _calls(each)), "messages")
-    messages, tools = [_plain(each) for each in listed(given.messages)], given.read_tools()
+    calls = (call for message in listed(given.messages) for call in _tool_calls(message))
+    check_arguments((call.function.arguments for call in calls), "messages")
+    messages, tools = [_template_message(message) for message in listed(given.messages)], given.read_tools()
     last, continues = messages[-1], bool(given.continue_final_message)
     if given.continue_final_message is given.add_generation_prompt is None and (is_tgi or fields.get("model") == "tgi"):
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
-    if given.tool_prompt and tools.functions:
+    if given.tool_prompt and tools.offered:
         last["content"] += "\n" + given.tool_prompt
     opens_turn = given.add_generation_prompt is not False and not continues
     return Chat(
@@ -95,25 +96,25 @@ def refuse_media(kind: str, field: str) -> NoReturn:
     raise InvalidRequestError(f"`{field}` has a content part of type {quote(kind)}; this model takes only text.", field)
 
 
-def _plain(message: _Message) -> dict[str, Any]:
+def _template_message(message: _Message) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         raise InvalidRequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
     content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
-    calls = _calls(message)
+    calls = _tool_calls(message)
     extras = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_call_id": message.tool_call_id,
-        "tool_calls": [earlier_call(str(e.id or ""), e.function.name, e.function.arguments or {}) for e in calls],
+        "tool_calls": [earlier_tool_call(str(c.id or ""), c.function.name, c.function.arguments or {}) for c in calls],
     }
     role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     return {"role": role, "content": content or "", **{name: value for name, value in extras.items() if value}}
 
 
-def _calls(message: _Message) -> list[_Call]:
-    return message.tool_calls or ([_Call(message.function_call)] if message.function_call else [])
+def _tool_calls(message: _Message) -> list[_ToolCall]:
+    return message.tool_calls or ([_ToolCall(message.function_call)] if message.function_call else [])
 
 
-def _text(part: Part) -> str:
+def _text(part: ContentPart) -> str:
     text = {"text": part.text, "refusal": part.refusal}.get(part.type)
     return refuse_media(part.type, "messages") if text is None else text

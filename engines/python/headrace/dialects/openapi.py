@@ -8,21 +8,18 @@ from typing import Any
 import msgspec
 
 from headrace.dialects import kserve, messages, tgi, tokenizing
-from headrace.dialects.anthropic import request as anthropic_request
+from headrace.dialects.anthropic.request import AnthropicConversation, AnthropicFields
 from headrace.dialects.djl import lmi_request
-from headrace.dialects.openai import chat as openai_chat
-from headrace.dialects.openai import completions as openai_text
-from headrace.dialects.openai import embeddings as openai_embeddings
-from headrace.dialects.openai import responses_request
+from headrace.dialects.openai import chat, completions, embeddings, responses_request
 
 
 class LmiBody(lmi_request.Body, kw_only=True):
     parameters: lmi_request.LmiParameters | None = None  # type: ignore[assignment]
 
 
-_CHAT = (messages.Conversation, openai_chat.Fields)
-_ANY_DIALECT: list[tuple[type, ...]] = [(LmiBody,), _CHAT, (openai_text.Fields,)]
-# Each body is one of a list of choices, and a choice has the fields of all its types.
+_CHAT = (messages.Conversation, chat.Fields)
+_ANY_DIALECT: list[tuple[type, ...]] = [(LmiBody,), _CHAT, (completions.Fields,)]
+# A route's body matches one of a list of choices, and a choice has the fields of all its types.
 _BODIES: dict[str, tuple[str, list[tuple[type, ...]]]] = {
     "/invocations": ("Call the only model, in the dialect of the body", _ANY_DIALECT),
     "/predictions/{model}": ("Call a model, in the dialect of the body", _ANY_DIALECT),
@@ -32,12 +29,12 @@ _BODIES: dict[str, tuple[str, list[tuple[type, ...]]]] = {
     "/generate_stream": ("TGI: generate a stream", [(tgi.Body,)]),
     "/tokenize": ("List a text's tokens", [(tokenizing.Text,), (messages.Conversation,)]),
     "/chat_tokenize": ("TGI: list a chat's tokens", [(messages.Conversation,)]),
-    "/v1/completions": ("OpenAI: complete a text", [(openai_text.Fields,)]),
+    "/v1/completions": ("OpenAI: complete a text", [(completions.Fields,)]),
     "/v1/chat/completions": ("OpenAI: answer a chat", [_CHAT]),
     "/v1/responses": ("OpenAI: create a response", [(responses_request.Fields,)]),
-    "/v1/embeddings": ("OpenAI: embed texts", [(openai_embeddings.Fields,)]),
-    "/v1/messages": ("Anthropic: answer a chat", [(anthropic_request.Conversation, anthropic_request.Fields)]),
-    "/v1/messages/count_tokens": ("Anthropic: count a chat's tokens", [(anthropic_request.Conversation,)]),
+    "/v1/embeddings": ("OpenAI: embed texts", [(embeddings.Fields,)]),
+    "/v1/messages": ("Anthropic: answer a chat", [(AnthropicConversation, AnthropicFields)]),
+    "/v1/messages/count_tokens": ("Anthropic: count a chat's tokens", [(AnthropicConversation,)]),
     "/v2/models/{model}/infer": ("KServe: run tensors through a model", [(kserve.Body,)]),
     "/v2/models/{model}/versions/{version}/infer": ("KServe: the same for one version", [(kserve.Body,)]),
 }
@@ -91,11 +88,11 @@ _OTHERS = [
 
 
 def describe() -> dict[str, Any]:
-    kinds = list(dict.fromkeys(kind for _, choices in _BODIES.values() for each in choices for kind in each))
+    kinds = list(dict.fromkeys(kind for _, choices in _BODIES.values() for choice in choices for kind in choice))
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: dict[str, dict[str, Any]] = {}
     for path, (summary, choices) in _BODIES.items():
-        schema = {"anyOf": [{"allOf": [references[kinds.index(kind)] for kind in each]} for each in choices]}
+        schema = {"anyOf": [{"allOf": [references[kinds.index(kind)] for kind in choice]} for choice in choices]}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": _operation(path, summary, "") | {"requestBody": body}}
     for route, summary, query in _OTHERS:

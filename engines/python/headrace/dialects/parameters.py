@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.request import MODELS_DEFAULTS, Sampling
-from headrace.dialects.formats import Formats
+from headrace.dialects.formats import StructuredOutputFields
 from headrace.dialects.parsing import quote
 from headrace.text.request import Constraint, Prompt, TextRequest, Truncation
 
@@ -17,7 +17,7 @@ MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS = 128, 20, 64
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+NumTopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Temperature = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -31,10 +31,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "guided_whitespace_pattern": (),
 }
-"""Parameters that other servers know, each with the values that ask for nothing."""
+"""Other servers' parameters that Headrace refuses, each with the no-op values that it still accepts."""
 
 
-class Parameters(Formats, kw_only=True):
+class Parameters(StructuredOutputFields, kw_only=True):
     temperature: Temperature | None = None  # For these six, None is the model's default.
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: _Share | None = None
@@ -101,7 +101,7 @@ class Parameters(Formats, kw_only=True):
         )
 
     def given_sampling(self) -> dict[str, Any]:
-        """Those of MODELS_DEFAULTS that are set, as fields of Sampling."""
+        """The parameters in MODELS_DEFAULTS that the client set, as fields of Sampling."""
         given = {name: value for name in MODELS_DEFAULTS if (value := getattr(self, name)) is not None}
         given |= {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
         return given | ({"top_k": None} if given.get("top_k", 1) < 1 else {})

@@ -22,7 +22,7 @@ def media_type(content_type: str | None) -> str:
 
 
 def looks_like_json(body: bytes) -> bool:
-    """Clients often send it under their default content type."""
+    """Clients often send JSON under their default content type."""
     return body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[{", b'["'))
 
 
@@ -62,7 +62,7 @@ def read_json(body: bytes, limits: BodyLimits = FOR_TEXT) -> Any:
     try:
         # The standard parser reads NaN and Infinity, so that they can be refused under their field's name.
         value = json.loads(body)
-        msgspec.json.encode(value)  # Fails on half a surrogate pair, which is no text.
+        msgspec.json.encode(value)  # Fails on a lone surrogate, which is not valid text.
     except (ValueError, RecursionError, OverflowError) as error:
         raise InvalidRequestError(f"The body is not valid JSON: {error}") from error
     return value
@@ -95,7 +95,7 @@ def refuse_unsupported(fields: Mapping[str, Any], neutral_values: Mapping[str, t
 
 
 def refuse_misplaced(fields: Mapping[str, Any], names: Iterable[str], advice: str) -> None:
-    """For another dialect's way of saying something, which the client surely wants to count."""
+    """Refuses fields that belong to another dialect, since the client surely expects them to take effect."""
     for name in names:
         if fields.get(name) not in (None, {}):
             raise InvalidRequestError(f"`{name}` has no effect here: {advice}.", name)

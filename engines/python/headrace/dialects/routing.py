@@ -1,4 +1,4 @@
-"""Picks the dialect that a call speaks, and the adapters that it names."""
+"""Picks the dialect of an HTTP request, and the LoRA adapters that it names."""
 
 from collections.abc import Callable, Container
 from contextlib import suppress
@@ -14,8 +14,7 @@ from headrace.contracts.settings import Settings
 from headrace.dialects import kserve, tgi, tokenizing
 from headrace.dialects.anthropic import answer as anthropic
 from headrace.dialects.call import Answer, HttpCall
-from headrace.dialects.djl import lmi
-from headrace.dialects.djl import older_forms as lmi_older
+from headrace.dialects.djl import lmi, older_forms
 from headrace.dialects.openai import answer as openai
 from headrace.dialects.openai.chat import ChatAnswer
 from headrace.dialects.openai.completions import TextAnswer
@@ -44,7 +43,7 @@ class _Adapters(Struct):
     adapter_id: str = ""
 
 
-_LMI = Dialect(lmi.describe_error, lmi_older.answer_in_expected_form)
+_LMI = Dialect(lmi.describe_error, older_forms.answer_in_expected_format)
 _TGI = Dialect(tgi.describe_error, tgi.TgiAnswer)
 _TEXT = Dialect(openai.describe_error, TextAnswer)
 _CHAT = Dialect(openai.describe_error, ChatAnswer)
@@ -64,7 +63,7 @@ _BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
 
 
 def dialect_of(call: HttpCall, settings: Settings | None = None) -> Dialect:
-    """SageMaker has only /invocations, so there the body decides. Only a setting can say whose `inputs` are meant."""
+    """SageMaker has only /invocations, so there the body decides. A setting says if `inputs` means TGI or LMI."""
     if call.route in _BY_ROUTE:
         return _BY_ROUTE[call.route]
     default = _TGI if settings and settings["option.tgi_compat"] == "full" else _LMI
@@ -80,7 +79,7 @@ def adapters_of(call: HttpCall, known: Container[str]) -> list[str]:
     for fields in (call.fields, nested if isinstance(nested, dict) else {}):
         given = read_fields(fields, _Adapters)
         if names := given.adapters or given.adapter_id:
-            return ["" if each in (None, "__base_model__") else each for each in listed(names)]
-    # The frontend cannot tell this for a request that came before the model's files were read.
+            return ["" if name in (None, "__base_model__") else name for name in listed(names)]
+    # The frontend cannot tell that `model` names an adapter if the request came before the model's files were read.
     model = call.fields.get("model")
     return [model] if isinstance(model, str) and model in known and model != call.model_name else []

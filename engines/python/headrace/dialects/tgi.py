@@ -10,12 +10,12 @@ from headrace.contracts.events import Finish
 from headrace.contracts.request import Sampling
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Answer, Framing, HttpCall, Times
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Parameters, Positive, Samples, listed
+from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs, Parameters, Positive, Samples, listed
 from headrace.dialects.parsing import read_fields, refuse_unsupported
 from headrace.text.detokenizer import Token
 from headrace.text.transcript import Choice, Piece, Transcript
 
-_ENOUGH_TOKENS = 1024  # A `max_new_tokens` that does not fit is refused only if this many do not either.
+_ENOUGH_TOKENS = 1024  # A `max_new_tokens` that does not fit is refused only if this many tokens do not fit either.
 
 
 class _Parameters(Parameters):
@@ -25,7 +25,7 @@ class _Parameters(Parameters):
     return_full_text: bool | None = None
     details: bool = False
     decoder_input_details: bool = False
-    top_n_tokens: Alternatives = 0
+    top_n_tokens: NumTopLogprobs = 0
     best_of: Samples = 1
     adapter_id: str = ""
 
@@ -84,7 +84,7 @@ class TgiAnswer(Answer):
             total, count = times.validation + times.queue + times.inference, len(_ranked(transcript)[0].pieces)
             seconds = {"total-time": total, "validation-time": times.validation, "queue-time": times.queue}
             seconds |= {"inference-time": times.inference, "time-per-token": times.inference / count}
-            values |= {name: int(1000 * each) for name, each in seconds.items()}
+            values |= {name: int(1000 * duration) for name, duration in seconds.items()}
             values |= {
                 "compute-time": f"{total:.6f}",
                 "prompt-tokens": transcript.num_prompt_tokens,
@@ -103,7 +103,7 @@ class TgiAnswer(Answer):
             "details": None,
         }
         if piece.token.top_logprobs:
-            event["top_tokens"] = _alternatives(piece)
+            event["top_tokens"] = _top_tokens(piece)
         if choice.finish:
             event["generated_text"] = self._text(choice)
             if self._has_details:
@@ -116,7 +116,7 @@ class TgiAnswer(Answer):
         best, *others = _ranked(transcript)
         answer: dict[str, Any] = {"generated_text": self._text(best)}
         if self._has_details:
-            losers = [{"generated_text": self._text(each), **self._details(each, transcript)} for each in others]
+            losers = [{"generated_text": self._text(other), **self._details(other, transcript)} for other in others]
             answer["details"] = self._details(best, transcript) | ({"best_of_sequences": losers} if losers else {})
         return self.framing.frame([answer] if self._is_listed else answer)
 
@@ -138,12 +138,12 @@ class TgiAnswer(Answer):
 
     def _details(self, choice: Choice, transcript: Transcript) -> dict[str, Any]:
         prompt = choice.prompt.pieces if self._fields.decoder_input_details else []
-        prefill = [{name: value for name, value in _piece(each).items() if name != "special"} for each in prompt]
+        prefill = [{name: value for name, value in _piece(piece).items() if name != "special"} for piece in prompt]
         details = _summary(choice, transcript) | {
             "prefill": prefill,
-            "tokens": [_piece(each) for each in choice.pieces],
+            "tokens": [_piece(piece) for piece in choice.pieces],
         }
-        return details | ({"top_tokens": list(map(_alternatives, choice.pieces))} if self._fields.top_n_tokens else {})
+        return details | ({"top_tokens": list(map(_top_tokens, choice.pieces))} if self._fields.top_n_tokens else {})
 
 
 def describe_error(error: HeadraceError) -> tuple[int, dict[str, Any]]:
@@ -161,7 +161,7 @@ def reported_seed(choice: Choice, transcript: Transcript) -> int | None:
 
 
 def _ranked(transcript: Transcript) -> list[Choice]:
-    return sorted(transcript.choices, key=lambda each: -each.mean_logprob)
+    return sorted(transcript.choices, key=lambda choice: -choice.mean_logprob)
 
 
 def _summary(choice: Choice, transcript: Transcript) -> dict[str, Any]:
@@ -178,5 +178,5 @@ def _piece(piece: Piece) -> dict[str, Any]:
     return _token(piece.token) | ({} if piece.token.is_special else {"text": piece.text})
 
 
-def _alternatives(piece: Piece) -> list[dict[str, Any]]:
-    return [_token(each) for each in piece.token.top_logprobs]
+def _top_tokens(piece: Piece) -> list[dict[str, Any]]:
+    return [_token(token) for token in piece.token.top_logprobs]

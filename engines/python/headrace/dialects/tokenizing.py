@@ -7,7 +7,7 @@ from msgspec import Struct
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.dialects.anthropic import request as anthropic_request
+from headrace.dialects.anthropic.request import AnthropicConversation
 from headrace.dialects.call import HttpCall
 from headrace.dialects.messages import read_chat
 from headrace.dialects.parsing import read_fields
@@ -20,7 +20,7 @@ MAX_TOKENS = 1 << 16  # Or twice the context, if that is more.
 
 
 class Text(Struct):
-    """The key says whose answer is expected. With none of the three it is vLLM's, for `messages`."""
+    """The field that holds the text picks the response schema. A body with only `messages` gets vLLM's."""
 
     inputs: str | None = None  # TGI's.
     prompt: str | None = None  # vLLM's.
@@ -50,7 +50,7 @@ def tokenize(call: HttpCall, runner: Runner) -> Any:
         ids = _encode(text, runner, bool(given.add_special_tokens), is_chat=True)
     else:
         raise InvalidRequestError("The body needs `inputs`, `prompt`, `messages` or `content`.", "inputs")
-    spelled = (tokenizer.token_bytes(each, each).decode(errors="replace") for each in ids)
+    spelled = (tokenizer.token_bytes(token_id, token_id).decode(errors="replace") for token_id in ids)
     texts = list(spelled) if given.return_token_strs else None
     return {"count": len(ids), "max_model_len": runner.capabilities.max_model_len, "tokens": ids, "token_strs": texts}
 
@@ -62,7 +62,7 @@ def tokenize_chat(call: HttpCall, runner: Runner) -> Any:
 
 
 def count_tokens(call: HttpCall, runner: Runner) -> Any:
-    text = render_chat(runner.tokenizer, read_fields(call.fields, anthropic_request.Conversation).chat())
+    text = render_chat(runner.tokenizer, read_fields(call.fields, AnthropicConversation).chat())
     return {"input_tokens": len(_encode(text, runner, adds_special=False, is_chat=True))}
 
 

@@ -1,4 +1,4 @@
-"""Functions that a model may call, as OpenAI's chat declares them, and what the other dialects share with it."""
+"""Tool definitions and `tool_choice` in OpenAI's chat schema, with the helpers that other dialects share."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -10,48 +10,49 @@ from msgspec import Meta, Struct
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.parsing import quote, read_object
 from headrace.text.lengths import MAX_CHAT_CHARACTERS, check_characters
-from headrace.text.request import Function, Tools
+from headrace.text.request import ToolDefinition, Tools
 
-FunctionName = Annotated[str, Meta(pattern=r"^[\w.:/-]+( [\w.:/-]+)*$(?!\n)", max_length=128)]
-MAX_FUNCTIONS = 512
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+( [\w.:/-]+)*$(?!\n)", max_length=128)]
+MAX_TOOLS = 512
 
 
-class Declaration(Struct):
-    name: FunctionName
+class FunctionSpec(Struct):
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    arguments: dict[str, Any] | None = None  # TGI's name for those.
+    arguments: dict[str, Any] | None = None  # TGI's name for `parameters`.
     strict: bool | None = None
 
-    def read(self) -> Function:
-        return Function(self.name, self.description or "", self.parameters or self.arguments or {}, bool(self.strict))
+    def read(self) -> ToolDefinition:
+        schema = self.parameters or self.arguments or {}
+        return ToolDefinition(self.name, self.description or "", schema, bool(self.strict))
 
 
 class _Tool(Struct):
-    function: Declaration
+    function: FunctionSpec
     type: Literal["function"] = "function"
 
 
-class _Named(Struct):
+class _FunctionName(Struct):
     name: str
 
 
-class _Listed(Struct):
-    function: _Named | None = None
+class _ToolReference(Struct):
+    function: _FunctionName | None = None
     name: str | None = None
 
 
-class _Allowed(Struct):
-    tools: list[_Listed]
+class _AllowedTools(Struct):
+    tools: list[_ToolReference]
     mode: Literal["auto", "required"] = "auto"
 
 
-class ToolChoice(_Listed):
-    """Chat nests what Responses lays flat."""
+class ToolChoice(_ToolReference):
+    """Chat completions nest the fields that the Responses API has at this level."""
 
     type: Literal["function", "allowed_tools"] = "function"
-    allowed_tools: _Allowed | None = None
-    tools: list[_Listed] = []
+    allowed_tools: _AllowedTools | None = None
+    tools: list[_ToolReference] = []
     mode: Literal["auto", "required"] = "auto"
 
 
@@ -59,56 +60,56 @@ class ToolFields(Struct, kw_only=True):
     tools: list[_Tool] = []
     tool_choice: str | ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    functions: list[Declaration] = []  # This and the next are the obsolete forms.
+    functions: list[FunctionSpec] = []  # This and `function_call` are OpenAI's deprecated fields.
     function_call: str | ToolChoice | None = None
 
     def read_tools(self) -> Tools:
-        functions = [each.read() for each in [tool.function for tool in self.tools] or self.functions]
+        offered = [spec.read() for spec in [tool.function for tool in self.tools] or self.functions]
         return choose_tools(
-            functions, self.function_call or self.tool_choice, self.parallel_tool_calls and bool(self.tools)
+            offered, self.function_call or self.tool_choice, self.parallel_tool_calls and bool(self.tools)
         )
 
 
-def choose_tools(functions: Sequence[Function], choice: str | ToolChoice, allows_several: bool) -> Tools:
-    by_name = {each.name: each for each in functions}
-    if len(by_name) < len(functions) or len(functions) > MAX_FUNCTIONS:
-        raise InvalidRequestError(f"`tools` may have {MAX_FUNCTIONS} functions, each under a name of its own.", "tools")
-    names, needs_call = list(by_name), choice == "required"
+def choose_tools(offered: Sequence[ToolDefinition], choice: str | ToolChoice, allows_parallel: bool) -> Tools:
+    by_name = {tool.name: tool for tool in offered}
+    if len(by_name) < len(offered) or len(offered) > MAX_TOOLS:
+        raise InvalidRequestError(f"`tools` may have {MAX_TOOLS} tools, each with a unique name.", "tools")
+    names, is_required = list(by_name), choice == "required"
     if choice == "none":
         return Tools()
     if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        names, needs_call = [_name(each) for each in allowed.tools], allowed.mode == "required"
+        names, is_required = [_name(tool) for tool in allowed.tools], allowed.mode == "required"
     elif choice not in ("auto", "required"):  # TGI takes a bare name.
-        names, needs_call, allows_several = [choice if isinstance(choice, str) else _name(choice)], True, False
+        names, is_required, allows_parallel = [choice if isinstance(choice, str) else _name(choice)], True, False
     if unknown := [name for name in names if name not in by_name]:
         raise InvalidRequestError(f"`tool_choice` names {quote(unknown[0])}, which is not in `tools`.", "tool_choice")
-    if needs_call and not names:
-        raise InvalidRequestError("`tool_choice` asks for a call, but there are no `tools`.", "tool_choice")
-    return Tools([by_name[name] for name in dict.fromkeys(names)], needs_call, allows_several)
+    if is_required and not names:
+        raise InvalidRequestError("`tool_choice` asks for a tool call, but there are no `tools`.", "tool_choice")
+    return Tools([by_name[name] for name in dict.fromkeys(names)], is_required, allows_parallel)
 
 
-def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """As templates take it. Clients do send back calls that were cut short."""
-    given = arguments_object(arguments) if isinstance(arguments, str) else arguments
+def earlier_tool_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """A tool call from the chat's history, as templates take it. Clients do send back truncated arguments."""
+    given = parse_arguments(arguments) if isinstance(arguments, str) else arguments
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": given or {}}}
 
 
 def check_arguments(texts: Iterable[object], field: str) -> None:
-    """Earlier calls' arguments are JSON inside strings, which the limits on a body do not see."""
+    """Earlier tool calls' arguments are JSON inside strings, which the limits on a body do not see."""
     check_characters(sum(len(text) for text in texts if isinstance(text, str)), MAX_CHAT_CHARACTERS, field)
 
 
-def arguments_object(text: str) -> dict[str, Any] | None:
-    """None for a call that is malformed, or was cut short."""
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """Parses a tool call's arguments. None if they are malformed or truncated."""
     with suppress(InvalidRequestError):
         return read_object(text.encode())
     return None
 
 
-def part_id(prefix: str, answer_id: str, *place: int) -> str:
+def segment_id(prefix: str, answer_id: str, *place: int) -> str:
     return prefix + hashlib.sha256(repr((answer_id, place)).encode()).hexdigest()[:24]
 
 
-def _name(listed: _Listed) -> str:
-    return listed.function.name if listed.function else listed.name or ""
+def _name(reference: _ToolReference) -> str:
+    return reference.function.name if reference.function else reference.name or ""

@@ -1,1 +1,1 @@
-"""Turns requests in token ids into events, a step at a time."""
+"""Turns tokenised requests into events, one step at a time."""

@@ -11,20 +11,20 @@ from headrace.engine.sequence import Sequence
 
 Plan = list[tuple[Sequence, Chunk]]
 
-_FREE_ROWS = 8
+_MEMORY_BOUND_ROWS = 8  # Up to this many rows, a decode step costs little more than one row does.
 
 
 class Scheduler:
-    """By priority and then by age, except that a request with many choices cannot keep its equals out of the batch.
+    """Orders by priority, then by age, but a request with many choices cannot starve requests of equal priority.
 
-    A priority counts only among the requests of one API key. Each key's best is level with every other key's.
-    When blocks run out the last sequence in that order gives way, to be computed again later.
+    A priority counts only among the requests of one API key. The top priorities of all keys rank equally.
+    When blocks run out, the last sequence in that order is preempted, and recomputed later.
     """
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.cache = Cache(capabilities)
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # In that order.
+        self.running: list[Sequence] = []  # By priority, then by age.
         self.num_preemptions = 0
         self._capabilities = capabilities
 
@@ -36,20 +36,20 @@ class Scheduler:
         self.cache.release(sequence)
 
     def plan(self) -> Plan:
-        """The chunks to run next. All but drafts count as computed from now on, so the caller must run them."""
+        """The next step's chunks. Except for draft tokens they now count as computed, so the caller must run them."""
         self.cache.begin_step(self.running)
         self._rank()
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if self._capabilities.mixes_prompts_with_decoding:
-            prompts = self._plan_prompts(self._capabilities.max_step_tokens - len(decoding))
-        elif prompts := self._plan_prompts(self._capabilities.max_step_tokens):
-            return prompts
-        limit = 0 if prompts else self._draft_limit(len(decoding))
-        return prompts + [self._advance(sequence, 1, self._draft(sequence, limit)) for sequence in decoding]
+            prefills = self._plan_prefill(self._capabilities.max_step_tokens - len(decoding))
+        elif prefills := self._plan_prefill(self._capabilities.max_step_tokens):
+            return prefills
+        limit = 0 if prefills else self._draft_limit(len(decoding))
+        return prefills + [self._advance(sequence, 1, self._draft(sequence, limit)) for sequence in decoding]
 
     def confirm(self, sequence: Sequence) -> None:
-        """Its newest token is the draft that has just run, so that one is computed."""
+        """Accepts a draft token: the sequence's newest token has already run, so it counts as computed."""
         self.cache.confirm(sequence, 1)
 
     def _rank(self) -> None:
@@ -61,9 +61,9 @@ class Scheduler:
         self.running.sort(key=_priority)
 
     def _draft_limit(self, num_sequences: int) -> int:
-        """Rows are nearly free only while a step waits for memory, so all sequences share one stream's allowance."""
+        """Verifying drafts is cheap only while decoding is memory-bound, so the whole batch shares one row budget."""
         most = self._capabilities.max_draft_tokens
-        num_rows = min(max(most + 1, _FREE_ROWS), self._capabilities.max_step_tokens)
+        num_rows = min(max(most + 1, _MEMORY_BOUND_ROWS), self._capabilities.max_step_tokens)
         return min(most, num_rows // max(1, num_sequences) - 1)
 
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:
@@ -73,12 +73,12 @@ class Scheduler:
 
     def _make_room(self) -> None:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:
-            seats = self._seats()
-            greediest = max(reversed(self.running), key=lambda each: seats[each.request.id])
+            num_running = self._num_running_by_request()
+            victim = max(reversed(self.running), key=lambda sequence: num_running[sequence.request.id])
             newcomer = min(self.waiting, key=self._admission_order())
-            is_due = not seats[newcomer.request.id] and _priority(newcomer) <= _priority(greediest)
-            if is_due and seats[greediest.request.id] > 1:
-                self._preempt(greediest)
+            is_due = not num_running[newcomer.request.id] and _priority(newcomer) <= _priority(victim)
+            if is_due and num_running[victim.request.id] > 1:
+                self._preempt(victim)
         for sequence in self.running:  # Only the end of the list is removed, so the iteration stays sound.
             while not self.cache.grow(sequence):
                 self._preempt(newest := self.running[-1])
@@ -90,50 +90,51 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.num_preemptions += 1
 
-    def _seats(self) -> Counter[int]:
+    def _num_running_by_request(self) -> Counter[int]:
         return Counter(sequence.request.id for sequence in self.running)
 
     def _admission_order(self) -> Callable[[Sequence], tuple[int, int, int]]:
-        seats, keys_seats = self._seats(), Counter(sequence.request.key_name for sequence in self.running)
-        return lambda sequence: (_priority(sequence), keys_seats[sequence.request.key_name], seats[sequence.request.id])
+        """By priority, then by how few sequences the API key has running, then by how few the request has."""
+        by_id, by_key = self._num_running_by_request(), Counter(sequence.request.key_name for sequence in self.running)
+        return lambda sequence: (_priority(sequence), by_key[sequence.request.key_name], by_id[sequence.request.id])
 
-    def _plan_prompts(self, budget: int) -> Plan:
-        """Short prompts pass long ones. Those that are passed keep a quarter of the budget, and each gets a token."""
+    def _plan_prefill(self, budget: int) -> Plan:
+        """Chunked prefill. Short prompts overtake long ones, which keep a quarter of the budget and a token each."""
         plan: Plan = []
-        reading = [sequence for sequence in self.running if not sequence.is_decoding]
-        reading.sort(key=lambda each: (_priority(each), each.num_pending_tokens))
-        splits, quarter, is_cut = self._capabilities.splits_prompts, budget // 4, False
+        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
+        prefilling.sort(key=lambda sequence: (_priority(sequence), sequence.num_pending_tokens))
+        splits, quarter, is_chunked = self._capabilities.splits_prompts, budget // 4, False
         while budget > 0:
-            is_kept = reading and budget <= max(len(reading), quarter)
-            sequence = (None if is_cut or is_kept else self._admit(reading)) or (reading.pop(0) if reading else None)
-            if not sequence:
+            is_reserved = prefilling and budget <= max(len(prefilling), quarter)
+            admitted = None if is_chunked or is_reserved else self._admit(prefilling)
+            if not (sequence := admitted or (prefilling.pop(0) if prefilling else None)):
                 break
             length = sequence.num_pending_tokens
             if splits:
-                kept = max(len(reading), min(quarter, sum(each.num_pending_tokens for each in reading)))
-                length = min(length, max(1, budget - kept))
-                is_cut |= length < sequence.num_pending_tokens
+                reserved = max(len(prefilling), min(quarter, sum(other.num_pending_tokens for other in prefilling)))
+                length = min(length, max(1, budget - reserved))
+                is_chunked |= length < sequence.num_pending_tokens
             elif plan and length > budget:
                 break
             plan.append(self._advance(sequence, length))
             budget -= length
         return plan
 
-    def _admit(self, reading: list[Sequence]) -> Sequence | None:
-        """One about as long as a prompt that is being read waits, since it may soon find its start in the cache."""
+    def _admit(self, prefilling: list[Sequence]) -> Sequence | None:
+        """A prompt about as long as one in prefill waits, since it may soon find its prefix in the cache."""
         if len(self.running) == self._capabilities.max_sequences:
             return None
-        least = min(((_priority(each), each.num_pending_tokens / 2) for each in reading), default=(inf, inf))
+        least = min(((_priority(other), other.num_pending_tokens / 2) for other in prefilling), default=(inf, inf))
         in_order = sorted(self.waiting, key=self._admission_order())
-        passing = (each for each in in_order if (_priority(each), self.cache.num_uncached_tokens(each)) < least)
-        if not (sequence := next(passing, None)):
+        overtaking = (seq for seq in in_order if (_priority(seq), self.cache.num_uncached_tokens(seq)) < least)
+        if not (sequence := next(overtaking, None)):
             return None
         # A block is left for the running sequences to grow into, or the newcomer would be preempted at once.
         grows = self.running and self._capabilities.block_size < self._capabilities.max_model_len
         if not self.cache.admit(sequence, num_spare_blocks=1 if grows else 0):
             return None
         self.waiting.remove(sequence)
-        # After a preemption it finds the blocks that it has computed itself, which saved nothing.
+        # A preempted sequence hits blocks that it computed itself, which must not count as cached tokens.
         sequence.num_cached_tokens = min(sequence.num_cached_tokens, sequence.num_computed_tokens)
         insort(self.running, sequence, key=_priority)
         return sequence

@@ -11,7 +11,7 @@ from headrace.engine.speculation.ngram import NgramProposer
 
 
 class Sequence:
-    """A count of tokens known and a count computed. Each step closes some of the gap."""
+    """Tracks the tokens that are known and how many of them are computed. Each step closes some of the gap."""
 
     def __init__(self, request: Request, choice: int) -> None:
         prompt_number = choice // request.num_samples
@@ -27,10 +27,10 @@ class Sequence:
         self.prompt_scores: list[ScoredToken] = []
         self.is_prefilled = False
         self.num_computed_tokens = 0
-        self.num_cached_tokens = len(self.prompt)  # The fewest that it has found in the cache when it was admitted.
-        self.rank = request.priority  # The scheduler's: lower runs first.
+        self.num_cached_tokens = len(self.prompt)  # The shortest prefix cache hit over all its admissions.
+        self.rank = request.priority  # Set by the scheduler. Lower runs first.
         self.proposer = NgramProposer()
-        self.resume_points: list[int] = []  # The Cache's: counts of blocks after which a later prompt may resume.
+        self.resume_points: list[int] = []  # Set by the Cache: block counts at which a later prompt may resume.
         self._block_keys: list[bytes] = []
 
     @cached_property
@@ -58,13 +58,13 @@ class Sequence:
 
     @property
     def first_logit_position(self) -> int:
-        """The first token whose logits are still needed. Logits are not cached, so it has to run."""
+        """The first token whose logits are still needed. Logits are not cached, so that token has to run."""
         if self.request.scores_prompt and not self.is_prefilled:
             return len(self.prompt_scores)
         return len(self.token_ids) - 1
 
     def block_key(self, number: int, block_size: int) -> bytes:
-        """For the prefix cache: a hash of all its tokens up to the end of that block, which must be full."""
+        """The prefix cache key of block `number`, which must be full: a hash of all tokens up to the block's end."""
         keys = self._block_keys
         for start in range(len(keys) * block_size, (number + 1) * block_size, block_size):
             tokens = array("i", self.token_ids[start : start + block_size]).tobytes()

@@ -1,1 +1,1 @@
-"""Text on the way into the engine, and out of it."""
+"""Turns text into the engine's requests, and the engine's tokens back into text."""

@@ -13,9 +13,9 @@ from headrace.contracts.settings import Settings
 from headrace.engine.sampling.grammar import Grammars
 from headrace.text.constraints import write_grammar
 from headrace.text.lengths import check_request_tokens
-from headrace.text.prompts import check_ids, read_prompt
+from headrace.text.prompts import check_ids, tokenize_prompt
 from headrace.text.request import MAX_CHOICES, TextRequest
-from headrace.text.tool_calls.markup import Markup
+from headrace.text.tool_calls.markup import OutputSyntax
 from headrace.text.transcript import Transcript
 
 MAX_PROMPT_LOGPROBS = 1 << 18
@@ -48,14 +48,14 @@ class Admission:
         if text.scores_prompt and not runner.capabilities.scores_prompts:
             raise InvalidRequestError(f"This model gives no log-probabilities of `{field}`.", field)
         sampling, adapters = self._sampling(text), self._adapters(text)
-        sources, prompts, markup = self._read_prompts(text)
+        sources, prompts, syntax = self._tokenize_prompts(text)
         num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_top_logprobs or 0))
         if text.scores_prompt and num_scores > MAX_PROMPT_LOGPROBS:
             message = f"Scoring `{field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
             raise InvalidRequestError(message, field)
         max_tokens = tuple(_max_tokens(len(prompt), text, runner.capabilities.max_model_len) for prompt in prompts)
         owner = text.key_name, text.cache_salt
-        written = write_grammar(text.constraint, markup, runner.tokenizer, owner)
+        written = write_grammar(text.constraint, syntax, runner.tokenizer, owner)
         repeats = () if text.seed is None else tuple(count_repeats(zip_longest(sources or prompts, adapters)))
         request = Request(
             id=request_id,
@@ -77,7 +77,7 @@ class Admission:
             key_name=text.key_name,
             noise_numbers=repeats,
         )
-        return Transcript(text, request, runner.tokenizer, markup)
+        return Transcript(text, request, runner.tokenizer, syntax)
 
     def _sampling(self, text: TextRequest) -> Sampling:
         runner, sampling = self._runner, text.sampling
@@ -87,18 +87,18 @@ class Admission:
         check_ids(sampling.logit_bias, runner, "logit_bias")
         check_ids(sampling.allowed_token_ids, runner, "allowed_token_ids")
         spellings = (space + word.strip() for word in text.bad_words for space in ("", " ") if word.strip())
-        runs = [*sampling.banned_runs, *(runner.tokenizer.encode(each, add_special_tokens=False) for each in spellings)]
+        runs = [*sampling.banned_runs, *(runner.tokenizer.encode(word, add_special_tokens=False) for word in spellings)]
         check_ids([token_id for run in runs for token_id in run], runner, "bad_words_ids")
         watermark = self._watermark if text.has_watermark else None
         allowed = sorted(set(sampling.allowed_token_ids))
         return replace(sampling, banned_runs=list(filter(None, runs)), allowed_token_ids=allowed, watermark=watermark)
 
     def _end_token_ids(self, text: TextRequest, has_grammar: bool) -> frozenset[int]:
-        """Nothing can follow a grammar's end, so that cannot be ignored."""
+        """No token can follow a finished grammar, so `ignore_eos` does not apply under a grammar."""
         runner = self._runner
         check_ids(text.stop_token_ids, runner, "stop_token_ids")
         own = () if text.ignores_eos and not has_grammar else runner.tokenizer.end_token_ids
-        ends = frozenset([*(each for each in own if each < runner.vocab_size), *text.stop_token_ids])
+        ends = frozenset([*(token_id for token_id in own if token_id < runner.vocab_size), *text.stop_token_ids])
         if (text.min_tokens or text.min_length) and len(ends) == runner.vocab_size:
             raise InvalidRequestError("`stop_token_ids` leave no token for `min_tokens`.", "stop_token_ids")
         return ends
@@ -112,21 +112,21 @@ class Admission:
             raise InvalidRequestError(f"There is no adapter {unknown[0][:200]!r}. {others}", "adapters")
         return tuple(known.get(name) for name in names)
 
-    def _read_prompts(self, text: TextRequest) -> tuple[_Rows, _Rows, Markup | None]:
-        """What an encoder reads, and what the decoder continues. A chat is never one of several."""
-        rows, markup, num_tokens = [], None, 0
+    def _tokenize_prompts(self, text: TextRequest) -> tuple[_Rows, _Rows, OutputSyntax | None]:
+        """Returns the encoder inputs, the decoder prompts and the output syntax. A chat is always the only prompt."""
+        rows, syntax, num_tokens = [], None, 0
         for prompt in text.prompts:
-            row, markup = read_prompt(prompt, text, self._runner, self._max_prompt_tokens)
+            row, syntax = tokenize_prompt(prompt, text, self._runner, self._max_prompt_tokens)
             rows.append(row)
             num_tokens += len(row) * text.num_samples  # Each sample keeps a copy.
             check_request_tokens(num_tokens, text.prompt_field)
         start = self._runner.capabilities.decoder_prompt
-        return (tuple(rows), (start,) * len(rows), markup) if start else ((), tuple(rows), markup)
+        return (tuple(rows), (start,) * len(rows), syntax) if start else ((), tuple(rows), syntax)
 
 
 def _max_tokens(num_prompt_tokens: int, text: TextRequest, limit: int) -> int:
     room = limit - num_prompt_tokens
-    # Gateways know an overlong request by the words "exceed context limit".
+    # Gateways recognise an overlong request by the words "exceed context limit".
     prompt = f"The {num_prompt_tokens} tokens in `{text.prompt_field}`"
     if room < (0 if text.max_tokens == 0 else 1):
         raise ContextLengthError(f"{prompt} and an answer exceed context limit {limit}.", text.prompt_field)
@@ -140,7 +140,5 @@ def _max_tokens(num_prompt_tokens: int, text: TextRequest, limit: int) -> int:
             raise InvalidRequestError(f"{prompt} leave no room within `max_length` {text.max_length}.", "max_length")
     max_tokens = default if text.max_tokens is None else min(room, text.max_tokens)
     if text.min_tokens > max_tokens:
-        raise InvalidRequestError(
-            f"`min_tokens` is {text.min_tokens}, but at most {max_tokens} may come.", "min_tokens"
-        )
+        raise InvalidRequestError(f"`min_tokens` is {text.min_tokens}, but at most {max_tokens} fit.", "min_tokens")
     return max_tokens

@@ -18,7 +18,7 @@ _INDENT = 4
 
 
 def render_chat(tokenizer: Tokenizer, chat: Chat, field: str = "messages") -> str:
-    """The client's part of the text is escaped: see escaping.py for how to encode or show it."""
+    """The client's text comes back escaped: see escaping.py for how to encode or show the result."""
     _check_size(chat, field)
     escaping = escaping_for(tokenizer)
     if (escaped_chat := escaping.escape(chat)) == chat:
@@ -32,13 +32,13 @@ def render_chat(tokenizer: Tokenizer, chat: Chat, field: str = "messages") -> st
 
 
 def _check_size(chat: Chat, field: str) -> None:
-    """Before the template runs, since that cannot be interrupted."""
+    """Runs before the template, because rendering cannot be interrupted."""
     if len(chat.messages) > MAX_MESSAGES:
         raise InvalidRequestError(f"`{field}` has {len(chat.messages)} messages; the limit is {MAX_MESSAGES}.", field)
-    tools = [[function.description, function.parameters] for function in chat.tools.functions]
+    tools = [[tool.description, tool.parameters] for tool in chat.tools.offered]
     level: list[Any] = [*chat.messages, *tools, chat.variables]
     num_characters = depth = 0
-    while level:  # A template may write any of it as indented JSON.
+    while level:  # A template may write any of these values as indented JSON.
         num_characters += sum(len(value) for value in level if isinstance(value, str)) + _INDENT * depth * len(level)
         check_characters(num_characters, MAX_CHAT_CHARACTERS, field)
         level, depth = [member for value in level for member in _members(value)], depth + 1
@@ -51,7 +51,7 @@ def _members(value: Any) -> Sequence[Any]:
 
 
 def _render(tokenizer: Tokenizer, chat: Chat) -> str:
-    """Keeps the system text under templates that have no place for it."""
+    """Under a template that would drop system messages, folds them into the first user message."""
     checkpoint()
     chat = with_tools(tokenizer, chat)
     messages = chat.messages
@@ -61,18 +61,18 @@ def _render(tokenizer: Tokenizer, chat: Chat) -> str:
 
 
 def _keeps_system_text(tokenizer: Tokenizer, chat: Chat) -> bool:
-    """Asked of this very conversation: a template may keep one system message and drop a later one."""
-    marks = {number: f"{_MARK}{number}." for number, each in enumerate(chat.messages) if each["role"] == "system"}
-    marked = [{**each, "content": marks.get(number, each["content"])} for number, each in enumerate(chat.messages)]
+    """Probes with this very chat, because a template may keep one system message and drop a later one."""
+    marks = {number: f"{_MARK}{number}." for number, message in enumerate(chat.messages) if message["role"] == "system"}
+    marked = [{**message, "content": marks.get(n, message["content"])} for n, message in enumerate(chat.messages)]
     with suppress(InvalidRequestError):
         return {*marks.values()} <= {*re.findall(rf"{_MARK}\d+\.", tokenizer.render_chat(marked, chat.variables))}
     return False
 
 
 def _fold_system_text(messages: Sequence[Message]) -> list[Message]:
-    texts = [each["content"] for each in messages if each["role"] == "system"]
-    others = [each for each in messages if each["role"] != "system"]
-    first = next((number for number, each in enumerate(others) if each["role"] == "user"), None)
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    first = next((number for number, message in enumerate(others) if message["role"] == "user"), None)
     if first is None:
         return [{"role": "user", "content": "\n\n".join(texts)}, *others]
     others[first] = {**others[first], "content": "\n\n".join(filter(None, [*texts, others[first]["content"]]))}

@@ -1,4 +1,4 @@
-"""Writes what an answer must be, its reasoning and calls included, as one grammar in llguidance's Lark."""
+"""Writes a request's structured output, with its reasoning and tool calls, as one grammar in llguidance's Lark."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from typing import Any
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.engine.sampling.grammar import MAX_GRAMMAR_CHARACTERS
-from headrace.text.request import Constraint, Function
-from headrace.text.tool_calls.markup import END_THINK, THINK, Markup, Thinking
+from headrace.text.request import Constraint, ToolDefinition
+from headrace.text.tool_calls.markup import END_THINK, THINK, OutputSyntax, Reasoning
 
 MAX_GBNF_RULES = 1000
 
@@ -22,65 +22,67 @@ _KEEPS_OPEN = {"additionalProperties", "patternProperties", "minProperties", "an
 
 
 def write_grammar(
-    constraint: Constraint | None, markup: Markup | None, tokenizer: Tokenizer, owner: Hashable = None
+    constraint: Constraint | None, syntax: OutputSyntax | None, tokenizer: Tokenizer, owner: Hashable = None
 ) -> tuple[str, str] | None:
-    """With the field that is to blame if it does not compile. None if the answer may be anything.
+    """Returns the grammar, and the field to blame if it does not compile. None if the output is unconstrained.
 
-    What is cached for one `owner` is not for another, or speed would show who has sent what.
+    Caches are per `owner`, or timing would reveal which grammars other clients sent.
     """
-    tools = markup.tools if markup and markup.tools.functions else None
-    if not (constraint or (tools and (tools.needs_call or any(each.is_strict for each in tools.functions)))):
+    tools = syntax.tools if syntax and syntax.tools.offered else None
+    if not (constraint or (tools and (tools.is_required or any(tool.is_strict for tool in tools.offered)))):
         return None
-    field = constraint.field if constraint and not (tools and tools.needs_call) else "tools"
+    field = constraint.field if constraint and not (tools and tools.is_required) else "tools"
     try:
-        return _Writer(tokenizer, owner).write(constraint, markup), field
+        return _GrammarWriter(tokenizer, owner).write(constraint, syntax), field
     except RecursionError as error:
         raise InvalidRequestError(f"`{field}` is nested too deeply.", field) from error
 
 
-class _Writer:
+class _GrammarWriter:
     def __init__(self, tokenizer: Tokenizer, owner: Hashable) -> None:
         self._owner = owner
         self._tokenizer = tokenizer
         self._rules: list[str] = []
 
-    def write(self, constraint: Constraint | None, markup: Markup | None) -> str:
+    def write(self, constraint: Constraint | None, syntax: OutputSyntax | None) -> str:
         answers = []
-        if markup and markup.tools.functions:
-            answers = self._with_calls(markup, allows_any_text=not constraint)
-        if constraint and not (markup and markup.tools.needs_call):
+        if syntax and syntax.tools.offered:
+            answers = self._with_tool_calls(syntax, allows_any_text=not constraint)
+        if constraint and not (syntax and syntax.tools.is_required):
             answers.append(self._rule(_expression(constraint, self._owner)))
-        thought = self._thought(markup.thinking) if markup else ""
-        return "\n".join([f"start: {thought} ({' | '.join(answers)})", *self._rules])
+        reasoning = self._reasoning(syntax.reasoning) if syntax else ""
+        return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *self._rules])
 
-    def _thought(self, thinking: Thinking) -> str:
-        if thinking is Thinking.UNEXPECTED:
+    def _reasoning(self, reasoning: Reasoning) -> str:
+        if reasoning is Reasoning.UNEXPECTED:
             return ""
         rest = f"{self._text_through(END_THINK)} /\\n{{1,2}}/?"
-        return rest if thinking is Thinking.BEGUN else f"({self._literals([THINK])} {rest})?"
+        return rest if reasoning is Reasoning.BEGUN else f"({self._literals([THINK])} {rest})?"
 
-    def _with_calls(self, markup: Markup, allows_any_text: bool) -> list[str]:
-        form, tools = markup.form, markup.tools
+    def _with_tool_calls(self, syntax: OutputSyntax, allows_any_text: bool) -> list[str]:
+        tool_format, tools = syntax.tool_format, syntax.tools
         options = [
-            f"{self._literals(form.head_for(each.name))} {self._rule(_arguments(each, tools.needs_call))}"
-            for each in tools.functions
+            f"{self._literals(tool_format.head_for(tool.name))} {self._rule(_arguments(tool, tools.is_required))}"
+            for tool in tools.offered
         ]
-        call = self._rule(f"({' | '.join(options)}) {self._literals([form.tail])}")
-        more = f"({self._literals(form.between)} {call})*" if tools.allows_several else ""
-        calls = self._rule(f'" "? {self._literals([form.lead])} {call} {more} {self._literals(form.closing)}')
-        opener = self._literals([form.opener]) or "".join(f"{self._literals([each])}?" for each in form.other_marks)
-        if tools.needs_call or not allows_any_text:
+        call = self._rule(f"({' | '.join(options)}) {self._literals([tool_format.tail])}")
+        more = f"({self._literals(tool_format.separator)} {call})*" if tools.allows_parallel else ""
+        list_start, closing = self._literals([tool_format.list_start]), self._literals(tool_format.closing)
+        calls = self._rule(f'" "? {list_start} {call} {more} {closing}')
+        optional = (f"{self._literals([marker])}?" for marker in tool_format.other_markers)
+        opener = self._literals([tool_format.opener]) or "".join(optional)
+        if tools.is_required or not allows_any_text:
             return [f"{opener} {calls}"]
-        if form.opener:
-            return [f"{self._text_through(form.opener)} {calls}", _ANY_TEXT]
+        if tool_format.opener:
+            return [f"{self._text_through(tool_format.opener)} {calls}", _ANY_TEXT]
         return [f"{opener} {calls}", r"/[^{\s](?s:.*)/"]
 
-    def _text_through(self, mark: str) -> str:
-        literal = self._literals([mark])
+    def _text_through(self, marker: str) -> str:
+        literal = self._literals([marker])
         return f"{_ANY_TEXT} {literal}" if literal.startswith("<") else self._rule(f"{_ANY_TEXT} {literal}", "[lazy]")
 
     def _literals(self, texts: Iterable[str]) -> str:
-        return " ".join(self._special_token(each) or json.dumps(each, ensure_ascii=False) for each in texts if each)
+        return " ".join(self._special_token(text) or json.dumps(text, ensure_ascii=False) for text in texts if text)
 
     def _special_token(self, text: str) -> str | None:
         tokenizer = self._tokenizer
@@ -105,19 +107,19 @@ def _expression(constraint: Constraint, owner: Hashable) -> str:
         return _json(constraint.value)
     if constraint.kind == "choice":
         # As one terminal: a rule's alternatives are each tried at every token.
-        return f"CHOICE\nCHOICE: {' | '.join(json.dumps(each, ensure_ascii=False) for each in constraint.value)}"
+        return f"CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in constraint.value)}"
     if constraint.kind == "regex":
         return f"/{llguidance.regex_to_lark(constraint.value, 'dw')}/" if constraint.value else '""'
     try:
         return f"%lark {{\n{_as_lark(constraint.value, owner)}\n}}"
-    except Exception as error:  # The converter raises all kinds.
+    except Exception as error:  # The converter raises many exception types.
         cause = " ".join(str(error).split())[:300]
         raise InvalidRequestError(f"`{constraint.field}` cannot be read as GBNF: {cause}", constraint.field) from error
 
 
 @lru_cache(maxsize=32)
 def _as_lark(grammar: str, owner: Hashable) -> str:
-    """The converter is Python, which holds up the step, and takes time by the square of the rules."""
+    """Converts GBNF. The converter holds the GIL, which stalls the step, and is quadratic in the number of rules."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     grammar = grammar.removeprefix("\ufeff")
@@ -128,10 +130,10 @@ def _as_lark(grammar: str, owner: Hashable) -> str:
     return gbnf_to_lark(grammar)
 
 
-def _arguments(function: Function, needs_call: bool) -> str:
-    if not (needs_call or function.is_strict):
+def _arguments(tool: ToolDefinition, is_required: bool) -> str:
+    if not (is_required or tool.is_strict):
         return _json({"type": "object"})
-    given = function.parameters or {"properties": {}}
+    given = tool.parameters or {"properties": {}}
     takes_none = given.get("properties") == {} and not given.keys() & {*_KEEPS_OPEN, "required"}
     return _json({**given, "type": "object", **({"additionalProperties": False} if takes_none else {})})
 
@@ -149,15 +151,15 @@ def _combines(node: Any) -> bool:
 
 
 def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others. The schema allows them, but whoever wrote it expects none."""
+    """Forbids extra properties where an object lists its own. JSON Schema allows extras, but authors expect none."""
     if not isinstance(schema, dict):
         return schema
     closed = dict(schema)
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[keyword] = {name: _closed(each) for name, each in value.items()}
+            closed[keyword] = {name: _closed(member) for name, member in value.items()}
         elif keyword in ("items", "prefixItems", "anyOf"):
-            closed[keyword] = [_closed(each) for each in value] if isinstance(value, list) else _closed(value)
+            closed[keyword] = [_closed(member) for member in value] if isinstance(value, list) else _closed(value)
     listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = isinstance(listed, dict) and isinstance(required, list) and not schema.keys() & _KEEPS_OPEN
     if is_plain and listed and all(str(name) in listed for name in required):

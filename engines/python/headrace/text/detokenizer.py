@@ -26,8 +26,8 @@ class Detokenizer:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def spell(self, scored: ScoredToken) -> Token:
-        """Describes the next token of the text."""
-        top_logprobs = tuple(self._token(*each) for each in scored.top_logprobs)
+        """Looks up the bytes of the text's next token, and of its top logprobs."""
+        top_logprobs = tuple(self._token(*top) for top in scored.top_logprobs)
         token = self._token(scored.id, scored.logprob, top_logprobs, scored.rank)
         self._previous_id = scored.id
         return token

@@ -12,14 +12,14 @@ from typing import Any
 
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat
-from headrace.text.tool_calls.markup import END_THINK, HERMES, THINK, own_call_form
+from headrace.text.tool_calls.markup import END_THINK, HERMES, THINK, detect_tool_format
 
-BREAK = "\udb80"  # Half a surrogate pair, which no request can hold.
+BREAK = "\udb80"  # A lone surrogate, which no valid request can contain.
 
-# With those that a tokenizer's normaliser turns into them.
+# ASCII brackets, and the Unicode variants that a tokenizer's normaliser maps to them.
 _OPENING, _CLOSING = "<[\uff1c\uff3b\ufe64\ufe47", ">]\uff1e\uff3d\ufe65\ufe48"
 _BRACKETED = re.compile(r"<[^<>\[\]]{1,128}>|\[[^<>\[\]]{1,128}\]")
-_REASONING_MARK = re.compile(r"(?i).*think.*|<\|channel>|<channel\|>")
+_REASONING_MARKER = re.compile(r"(?i).*think.*|<\|channel>|<channel\|>")
 
 
 @lru_cache(maxsize=4)
@@ -32,12 +32,12 @@ def unescaped(text: str) -> str:
 
 
 def with_breaks_restored(rendered: str) -> str:
-    """A template that prints an object, or writes JSON in ASCII, spells each BREAK out."""
+    """Restores each BREAK that a template wrote as an escape sequence, by printing an object or ASCII-only JSON."""
     return rendered.replace(ascii(BREAK)[1:-1], BREAK)
 
 
 def added_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """What `add_special_tokens` puts before and after a text."""
+    """The tokens that `add_special_tokens` puts before and after a text."""
     bare, whole = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
     start = whole.index(bare[0])
     return whole[:start], whole[start + len(bare) :]
@@ -47,25 +47,21 @@ class Escaping:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._ids = ids = tokenizer.control_tokens
-        # Listing only these keeps a search fast among a thousand reserved tokens.
+        # Only unbracketed tokens are listed, which keeps the search fast among a thousand reserved tokens.
         irregular = _any_of(text for text in ids if not _BRACKETED.fullmatch(text))
         self._irregular = re.compile(irregular)
         self._candidates = re.compile(f"{irregular}|{_BRACKETED.pattern}")
-        calls = (own_call_form(tokenizer.chat_template) or HERMES).marks
-        marks = [THINK, END_THINK, *filter(_REASONING_MARK.fullmatch, ids), *filter(_BRACKETED.fullmatch, calls)]
-        self._answers_marks = re.compile(f"({_any_of(marks)})")
+        calls = (detect_tool_format(tokenizer.chat_template) or HERMES).markers
+        markers = [THINK, END_THINK, *filter(_REASONING_MARKER.fullmatch, ids), *filter(_BRACKETED.fullmatch, calls)]
+        self._assistant_markers = re.compile(f"({_any_of(markers)})")
 
     def escape(self, chat: Chat) -> Chat:
-        functions = [
-            replace(
-                function,
-                description=self.escape_text(function.description),
-                parameters=self._value(function.parameters),
-            )
-            for function in chat.tools.functions
+        offered = [
+            replace(tool, description=self.escape_text(tool.description), parameters=self._value(tool.parameters))
+            for tool in chat.tools.offered
         ]
         messages = [self._message(message) for message in chat.messages]
-        return Chat(messages, self._value(chat.variables), replace(chat.tools, functions=functions))
+        return Chat(messages, self._value(chat.variables), replace(chat.tools, offered=offered))
 
     def escape_text(self, text: str) -> str:
         text = self._irregular.sub(lambda match: BREAK.join(match[0]), text)
@@ -77,7 +73,7 @@ class Escaping:
         return [self._ids[match[0]] for match in self._matches(text)]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Of an escaped chat, as its template has rendered it. One that spells no control token is encoded as usual."""
+        """Encodes a rendered, escaped chat. If the client's text spells no control token, this is plain encoding."""
         tokenizer = self._tokenizer
         token_ids = tokenizer.encode(unescaped(text), add_special_tokens=add_special_tokens)
         if BREAK not in text:
@@ -89,9 +85,9 @@ class Escaping:
         return [*before, *tokenizer.encode_pieces([*self._pieces(text)]), *after]
 
     def _message(self, message: Message) -> Message:
-        """An earlier answer keeps the marks of reasoning and tool calls, which the model itself writes."""
+        """An assistant message keeps its reasoning and tool call markers, which the model itself writes."""
         content = message["content"]
-        parts = self._answers_marks.split(content) if message["role"] == "assistant" else [content]
+        parts = self._assistant_markers.split(content) if message["role"] == "assistant" else [content]
         parts[::2] = map(self.escape_text, parts[::2])
         return {
             name: "".join(parts) if name == "content" else value if name == "role" else self._value(value)

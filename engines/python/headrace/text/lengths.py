@@ -6,22 +6,22 @@ from headrace.contracts.errors import ContextLengthError, InvalidRequestError
 from headrace.contracts.turns import checkpoint
 
 MAX_MESSAGES = 10_000
-MAX_CHAT_CHARACTERS = 1 << 22  # Before its template, which may drop some, and before truncation.
+MAX_CHAT_CHARACTERS = 1 << 22  # Counted before truncation, and before the template, which may drop text.
 MAX_REQUEST_TOKENS = 1 << 21  # Over all of a request's prompts or inputs.
 
 _WINDOW_CHARACTERS = 8192
-_TOKENS_OF_A_CUT = 24  # More than a cut through a word, or through a control token, can add.
+_TOKENS_OF_A_CUT = 24  # An upper bound on the tokens added by cutting through a word or a control token.
 
 
 def max_characters(num_tokens: int) -> int:
-    """For a text that may have that many tokens. Real text has 3 to 6 characters for each."""
+    """The character limit for a text of up to `num_tokens` tokens. Real text has 3 to 6 characters per token."""
     return max(1 << 19, 10 * num_tokens)
 
 
 def clip(text: str, num_tokens: int, encode: Callable[[str], Sized], keeps_end: bool = False) -> str:
-    """The text's start or end, with more than `num_tokens` tokens. A shorter result proves the text too long.
+    """Cuts the text to a start or end of over `num_tokens` tokens. If anything is cut, the text was too long.
 
-    It is counted in windows, so the cost follows `num_tokens` and not the text's length.
+    Tokens are counted in windows, so the cost follows `num_tokens` and not the text's length.
     """
     count, most = 0, max_characters(num_tokens)
     for done in range(0, min(len(text), most) - _WINDOW_CHARACTERS, _WINDOW_CHARACTERS):

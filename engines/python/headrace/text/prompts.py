@@ -10,22 +10,24 @@ from headrace.text.chat import render_chat
 from headrace.text.escaping import BREAK, escaping_for, unescaped
 from headrace.text.lengths import clip
 from headrace.text.request import Chat, Prompt, TextRequest
-from headrace.text.tool_calls.markup import Markup, markup_of
+from headrace.text.tool_calls.markup import OutputSyntax, output_syntax_of
 
 
-def read_prompt(prompt: Prompt, text: TextRequest, runner: Runner, limit: int) -> tuple[tuple[int, ...], Markup | None]:
-    """`limit` is the most tokens that a prompt may have. The markup is a chat's."""
+def tokenize_prompt(
+    prompt: Prompt, text: TextRequest, runner: Runner, limit: int
+) -> tuple[tuple[int, ...], OutputSyntax | None]:
+    """Tokenises a prompt of at most `limit` tokens. For a chat, also returns the syntax to expect in the output."""
     checkpoint()
-    field, tokenizer, markup = text.prompt_field, runner.tokenizer, None
+    field, tokenizer, syntax = text.prompt_field, runner.tokenizer, None
     adds_special = not isinstance(prompt, Chat) if text.adds_special_tokens is None else text.adds_special_tokens
     if isinstance(chat := prompt, Chat):
         prompt = render_chat(tokenizer, chat, field)
-        markup = markup_of(chat, prompt, tokenizer.chat_template)
+        syntax = output_syntax_of(chat, prompt, tokenizer.chat_template)
     assert not isinstance(prompt, Chat)
     num_kept = _num_kept_tokens(text, runner, limit)
     if isinstance(prompt, str) and prompt:
         prompt = _enough_of(tokenizer.prompt_prefix + prompt, text, tokenizer, num_kept or limit)
-        prompt = encode_prompt(prompt, tokenizer, adds_special, is_chat=markup is not None)
+        prompt = encode_prompt(prompt, tokenizer, adds_special, is_chat=syntax is not None)
     if isinstance(prompt, str) or not prompt:
         raise InvalidRequestError(f"`{field}` is empty.", field)
     check_ids(prompt, runner, field)
@@ -33,18 +35,18 @@ def read_prompt(prompt: Prompt, text: TextRequest, runner: Runner, limit: int) -
         prompt = prompt[-num_kept:] if text.truncation.keeps_end else prompt[:num_kept]
     if len(prompt) > limit:
         raise ContextLengthError(f"The {len(prompt)} tokens in `{field}` exceed context limit {limit}.", field)
-    return tuple(prompt), markup
+    return tuple(prompt), syntax
 
 
 def encode_prompt(text: str, tokenizer: Tokenizer, adds_special: bool, is_chat: bool) -> list[int]:
-    """A chat is as `render_chat` gave it. Any other text may spell control tokens."""
+    """A chat must be the escaped output of `render_chat`. Any other text may spell control tokens."""
     if is_chat:
         return escaping_for(tokenizer).encode(text, adds_special)
     return tokenizer.encode(text, add_special_tokens=adds_special)
 
 
 def counting_encoder(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
-    """For `clip`. Text that is not escaped is encoded as usual."""
+    """An encoder for `clip`. Text that is not escaped is encoded as usual."""
     return lambda window: encode_prompt(window, tokenizer, adds_special=False, is_chat=BREAK in window)
 
 
@@ -56,12 +58,12 @@ def check_ids(token_ids: Collection[int], runner: Runner, field: str) -> None:
 
 
 def spans(text: str, token_ids: Sequence[int], tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
-    """Where in the text's UTF-8 each token lies, in whole characters. One that is not there has (0, 0)."""
+    """Each token's byte offsets in the text, widened to whole characters. A token that is not found gets (0, 0)."""
     data, place, previous = text.encode(), 0, None
     for token_id in token_ids:
         raw, previous = tokenizer.token_bytes(token_id, previous), token_id
         raw = raw if data.startswith(raw, place) else raw.lstrip(b" ")
-        slack = 0 if token_id in tokenizer.special_token_ids else tokenizer.max_token_chars  # For what is normalised.
+        slack = 0 if token_id in tokenizer.special_token_ids else tokenizer.max_token_chars  # The normaliser's edits.
         if (start := data.find(raw, place, place + len(raw) + slack)) < 0:
             yield 0, 0
             continue
@@ -86,7 +88,7 @@ def _num_kept_tokens(text: TextRequest, runner: Runner, limit: int) -> int | Non
 
 
 def _enough_of(prompt: str, text: TextRequest, tokenizer: Tokenizer, num_tokens: int) -> str:
-    """As much as has to be tokenised. A prompt that is clearly too long is refused, unless it is to be truncated."""
+    """The part of the prompt to tokenise. A prompt that is clearly too long is refused, unless it may be truncated."""
     field, most = text.prompt_field, num_tokens * tokenizer.max_token_chars
     if cut := text.truncation:
         prompt = prompt[-2 * most :] if cut.keeps_end else prompt[: 2 * most]

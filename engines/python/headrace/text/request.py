@@ -11,23 +11,23 @@ MAX_CHOICES = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Function:
+class ToolDefinition:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)  # A JSON Schema.
-    is_strict: bool = False  # Its arguments must fit the schema even when the model chooses to call it.
+    is_strict: bool = False  # Arguments must match the schema even under `tool_choice: auto`.
 
 
 @dataclass(frozen=True, slots=True)
 class Tools:
-    functions: Sequence[Function] = ()  # Those that may be called.
-    needs_call: bool = False
-    allows_several: bool = True
+    offered: Sequence[ToolDefinition] = ()  # The tools that the model may call.
+    is_required: bool = False  # The answer must be a tool call.
+    allows_parallel: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: Sequence[Message]  # Each has a `role`, and a string as its `content`. Calls' arguments are objects.
+    messages: Sequence[Message]  # Each has a `role` and a string `content`. Tool call arguments are objects.
     variables: Mapping[str, Any]  # For the template.
     tools: Tools = Tools()
 
@@ -37,7 +37,7 @@ Prompt = str | Sequence[int] | Chat
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """What the answer's text must be."""
+    """A structured output constraint on the answer's content."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any  # A schema, a pattern, a list of strings, or GBNF or Lark.
@@ -46,22 +46,22 @@ class Constraint:
 
 @dataclass(frozen=True, slots=True)
 class Truncation:
-    num_tokens: int | None  # None is as many as fit.
+    num_tokens: int | None  # None keeps as many tokens as fit.
     field: str
     keeps_end: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class TextRequest:
-    """Each value is in its range. What depends on the model has yet to be checked."""
+    """The dialect has checked each value's range. Checks that depend on the model are left to Admission."""
 
     prompts: Sequence[Prompt]
-    prompt_field: str  # This and the next are the client's own names, for error messages.
+    prompt_field: str  # This and `max_tokens_field` are the client's field names, for error messages.
     max_tokens_field: str
-    max_tokens: int | None = None  # Refused if it does not fit,
-    enough_tokens: int | None = None  # unless this many do.
+    max_tokens: int | None = None  # The request is refused if this many tokens do not fit in the context.
+    enough_tokens: int | None = None  # If this many tokens fit, `max_tokens` is lowered instead.
     default_max_tokens: int | None = None  # Shortened to fit. None is all the room left.
-    max_length: int | None = None  # These two count the prompt too, as in `transformers`. `max_tokens` wins.
+    max_length: int | None = None  # Like `min_length`, counts the prompt, as in `transformers`. `max_tokens` wins.
     min_length: int = 0
     truncation: Truncation | None = None
     sampling: Sampling = field(default_factory=Sampling)
@@ -81,7 +81,7 @@ class TextRequest:
     num_top_logprobs: int | None = None
     scores_prompt: bool = False
     scores_as_sampled: bool = False
-    adapters: Sequence[str] = ()  # One name for all prompts, or one for each. An empty one is the model alone.
+    adapters: Sequence[str] = ()  # One name for all prompts, or one for each. An empty name means the base model.
     priority: int = 0
     cache_salt: str = ""
-    key_name: str = ""  # Of the API key that it came with.
+    key_name: str = ""  # The name of the request's API key.

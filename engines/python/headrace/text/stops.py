@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopFinder:
-    """Holds back text for as long as it may become a stop string, unless that is kept anyway."""
+    """Holds back text that may become a stop string, unless stop strings are kept in the output anyway."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
         self._stops = [stop for stop in stops if stop]
@@ -15,7 +15,7 @@ class StopFinder:
     def push(self, text: str, *, may_stop: bool = True, is_last: bool = False) -> str:
         """Returns the text that is now certain to be part of the answer."""
         text = self._held + text
-        # A match must end in the new text. An earlier one came while stopping was not yet allowed.
+        # A match must end in the new text. Any earlier match came while stopping was not yet allowed.
         starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
         old = len(self._held)
         if may_stop and (matches := [(start, stop) for start, stop in starts if start >= 0]):

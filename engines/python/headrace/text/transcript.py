@@ -9,8 +9,8 @@ from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.detokenizer import Detokenizer, Token
 from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
-from headrace.text.tool_calls.markup import Markup
-from headrace.text.tool_calls.parser import Delta, Kind, Part, Splitter
+from headrace.text.tool_calls.markup import OutputSyntax
+from headrace.text.tool_calls.parser import Delta, Kind, OutputParser, Segment
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,13 +18,13 @@ class Piece:
     """One token of a text."""
 
     token: Token
-    text: str  # What it lets out: nothing while a character or a possible stop string is incomplete.
-    offset: int  # Characters before the token's own.
-    deltas: tuple[Delta, ...] = ()  # In a chat: what that does to the answer's parts.
+    text: str  # The text that this token releases: empty while a character or a possible stop string is incomplete.
+    offset: int  # The token's position in the text, in characters.
+    deltas: tuple[Delta, ...] = ()  # In a chat: what the released text adds to the reasoning, content and tool calls.
 
 
 class PromptText:
-    """A prompt as an answer shows it. Its samples share one, because decoding a long prompt is slow."""
+    """A prompt's text and tokens, for echoing. Its samples share this object, because detokenising is slow."""
 
     def __init__(self, given: Prompt, token_ids: Sequence[int], tokenizer: Tokenizer, skips_special: bool) -> None:
         self.token_ids = token_ids
@@ -32,7 +32,7 @@ class PromptText:
         self._tokenizer = tokenizer
         self._skips_special = skips_special
         self._pieces: list[Piece] = []
-        self.scores: Sequence[ScoredToken] = ()  # If the request asks for them, they are set before `pieces` is read.
+        self.scores: Sequence[ScoredToken] = ()  # Prompt logprobs, if requested. Set before `pieces` is first read.
 
     # Not `cached_property`, whose lock, in Python 3.11, would make every request wait for the longest prompt.
     @property
@@ -69,7 +69,7 @@ class Choice:
         text: TextRequest,
         tokenizer: Tokenizer,
         continues: bool,
-        markup: Markup | None,
+        syntax: OutputSyntax | None,
     ) -> None:
         self.index = index
         self.prompt = prompt
@@ -77,26 +77,26 @@ class Choice:
         self.pieces: list[Piece] = []
         self.is_prefilled = False
         self.finish: Finish | None = None
-        self.stop_reason: str | int | None = None  # The stop string or stop token of the request that ended it.
+        self.stop_reason: str | int | None = None  # The request's stop string or stop token that ended this choice.
         self.num_cached_tokens = self.num_reasoning_tokens = 0
         self._request = text
         self._decoder = Detokenizer(tokenizer, prompt.token_ids[-1] if continues else None)
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
-        self._splitter = Splitter(markup) if markup else None
-        self._marks = {each.encode() for each in markup.marks} if markup else set()
+        self._parser = OutputParser(syntax) if syntax else None
+        self._markers = {marker.encode() for marker in syntax.markers} if syntax else set()
 
     @property
-    def parts(self) -> list[Part]:
-        """Of the answer to a chat."""
-        return self._splitter.parts if self._splitter else []
+    def segments(self) -> list[Segment]:
+        """The reasoning, content and tool calls, in order. Empty unless the prompt is a chat."""
+        return self._parser.segments if self._parser else []
 
     @property
-    def calls(self) -> list[Part]:
-        return [each for each in self.parts if each.kind is Kind.CALL]
+    def tool_calls(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.kind is Kind.TOOL_CALL]
 
     def text_of(self, kind: Kind) -> str:
-        return "".join(each.text for each in self.parts if each.kind is kind)
+        return "".join(segment.text for segment in self.segments if segment.kind is kind)
 
     @property
     def text(self) -> str:
@@ -114,7 +114,7 @@ class Choice:
             self.prompt.scores = self.prompt.scores or event.scores
             return
         token, is_last = self._decoder.spell(event.token), event.finish is not None
-        is_hidden = token.is_special and self._request.skips_special_tokens and token.raw.strip() not in self._marks
+        is_hidden = token.is_special and self._request.skips_special_tokens and token.raw.strip() not in self._markers
         is_hidden |= event.finish is Finish.END_TOKEN and not self._request.keeps_stop
         text = self._decoder.text(b"" if is_hidden else token.raw, is_last=is_last)
         released = self._stops.push(text, may_stop=len(self.pieces) + 1 >= self._request.min_tokens, is_last=is_last)
@@ -122,15 +122,15 @@ class Choice:
             self.finish, self.stop_reason = Finish.STOP_STRING, self._stops.found
         elif self.finish is Finish.END_TOKEN and token.id in self._request.stop_token_ids:
             self.stop_reason = token.id
-        self.pieces.append(Piece(token, released, self._num_characters, self._split(released)))
+        self.pieces.append(Piece(token, released, self._num_characters, self._parse(released)))
         self._num_characters += len(text)
 
-    def _split(self, text: str) -> tuple[Delta, ...]:
-        if not (splitter := self._splitter):
+    def _parse(self, text: str) -> tuple[Delta, ...]:
+        if not (parser := self._parser):
             return ()
-        deltas = splitter.push(text, is_last=self.finish is not None)
-        self.num_reasoning_tokens += splitter.is_thinking or any(e.part.kind is Kind.REASONING for e in deltas)
-        if splitter.is_done:
+        deltas = parser.push(text, is_last=self.finish is not None)
+        self.num_reasoning_tokens += parser.is_reasoning or Kind.REASONING in (delta.segment.kind for delta in deltas)
+        if parser.is_done:
             self.finish = Finish.END_TOKEN
         return deltas
 
@@ -138,17 +138,19 @@ class Choice:
 class Transcript:
     """Every choice of one request."""
 
-    def __init__(self, text: TextRequest, request: Request, tokenizer: Tokenizer, markup: Markup | None = None) -> None:
+    def __init__(
+        self, text: TextRequest, request: Request, tokenizer: Tokenizer, syntax: OutputSyntax | None = None
+    ) -> None:
         self.request = request
         pairs = zip(text.prompts, request.sources or request.prompts, strict=True)
         prompts = [PromptText(given, token_ids, tokenizer, text.skips_special_tokens) for given, token_ids in pairs]
         self.choices = [
-            Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources, markup)
+            Choice(n, prompts[n // request.num_samples], text, tokenizer, not request.sources, syntax)
             for n in range(request.num_choices)
         ]
 
     def record(self, event: PrefillDone | TokenSampled) -> Choice | None:
-        """None if its choice has ended at a stop string or a last call, which the engine does not see."""
+        """None if the choice already ended at a stop string or a final tool call, which the engine does not see."""
         if (choice := self.choices[event.choice]).finish:
             return None
         choice.record(event)
@@ -176,17 +178,17 @@ class Transcript:
 
     @property
     def num_reported_tokens(self) -> int:
-        """The most that a whole answer may have to describe, with the prompts and the top logprobs."""
+        """An upper bound on the tokens that a whole answer describes, counting prompts and top logprobs."""
         request = self.request
         num_tokens = self.num_prompt_tokens * request.num_samples + self.num_generated_tokens
         return num_tokens * (1 + (request.num_top_logprobs or 0))
 
     def completed_steps(self, changed: Choice) -> Iterator[list[str]]:
-        """The texts, one for each choice, of the positions that every choice has passed since `changed` grew."""
-        others = [len(each.pieces) for each in self.choices if not each.finish and each is not changed]
-        longest, length = max(len(each.pieces) for each in self.choices), len(changed.pieces)
+        """For each position that all choices have passed now that `changed` grew, yields every choice's text there."""
+        others = [len(choice.pieces) for choice in self.choices if not choice.finish and choice is not changed]
+        longest, length = max(len(choice.pieces) for choice in self.choices), len(changed.pieces)
         for step in range(min([*others, max(0, length - 1)]), min([*others, longest if changed.finish else length])):
-            yield [each.pieces[step].text if step < len(each.pieces) else "" for each in self.choices]
+            yield [choice.pieces[step].text if step < len(choice.pieces) else "" for choice in self.choices]
 
     def by_prompt(self) -> list[list[Choice]]:
         size = self.request.num_samples

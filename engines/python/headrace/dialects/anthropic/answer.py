@@ -1,22 +1,23 @@
-"""Anthropic's Messages API."""
+"""Writes answers in the schema of Anthropic's Messages API."""
 
+from dataclasses import replace
 from typing import Any
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.events import Finish
 from headrace.contracts.settings import Settings
-from headrace.dialects.anthropic.request import Conversation, Fields
+from headrace.dialects.anthropic.request import AnthropicConversation, AnthropicFields
 from headrace.dialects.call import Answer, Framing, HttpCall, named_event
 from headrace.dialects.parameters import UNSUPPORTED, listed
 from headrace.dialects.parsing import read_fields, refuse_unsupported
-from headrace.dialects.tools import arguments_object, part_id
-from headrace.text.tool_calls.parser import Kind, Part
+from headrace.dialects.tools import parse_arguments, segment_id
+from headrace.text.tool_calls.parser import Kind, Segment
 from headrace.text.transcript import Choice, Transcript
 
 _DELTAS = {
     Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.CONTENT: ("text_delta", "text"),
-    Kind.CALL: ("input_json_delta", "partial_json"),
+    Kind.TOOL_CALL: ("input_json_delta", "partial_json"),
 }
 
 
@@ -25,7 +26,8 @@ class AnthropicAnswer(Answer):
 
     def __init__(self, call: HttpCall, settings: Settings) -> None:
         refuse_unsupported(call.fields, {**UNSUPPORTED, "mcp_servers": ([],), "container": ()})
-        conversation, fields = read_fields(call.fields, Conversation), read_fields(call.fields, Fields)
+        conversation = read_fields(call.fields, AnthropicConversation)
+        fields = read_fields(call.fields, AnthropicFields)
         fields.stop = [*listed(fields.stop), *listed(fields.stop_sequences)]
         wanted = conversation.output_config.format or fields.output_format
         self._call = call
@@ -43,27 +45,25 @@ class AnthropicAnswer(Answer):
             return named_event("message_start", message=self._message(transcript, []))
         events = []
         for delta in choice.pieces[-1].deltas:
-            index, (kind, key) = delta.part.number, _DELTAS[delta.part.kind]
+            index, (kind, key) = delta.segment.number, _DELTAS[delta.segment.kind]
             if delta.opens:
                 events += [named_event("content_block_stop", index=index - 1)] if index else []
-                events += [named_event("content_block_start", index=index, content_block=self._block(delta.part, ""))]
+                block = self._block(delta.segment, "")
+                events += [named_event("content_block_start", index=index, content_block=block)]
             else:
                 events += [named_event("content_block_delta", index=index, delta={"type": kind, key: delta.text})]
         return b"".join(events)
 
     def ending(self, transcript: Transcript) -> bytes:
         (choice,) = transcript.choices
-        parts = choice.parts or [Part(0, Kind.CONTENT)]  # Clients take the first block without looking.
+        segments = choice.segments or [Segment(0, Kind.CONTENT)]  # Clients assume a first block.
         if self.framing is Framing.JSON:
-            blocks = [
-                self._block(Part(each.number, Kind.CONTENT) if _is_malformed(each, choice) else each, each.text)
-                for each in parts
-            ]
-            return self.framing.frame(self._message(transcript, blocks))
-        empty = named_event("content_block_start", index=0, content_block=self._block(parts[0], ""))
+            shown = (replace(item, kind=Kind.CONTENT) if _is_malformed(item, choice) else item for item in segments)
+            return self.framing.frame(self._message(transcript, [self._block(item, item.text) for item in shown]))
+        empty = named_event("content_block_start", index=0, content_block=self._block(segments[0], ""))
         events = [
-            b"" if choice.parts else empty,
-            named_event("content_block_stop", index=len(parts) - 1),
+            b"" if choice.segments else empty,
+            named_event("content_block_stop", index=len(segments) - 1),
             named_event("message_delta", delta=_outcome(choice), usage=_usage(transcript)),
             named_event("message_stop"),
         ]
@@ -81,11 +81,11 @@ class AnthropicAnswer(Answer):
         }
         return {**head, "content": content, **_outcome(transcript.choices[0]), "usage": _usage(transcript)}
 
-    def _block(self, part: Part, text: str) -> dict[str, Any]:
-        if part.kind is Kind.CALL:
-            call_id = part_id("toolu_", self._call.answer_id, part.number)
-            return {"type": "tool_use", "id": call_id, "name": part.name, "input": arguments_object(text) or {}}
-        if part.kind is Kind.REASONING:
+    def _block(self, segment: Segment, text: str) -> dict[str, Any]:
+        if segment.kind is Kind.TOOL_CALL:
+            call_id = segment_id("toolu_", self._call.answer_id, segment.number)
+            return {"type": "tool_use", "id": call_id, "name": segment.name, "input": parse_arguments(text) or {}}
+        if segment.kind is Kind.REASONING:
             return {"type": "thinking", "thinking": text, "signature": ""}
         return {"type": "text", "text": text}
 
@@ -95,13 +95,14 @@ def describe_error(error: HeadraceError) -> tuple[int, dict[str, Any]]:
     return status, {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def _is_malformed(part: Part, choice: Choice) -> bool:
-    """Its `input` would be empty, and the client would run the function with that."""
-    return part.kind is Kind.CALL and choice.finish is Finish.END_TOKEN and arguments_object(part.text) is None
+def _is_malformed(segment: Segment, choice: Choice) -> bool:
+    """A tool call with unparsable arguments would get an empty `input`, and the client would run the tool with it."""
+    is_complete = segment.kind is Kind.TOOL_CALL and choice.finish is Finish.END_TOKEN
+    return is_complete and parse_arguments(segment.text) is None
 
 
 def _outcome(choice: Choice) -> dict[str, Any]:
-    end = "end_turn" if all(_is_malformed(each, choice) for each in choice.calls) else "tool_use"
+    end = "end_turn" if all(_is_malformed(segment, choice) for segment in choice.tool_calls) else "tool_use"
     reason = {None: None, Finish.LENGTH: "max_tokens", Finish.STOP_STRING: "stop_sequence", Finish.END_TOKEN: end}
     stop = choice.stop_reason if choice.finish is Finish.STOP_STRING else None
     return {"stop_reason": reason[choice.finish], "stop_sequence": stop}

@@ -7,11 +7,11 @@ from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message
-from headrace.dialects.formats import Format
+from headrace.dialects.formats import ResponseFormat
 from headrace.dialects.messages import refuse_media, template_variables
 from headrace.dialects.parameters import Parameters, Positive, Stops
-from headrace.dialects.tools import FunctionName, ToolChoice, choose_tools, earlier_call
-from headrace.text.request import Chat, Function
+from headrace.dialects.tools import ToolChoice, ToolName, choose_tools, earlier_tool_call
+from headrace.text.request import Chat, ToolDefinition
 
 
 class _Text(Struct):
@@ -35,8 +35,8 @@ class _Message(Struct):
 
 
 class _Tool(Struct):
-    name: FunctionName
-    type: Literal["custom"] | None = None  # The others run on Anthropic's servers, or are trained into its models.
+    name: ToolName
+    type: Literal["custom"] | None = None  # Other types run on Anthropic's servers, or are trained into its models.
     description: str | None = None
     input_schema: dict[str, Any] = {}
     strict: bool | None = None
@@ -53,11 +53,11 @@ class _Thinking(Struct):
 
 
 class _OutputConfig(Struct):
-    format: Format | None = None
+    format: ResponseFormat | None = None
     effort: str | None = None
 
 
-class Conversation(Struct, kw_only=True):
+class AnthropicConversation(Struct, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[_Text] = ""
     tools: list[_Tool] = []
@@ -69,46 +69,46 @@ class Conversation(Struct, kw_only=True):
     def chat(self) -> Chat:
         """A last message from the assistant is continued."""
         messages: list[Message] = [{"role": "system", "content": _joined(self.system)}] if self.system else []
-        messages += [each for message in self.messages for each in _plain(message)]
+        messages += [plain for message in self.messages for plain in _template_messages(message)]
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if continues and not messages[-1]["content"]:
             messages, continues = messages[:-1] or messages, False
         own = {"enable_thinking": self.thinking.type != "disabled", **self.chat_template_kwargs}
-        functions = [Function(e.name, e.description or "", e.input_schema, bool(e.strict)) for e in self.tools]
+        offered = [ToolDefinition(t.name, t.description or "", t.input_schema, bool(t.strict)) for t in self.tools]
         asked = self.tool_choice
         choice = (
             ToolChoice(name=asked.name) if asked.type == "tool" else "required" if asked.type == "any" else asked.type
         )
-        tools = choose_tools(functions, choice, not asked.disable_parallel_tool_use)
+        tools = choose_tools(offered, choice, not asked.disable_parallel_tool_use)
         return Chat(messages, template_variables(not continues, continues, self.output_config.effort, own), tools)
 
 
-class Fields(Parameters, kw_only=True):
+class AnthropicFields(Parameters, kw_only=True):
     max_tokens: Positive
     temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
     stop_sequences: Stops = []
     stream: bool = False
-    output_format: Format | None = None  # Where `output_config.format` was at first.
+    output_format: ResponseFormat | None = None  # The older name of `output_config.format`.
 
 
-def _plain(message: _Message) -> Iterator[Message]:
+def _template_messages(message: _Message) -> Iterator[Message]:
     blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
-    results = [each for each in blocks if each.type == "tool_result"]
-    calls = [earlier_call(each.id, each.name, each.input) for each in blocks if each.type == "tool_use"]
+    results = [block for block in blocks if block.type == "tool_result"]
+    calls = [earlier_tool_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
     if (calls and message.role != "assistant") or (results and message.role != "user"):
         raise InvalidRequestError("In `messages` a tool_use is the assistant's, and its result the user's.", "messages")
-    for each in results:
-        content = ("Error: " if each.is_error else "") + _joined(each.content or "")
-        yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": content}
+    for result in results:
+        content = ("Error: " if result.is_error else "") + _joined(result.content or "")
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     texts: list[_Text] = [
-        e for e in blocks if e.type not in ("tool_result", "tool_use", "thinking", "redacted_thinking")
+        block for block in blocks if block.type not in ("tool_result", "tool_use", "thinking", "redacted_thinking")
     ]
-    extras = {"tool_calls": calls, "reasoning_content": "".join(each.thinking for each in blocks)}
+    extras = {"tool_calls": calls, "reasoning_content": "".join(block.thinking for block in blocks)}
     if texts or not results:
-        yield {"role": message.role, "content": _joined(texts), **{key: each for key, each in extras.items() if each}}
+        yield {"role": message.role, "content": _joined(texts), **{k: v for k, v in extras.items() if v}}
 
 
 def _joined(content: str | list[_Text]) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(each.text if each.type == "text" else refuse_media(each.type, "messages") for each in content)
+    return "\n".join(block.text if block.type == "text" else refuse_media(block.type, "messages") for block in content)

@@ -38,7 +38,7 @@ class LmiAnswer(Answer):
         if self._is_tgi:
             line |= {"index": len(choice.pieces), "generated_text": None, "details": None}
         if piece.token.top_logprobs:
-            line["top_tokens"] = self._alternatives(piece)
+            line["top_tokens"] = self._top_tokens(piece)
         if choice.finish:
             line["generated_text"] = self._text(choice)
             if self._has_details:
@@ -52,13 +52,13 @@ class LmiAnswer(Answer):
         return self.framing.frame(answers if self._is_tgi or isinstance(self._inputs, list) else answers[0])
 
     def _whole(self, samples: list[Choice], transcript: Transcript) -> dict[str, Any]:
-        best, *others = sorted(samples, key=lambda each: -each.mean_logprob)
+        best, *others = sorted(samples, key=lambda choice: -choice.mean_logprob)
         if not self._has_details:
             return {"generated_text": self._text(best)}
         details = self._details(best, transcript)
         if others:
             details["best_of_sequences"] = [
-                {"generated_text": self._text(each), **self._details(each, transcript)} for each in others
+                {"generated_text": self._text(other), **self._details(other, transcript)} for other in others
             ]
         return {"generated_text": self._text(best), "details": details}
 
@@ -84,14 +84,14 @@ class LmiAnswer(Answer):
     def _details(self, choice: Choice, transcript: Transcript) -> dict[str, Any]:
         details = {**self._summary(choice, transcript), "tokens": [self._piece(piece) for piece in choice.pieces]}
         if self._fields.top_n_tokens:
-            details["top_tokens"] = [self._alternatives(piece) for piece in choice.pieces]
+            details["top_tokens"] = [self._top_tokens(piece) for piece in choice.pieces]
         return details
 
-    def _alternatives(self, piece: Piece) -> list[dict[str, Any]]:
-        return [self._token(each) for each in piece.token.top_logprobs]
+    def _top_tokens(self, piece: Piece) -> list[dict[str, Any]]:
+        return [self._token(token) for token in piece.token.top_logprobs]
 
     def _piece(self, piece: Piece) -> dict[str, Any]:
-        """A generated token's text is what it lets out, so that the texts join to `generated_text`."""
+        """A generated token shows the text that it releases, so that the tokens' texts join to `generated_text`."""
         return self._token(piece.token) | {"text": piece.text}
 
     def _token(self, token: Token) -> dict[str, Any]:

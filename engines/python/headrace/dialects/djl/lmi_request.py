@@ -1,4 +1,4 @@
-"""Reads `{"inputs": ..., "parameters": ...}`, which all of DJL's forms of answer share."""
+"""Reads `{"inputs": ..., "parameters": ...}`, which all of DJL's response formats share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives, Count, Parameters, Samples, Stops, listed
+from headrace.dialects.parameters import UNSUPPORTED, Count, NumTopLogprobs, Parameters, Samples, Stops, listed
 from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 
 _UNSUPPORTED = {
@@ -30,7 +30,7 @@ _SYNONYMS = {
 
 @dataclass(frozen=True, slots=True)
 class Defaults:
-    """What differs among the forms."""
+    """The defaults that differ among DJL's response formats."""
 
     max_tokens: int
     sampling_names: tuple[str, ...]  # Without `do_sample`, a request samples if it gives one of these.
@@ -55,7 +55,7 @@ class LmiParameters(Parameters):
     return_full_text: bool | None = None
     details: bool | None = None
     decoder_input_details: bool = False
-    top_n_tokens: Alternatives = 0
+    top_n_tokens: NumTopLogprobs = 0
     output_formatter: Annotated[str, Meta(pattern=r"^(json|jsonlines|sse)\Z")] | None = None
     stream: bool = False
 

@@ -1,4 +1,4 @@
-"""DJL's binary form of a list of arrays."""
+"""NDList, DJL's binary format for a list of arrays."""
 
 import io
 import math
@@ -14,7 +14,7 @@ _VERSION = 3
 
 
 def write_ndlist(arrays: Iterable[Any]) -> bytes:
-    parts = [_write_array(np.asarray(each)) for each in arrays]
+    parts = [_write_array(np.asarray(array)) for array in arrays]
     return struct.pack(">i", len(parts)) + b"".join(parts)
 
 
@@ -46,11 +46,11 @@ def _read_array(stream: io.BytesIO) -> NDArray[Any]:
     if _read_text(stream) != _MAGIC or (version := _number(stream, "i")) > _VERSION:
         raise ValueError("The data is not an NDList.")
     if version > 1 and _number(stream, "?"):
-        _read_text(stream)  # Its name.
-    _read_text(stream)  # Its sparse format.
+        _read_text(stream)  # The array's name.
+    _read_text(stream)  # The sparse format.
     dtype = np.dtype(_read_text(stream).lower().replace("boolean", "bool"))
     shape = [_number(stream, "q") for _ in range(_number(stream, "i"))]
-    stream.read(2 * _number(stream, "i"))  # Its layout.
+    stream.read(2 * _number(stream, "i"))  # The layout.
     is_big_endian = version < _VERSION or stream.read(1) == b">"
     data = stream.read(_number(stream, "i"))
     return np.frombuffer(data, dtype.newbyteorder(">" if is_big_endian else "<")).reshape(shape).astype(dtype)

@@ -1,4 +1,4 @@
-"""The forms in which DJL answers without rolling batch: a pipeline's list, or a line of `outputs` for each step."""
+"""DJL's response formats without rolling batch: a pipeline's list, or a line of `outputs` for each step."""
 
 import json
 from typing import Any
@@ -23,8 +23,8 @@ _TEXT_KEYS = {
 }
 
 
-def answer_in_expected_form(call: HttpCall, settings: Settings) -> Answer:
-    """A model's settings show which of DJL's forms its clients were written for."""
+def answer_in_expected_format(call: HttpCall, settings: Settings) -> Answer:
+    """A model's settings show which of DJL's response formats its clients were written for."""
     if asks_for_rolling_batch(settings) or settings["option.async_mode"] or settings["option.tgi_compat"] != "false":
         return LmiAnswer(call, settings)
     if settings["option.enable_streaming"] != "false":
@@ -56,7 +56,7 @@ def outputs_line(item: Any) -> bytes:
 
 
 class _PipelineList(LmiAnswer):
-    """A request that asks for a stream still gets today's."""
+    """Answers with a `transformers` pipeline's list. A request for a stream still gets the rolling-batch format."""
 
     DEFAULTS = Defaults(max_tokens=30, sampling_names=())
 
@@ -67,12 +67,12 @@ class _PipelineList(LmiAnswer):
     def ending(self, transcript: Transcript) -> bytes:
         if self.framing is not Framing.JSON:
             return b""
-        rows = [[self._item(each, transcript) for each in self._shown(samples)] for samples in transcript.by_prompt()]
+        rows = [[self._item(choice, transcript) for choice in self._shown(group)] for group in transcript.by_prompt()]
         is_nested = isinstance(self._inputs, list) and self._fields.n > 1
         return self.framing.frame(rows if is_nested else [item for row in rows for item in row])
 
     def _shown(self, samples: list[Choice]) -> list[Choice]:
-        return sorted(samples, key=lambda each: -each.mean_logprob)[: self._fields.n]
+        return sorted(samples, key=lambda choice: -choice.mean_logprob)[: self._fields.n]
 
     def _item(self, choice: Choice, transcript: Transcript) -> dict[str, Any]:
         echoes = choice.continues_prompt if self._fields.return_full_text is None else self._fields.return_full_text
@@ -81,7 +81,7 @@ class _PipelineList(LmiAnswer):
 
 
 class _TextToText(_PipelineList):
-    DEFAULTS = Defaults(max_tokens=256, sampling_names=())  # Such models end their answers themselves.
+    DEFAULTS = Defaults(max_tokens=256, sampling_names=())  # Seq2seq models stop by themselves.
 
 
 class _StepLines(Answer):

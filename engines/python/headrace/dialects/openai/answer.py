@@ -8,7 +8,7 @@ from headrace.contracts.errors import ContextLengthError, HeadraceError, Invalid
 from headrace.contracts.events import Finish
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Framing, HttpCall
-from headrace.dialects.parameters import Alternatives, Count, Parameters, Samples
+from headrace.dialects.parameters import Count, NumTopLogprobs, Parameters, Samples
 from headrace.dialects.parsing import refuse_misplaced
 from headrace.text.detokenizer import Token
 from headrace.text.transcript import Choice, Piece, Transcript
@@ -30,13 +30,13 @@ class Fields(Parameters):
     best_of: Samples | None = None
     stream: bool = False
     stream_options: _StreamOptions = field(default_factory=_StreamOptions)
-    prompt_logprobs: Alternatives | None = None
+    prompt_logprobs: NumTopLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: Annotated[str, Meta(max_length=256)] = ""
 
     def length_limit(self) -> dict[str, Any]:
-        """As fields of a TextRequest."""
+        """The output token limit, as fields of a TextRequest."""
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return {"max_tokens_field": name, "max_tokens": getattr(self, name)}
 
@@ -68,9 +68,9 @@ class Envelope:
         }
 
     def scoring(self, num_top_logprobs: int | None, echoes: bool = False) -> dict[str, Any]:
-        """As fields of a TextRequest, given what the answer's own `logprobs` need."""
+        """The sample count and logprob options, as fields of a TextRequest. The arguments describe `logprobs`."""
         of_prompt = self._fields.prompt_logprobs
-        counts = [each for each in (num_top_logprobs, of_prompt, 0 if self.ranks_samples else None) if each is not None]
+        counts = [n for n in (num_top_logprobs, of_prompt, 0 if self.ranks_samples else None) if n is not None]
         return {
             "num_samples": self.num_samples,
             "num_top_logprobs": max(counts, default=None),
@@ -86,7 +86,7 @@ class Envelope:
     def outcome(self, choice: Choice, pieces: list[Piece]) -> dict[str, Any]:
         outcome: dict[str, Any] = {"finish_reason": finish_reason(choice)}
         outcome |= {"stop_reason": choice.stop_reason} if choice.finish else {}
-        return outcome | ({"token_ids": [each.token.id for each in pieces]} if self._fields.return_token_ids else {})
+        return outcome | ({"token_ids": [piece.token.id for piece in pieces]} if self._fields.return_token_ids else {})
 
     def chunk(self, choice: dict[str, Any], transcript: Transcript, **rest: Any) -> bytes:
         if self._includes_usage:
@@ -103,7 +103,7 @@ class Envelope:
     def shown(self, transcript: Transcript) -> list[Choice]:
         if not self.ranks_samples:
             return transcript.choices
-        ranked = (sorted(samples, key=lambda each: -each.mean_logprob) for samples in transcript.by_prompt())
+        ranked = (sorted(samples, key=lambda choice: -choice.mean_logprob) for samples in transcript.by_prompt())
         return [choice for samples in ranked for choice in samples[: self._fields.n]]
 
 
@@ -136,7 +136,7 @@ def logprob_entries(pieces: list[Piece], num_top_logprobs: int, as_ids: bool = F
         return {"token": token_label(token, as_ids), "logprob": token.logprob, "bytes": list(token.raw)}
 
     tokens = (piece.token for piece in pieces)
-    return [entry(each) | {"top_logprobs": list(map(entry, each.top_logprobs[:num_top_logprobs]))} for each in tokens]
+    return [entry(token) | {"top_logprobs": [*map(entry, token.top_logprobs[:num_top_logprobs])]} for token in tokens]
 
 
 def token_label(token: Token, as_id: bool = False) -> str:
@@ -150,7 +150,7 @@ def token_label(token: Token, as_id: bool = False) -> str:
 
 def _ranks(token: Token, count: int) -> dict[str, Any]:
     ranked = [(token.rank, token), *enumerate(token.top_logprobs[:count], start=1)]
-    return {str(e.id): {"logprob": e.logprob, "rank": rank, "decoded_token": token_label(e)} for rank, e in ranked}
+    return {str(top.id): {"logprob": top.logprob, "rank": n, "decoded_token": token_label(top)} for n, top in ranked}
 
 
 def _framing(call: HttpCall, settings: Settings) -> Framing:

@@ -9,10 +9,10 @@ from headrace.dialects.call import Answer, Framing, HttpCall
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import answer as openai
 from headrace.dialects.openai.answer import Envelope, logprob_entries
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives
+from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs
 from headrace.dialects.parsing import read_fields, refuse_unsupported
-from headrace.dialects.tools import part_id
-from headrace.text.tool_calls.parser import Delta, Kind, Part
+from headrace.dialects.tools import segment_id
+from headrace.text.tool_calls.parser import Delta, Kind, Segment
 from headrace.text.transcript import Choice, Piece, Transcript
 
 _UNSUPPORTED = {
@@ -21,12 +21,12 @@ _UNSUPPORTED = {
     "modalities": (["text"],),
     "echo": (False,),
 }
-_REASONING_KEYS = ("reasoning", "reasoning_content")  # Servers disagree, so clients do.
+_REASONING_KEYS = ("reasoning", "reasoning_content")  # Clients differ in which key they read.
 
 
 class Fields(openai.Fields):
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumTopLogprobs = 0
 
 
 class ChatAnswer(Answer):
@@ -53,40 +53,40 @@ class ChatAnswer(Answer):
         if self.framing is not Framing.JSON:
             return self._envelope.end_of_stream(transcript)
         choices = [
-            {"index": index, "message": self._message(each), **self._outcome(each, each.pieces)}
-            for index, each in enumerate(self._envelope.shown(transcript))
+            {"index": index, "message": self._message(choice), **self._outcome(choice, choice.pieces)}
+            for index, choice in enumerate(self._envelope.shown(transcript))
         ]
         return self._envelope.whole(transcript, choices, **self._envelope.about_prompt(transcript.choices[0]))
 
     def _message(self, choice: Choice) -> dict[str, Any]:
-        calls = [self._call(choice, each, each.text) for each in choice.calls]
-        content = choice.text_of(Kind.CONTENT) or (None if calls else "")
-        return {"role": "assistant", "content": content, **self._extras(choice.text_of(Kind.REASONING), calls)}
+        tool_calls = [self._call(choice, segment, segment.text) for segment in choice.tool_calls]
+        content = choice.text_of(Kind.CONTENT) or (None if tool_calls else "")
+        return {"role": "assistant", "content": content, **self._extras(choice.text_of(Kind.REASONING), tool_calls)}
 
     def _delta(self, choice: Choice, deltas: tuple[Delta, ...]) -> dict[str, Any]:
-        texts = {kind: "".join(each.text for each in deltas if each.part.kind is kind) for kind in Kind}
-        calls = []
-        for index, part in enumerate(choice.calls):
-            if own := [each for each in deltas if each.part is part]:
-                text = "".join(each.text for each in own)
-                call = self._call(choice, part, text) if own[0].opens else {"function": {"arguments": text}}
-                calls.append({"index": index, **call})
-        extras = self._extras(texts[Kind.REASONING], calls)
+        texts = {kind: "".join(delta.text for delta in deltas if delta.segment.kind is kind) for kind in Kind}
+        tool_calls = []
+        for index, segment in enumerate(choice.tool_calls):
+            if own := [delta for delta in deltas if delta.segment is segment]:
+                text = "".join(delta.text for delta in own)
+                call = self._call(choice, segment, text) if own[0].opens else {"function": {"arguments": text}}
+                tool_calls.append({"index": index, **call})
+        extras = self._extras(texts[Kind.REASONING], tool_calls)
         return {"content": texts[Kind.CONTENT], **extras} if texts[Kind.CONTENT] or not extras else extras
 
-    def _extras(self, reasoning: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    def _extras(self, reasoning: str, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
         extras: dict[str, Any] = dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning else {}
-        if calls:
-            extras[self._calls_key] = calls if self._calls_key == "tool_calls" else calls[0]["function"]
+        if tool_calls:
+            extras[self._calls_key] = tool_calls if self._calls_key == "tool_calls" else tool_calls[0]["function"]
         return extras
 
-    def _call(self, choice: Choice, part: Part, arguments: str) -> dict[str, Any]:
-        call_id = part_id("call_", self._answer_id, choice.index, part.number)
-        return {"id": call_id, "type": "function", "function": {"name": part.name, "arguments": arguments}}
+    def _call(self, choice: Choice, segment: Segment, arguments: str) -> dict[str, Any]:
+        call_id = segment_id("call_", self._answer_id, choice.index, segment.number)
+        return {"id": call_id, "type": "function", "function": {"name": segment.name, "arguments": arguments}}
 
     def _outcome(self, choice: Choice, pieces: list[Piece]) -> dict[str, Any]:
         fields, outcome = self._fields, self._envelope.outcome(choice, pieces)
-        if choice.finish is Finish.END_TOKEN and choice.calls:
+        if choice.finish is Finish.END_TOKEN and choice.tool_calls:
             outcome["finish_reason"] = self._calls_key
         if not (fields.logprobs and pieces):
             return {"logprobs": None, **outcome}

@@ -7,7 +7,7 @@ from headrace.contracts.settings import Settings
 from headrace.dialects.call import Answer, Framing, HttpCall
 from headrace.dialects.openai import answer as openai
 from headrace.dialects.openai.answer import Envelope, token_label
-from headrace.dialects.parameters import UNSUPPORTED, Alternatives
+from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs
 from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 from headrace.text.detokenizer import Token
 from headrace.text.request import Prompt
@@ -16,7 +16,7 @@ from headrace.text.transcript import Choice, Piece, Transcript
 
 class Fields(openai.Fields, kw_only=True):
     prompt: str | list[str | int | list[int]]
-    logprobs: Alternatives | None = None
+    logprobs: NumTopLogprobs | None = None
     echo: bool = False
 
 
@@ -56,8 +56,8 @@ class TextAnswer(Answer):
         return self._envelope.whole(
             transcript,
             [
-                self._choice(i, each, self._fields.echo, each.pieces) | self._envelope.about_prompt(each)
-                for i, each in shown
+                self._choice(i, choice, self._fields.echo, choice.pieces) | self._envelope.about_prompt(choice)
+                for i, choice in shown
             ],
         )
 
@@ -78,9 +78,9 @@ class TextAnswer(Answer):
 
 
 def read_prompts(given: str | list[Any], field: str) -> list[Prompt]:
-    if isinstance(given, str) or all(isinstance(each, int) for each in given):
+    if isinstance(given, str) or all(isinstance(item, int) for item in given):
         return [given]
-    if any(isinstance(each, int) for each in given):
+    if any(isinstance(item, int) for item in given):
         raise InvalidRequestError(f"`{field}` mixes token ids with whole prompts.", field)
     return given
 
@@ -89,6 +89,6 @@ def _top_logprobs(token: Token, count: int, as_ids: bool) -> dict[str, float | N
     if token.logprob is None:  # A prompt's first token.
         return None
     best: dict[str, float | None] = {}
-    for each in (*token.top_logprobs[:count], token):
-        best.setdefault(token_label(each, as_ids), each.logprob)
+    for candidate in (*token.top_logprobs[:count], token):
+        best.setdefault(token_label(candidate, as_ids), candidate.logprob)
     return best

@@ -25,7 +25,7 @@ class Fields(Struct):
 
 class Embeddings:
     def __init__(self, call: HttpCall, keeps_end: bool) -> None:
-        """`keeps_end` is the model's own way of truncating."""
+        """`keeps_end` is the model's default truncation side: True drops the start."""
         self._fields = fields = read_fields(call.fields, Fields)
         count = -1 if fields.truncate_prompt_tokens is None and fields.truncate else fields.truncate_prompt_tokens
         keeps_end = fields.truncation_side == "left" if fields.truncation_side else keeps_end
@@ -35,7 +35,7 @@ class Embeddings:
         self.inputs = read_prompts(self._fields.input, "input")
 
     def answer(self, vectors: list[NDArray[np.float32]], num_tokens: int) -> dict[str, Any]:
-        data = [{"object": "embedding", "index": i, "embedding": self._encode(each)} for i, each in enumerate(vectors)]
+        data = [{"object": "embedding", "index": i, "embedding": self._encode(row)} for i, row in enumerate(vectors)]
         usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
         return {"object": "list", "model": self._model_name, "data": data, "usage": usage}
 

@@ -11,8 +11,8 @@ from headrace.dialects.openai.answer import logprob_entries
 from headrace.dialects.openai.responses_request import Fields
 from headrace.dialects.parameters import UNSUPPORTED
 from headrace.dialects.parsing import read_fields, refuse_unsupported
-from headrace.dialects.tools import part_id
-from headrace.text.tool_calls.parser import Kind, Part
+from headrace.dialects.tools import segment_id
+from headrace.text.tool_calls.parser import Kind, Segment
 from headrace.text.transcript import Choice, Piece, Transcript
 
 _UNSUPPORTED = {
@@ -25,7 +25,7 @@ _ECHOED = {
     **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []},
     **{"text": {"format": {"type": "text"}}, "metadata": {}},
 }
-_STREAMS = {Kind.REASONING: "reasoning_text", Kind.CONTENT: "output_text", Kind.CALL: "function_call_arguments"}
+_STREAMS = {Kind.REASONING: "reasoning_text", Kind.CONTENT: "output_text", Kind.TOOL_CALL: "function_call_arguments"}
 
 
 class ResponsesAnswer(Answer):
@@ -52,79 +52,77 @@ class ResponsesAnswer(Answer):
             )
         events: list[bytes] = []
         for delta in choice.pieces[-1].deltas:
-            part = delta.part
+            segment, kind = delta.segment, delta.segment.kind
             if delta.opens:
-                events += self._close(choice.parts[part.number - 1], choice) if part.number else ()
-                events += self._open(part)
+                events += self._close(choice.segments[segment.number - 1], choice) if segment.number else ()
+                events += self._open(segment)
             else:
-                scores = {"logprobs": self._logprobs(choice.pieces[-1:], part)} if part.kind is Kind.CONTENT else {}
-                events += [self._event(f"{_STREAMS[part.kind]}.delta", **self._place(part), delta=delta.text, **scores)]
+                scores = {"logprobs": self._logprobs(choice.pieces[-1:], segment)} if kind is Kind.CONTENT else {}
+                events += [self._event(f"{_STREAMS[kind]}.delta", **self._place(segment), delta=delta.text, **scores)]
         return b"".join(events)
 
     def ending(self, transcript: Transcript) -> bytes:
         (choice,), response = transcript.choices, self._response(transcript)
         if self.framing is Framing.JSON:
             return self.framing.frame(response)
-        closing = list(self._close(choice.parts[-1], choice)) if choice.parts else []
+        closing = list(self._close(choice.segments[-1], choice)) if choice.segments else []
         return b"".join([*closing, self._event(response["status"], response=response)])
 
     def error_event(self, body: dict[str, Any]) -> bytes:
-        """Flat, as the schema has it, and nested, which makes the client raise."""
+        """Gives the error both flat, as the schema has it, and nested, which makes OpenAI's client raise."""
         return named_event("error", **{key: body["error"][key] for key in ("code", "message", "param")}, **body)
 
     def _event(self, name: str, /, **fields: Any) -> bytes:
         return named_event(f"response.{name}", sequence_number=next(self._numbers), **fields)
 
-    def _open(self, part: Part) -> Iterator[bytes]:
-        yield self._event("output_item.added", output_index=part.number, item=self._item(part, None))
-        if part.kind is not Kind.CALL:
-            yield self._event("content_part.added", **self._place(part), part=self._content(part, None))
+    def _open(self, segment: Segment) -> Iterator[bytes]:
+        yield self._event("output_item.added", output_index=segment.number, item=self._item(segment, None))
+        if segment.kind is not Kind.TOOL_CALL:
+            yield self._event("content_part.added", **self._place(segment), part=self._content(segment, None))
 
-    def _close(self, part: Part, choice: Choice) -> Iterator[bytes]:
-        name, place = f"{_STREAMS[part.kind]}.done", self._place(part)
-        if part.kind is Kind.CALL:
-            yield self._event(name, **place, name=part.name, arguments=part.text)
+    def _close(self, segment: Segment, choice: Choice) -> Iterator[bytes]:
+        name, place = f"{_STREAMS[segment.kind]}.done", self._place(segment)
+        if segment.kind is Kind.TOOL_CALL:
+            yield self._event(name, **place, name=segment.name, arguments=segment.text)
         else:
-            content = self._content(part, choice)
+            content = self._content(segment, choice)
             yield self._event(name, **place, **{key: content[key] for key in ("text", "logprobs") if key in content})
             yield self._event("content_part.done", **place, part=content)
-        yield self._event("output_item.done", output_index=part.number, item=self._item(part, choice))
+        yield self._event("output_item.done", output_index=segment.number, item=self._item(segment, choice))
 
-    def _place(self, part: Part) -> dict[str, Any]:
-        within = {} if part.kind is Kind.CALL else {"content_index": 0}
-        return {"item_id": self._id(part), "output_index": part.number, **within}
+    def _place(self, segment: Segment) -> dict[str, Any]:
+        within = {} if segment.kind is Kind.TOOL_CALL else {"content_index": 0}
+        return {"item_id": self._id(segment), "output_index": segment.number, **within}
 
-    def _id(self, part: Part) -> str:
-        prefix = {Kind.REASONING: "rs_", Kind.CONTENT: "msg_", Kind.CALL: "fc_"}[part.kind]
-        return part_id(prefix, self._call.answer_id, part.number)
+    def _id(self, segment: Segment) -> str:
+        prefix = {Kind.REASONING: "rs_", Kind.CONTENT: "msg_", Kind.TOOL_CALL: "fc_"}[segment.kind]
+        return segment_id(prefix, self._call.answer_id, segment.number)
 
-    def _item(self, part: Part, choice: Choice | None) -> dict[str, Any]:
-        """Without its choice, as it is when it opens."""
-        status = (
-            "in_progress"
-            if not choice
-            else _status(choice)
-            if choice.finish and part is choice.parts[-1]
-            else "completed"
-        )
-        head, content = {"id": self._id(part), "status": status}, [self._content(part, choice)] if choice else []
-        if part.kind is Kind.CALL:
-            call_id, arguments = part_id("call_", self._call.answer_id, part.number), part.text if choice else ""
-            return {"type": "function_call", **head, "call_id": call_id, "name": part.name, "arguments": arguments}
-        if part.kind is Kind.REASONING:
+    def _item(self, segment: Segment, choice: Choice | None) -> dict[str, Any]:
+        """An output item. With `choice` None, the item as it is when it opens: empty and in progress."""
+        status = "completed" if choice else "in_progress"
+        if choice and choice.finish and segment is choice.segments[-1]:
+            status = _status(choice)
+        head, content = {"id": self._id(segment), "status": status}, [self._content(segment, choice)] if choice else []
+        if segment.kind is Kind.TOOL_CALL:
+            call_id = segment_id("call_", self._call.answer_id, segment.number)
+            arguments = segment.text if choice else ""
+            return {"type": "function_call", **head, "call_id": call_id, "name": segment.name, "arguments": arguments}
+        if segment.kind is Kind.REASONING:
             return {"type": "reasoning", **head, "summary": [], "content": content}
         return {"type": "message", **head, "role": "assistant", "content": content}
 
-    def _content(self, part: Part, choice: Choice | None) -> dict[str, Any]:
-        content = {"type": _STREAMS[part.kind], "text": part.text if choice else ""}
-        if part.kind is not Kind.CONTENT:
+    def _content(self, segment: Segment, choice: Choice | None) -> dict[str, Any]:
+        content = {"type": _STREAMS[segment.kind], "text": segment.text if choice else ""}
+        if segment.kind is not Kind.CONTENT:
             return content
-        return {**content, "annotations": [], "logprobs": self._logprobs(choice.pieces if choice else [], part)}
+        return {**content, "annotations": [], "logprobs": self._logprobs(choice.pieces if choice else [], segment)}
 
-    def _logprobs(self, pieces: list[Piece], part: Part) -> list[dict[str, Any]]:
+    def _logprobs(self, pieces: list[Piece], segment: Segment) -> list[dict[str, Any]]:
         if (count := self.request.num_top_logprobs) is None:
             return []
-        return logprob_entries([each for each in pieces if any(delta.part is part for delta in each.deltas)], count)
+        own = [piece for piece in pieces if any(delta.segment is segment for delta in piece.deltas)]
+        return logprob_entries(own, count)
 
     def _response(self, transcript: Transcript) -> dict[str, Any]:
         (choice,), call = transcript.choices, self._call
@@ -146,7 +144,7 @@ class ResponsesAnswer(Answer):
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": [self._item(each, choice) for each in choice.parts],
+            "output": [self._item(segment, choice) for segment in choice.segments],
             "usage": _usage(transcript) if choice.finish else None,
         }
 

@@ -5,32 +5,32 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.formats import Format
-from headrace.dialects.messages import Part, refuse_media, template_variables
-from headrace.dialects.parameters import Alternatives, Parameters, Positive
-from headrace.dialects.tools import Declaration, ToolChoice, check_arguments, choose_tools, earlier_call
+from headrace.dialects.formats import ResponseFormat
+from headrace.dialects.messages import ContentPart, refuse_media, template_variables
+from headrace.dialects.parameters import NumTopLogprobs, Parameters, Positive
+from headrace.dialects.tools import FunctionSpec, ToolChoice, check_arguments, choose_tools, earlier_tool_call
 from headrace.text.request import Chat
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "refusal")
-_ANSWERS_TEXTS = {"content", "reasoning_content"}
+_ASSISTANT_TEXT_KEYS = {"content", "reasoning_content"}
 
 
 class _Item(Struct):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     call_id: str = ""
     name: str | None = None
     arguments: str = ""
-    output: str | list[Part] = ""
+    output: str | list[ContentPart] = ""
 
 
-class _Tool(Declaration, kw_only=True):
+class _Tool(FunctionSpec, kw_only=True):
     type: Literal["function"]
 
 
 class _Text(Struct):
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class _Reasoning(Struct):
@@ -42,7 +42,7 @@ class Fields(Parameters, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumTopLogprobs = 0
     include: list[str] = []
     stream: bool = False
     tools: list[_Tool] = []
@@ -59,14 +59,14 @@ class Fields(Parameters, kw_only=True):
         for item in items:
             _add(item, messages)
         for answer in (message for message in messages if message["role"] == "assistant"):
-            answer |= {key: "\n".join(filter(None, answer[key])) for key in answer.keys() & _ANSWERS_TEXTS}
-        functions = [each.read() for each in self.tools]
+            answer |= {key: "\n".join(filter(None, answer[key])) for key in answer.keys() & _ASSISTANT_TEXT_KEYS}
+        offered = [tool.read() for tool in self.tools]
         variables = template_variables(True, False, self.reasoning.effort, self.chat_template_kwargs)
-        return Chat(messages, variables, choose_tools(functions, self.tool_choice, self.parallel_tool_calls))
+        return Chat(messages, variables, choose_tools(offered, self.tool_choice, self.parallel_tool_calls))
 
 
 def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
-    """The items of one answer become one message again. Its texts are left as lists, to be joined once."""
+    """Merges an assistant turn's items into one message. The texts stay lists, which the caller joins once."""
     if item.type == "function_call_output":
         messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
         return
@@ -78,15 +78,17 @@ def _add(item: _Item, messages: list[dict[str, Any]]) -> None:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
     if item.type == "function_call":
-        messages[-1].setdefault("tool_calls", []).append(earlier_call(item.call_id, item.name or "", item.arguments))
+        call = earlier_tool_call(item.call_id, item.name or "", item.arguments)
+        messages[-1].setdefault("tool_calls", []).append(call)
     else:
         key = "reasoning_content" if item.type == "reasoning" else "content"
         messages[-1].setdefault(key, []).append(_joined(item.content))
 
 
-def _joined(content: str | list[Part] | None) -> str:
+def _joined(content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     return "\n".join(
-        e.text or e.refusal or "" if e.type in _TEXT_PARTS else refuse_media(e.type, "input") for e in content
+        part.text or part.refusal or "" if part.type in _TEXT_PARTS else refuse_media(part.type, "input")
+        for part in content
     )

@@ -16,11 +16,11 @@ from headrace.kernels.cpu import sampling
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.memory import round_up
 
-_MAX_THREADS = 8  # More would wait for each other's Python.
+_MAX_THREADS = 8  # More threads would contend for the GIL.
 
 
 class SharedSampler:
-    """Deals a step's rows out to threads. The kernels release the GIL, and the model's threads sleep meanwhile."""
+    """Splits a step's rows among threads. The kernels release the GIL, and the model's threads sleep meanwhile."""
 
     def __init__(self, vocab_size: int, num_threads: int) -> None:
         self._samplers = [CpuSampler(vocab_size) for _ in range(min(num_threads, _MAX_THREADS))]
@@ -29,10 +29,10 @@ class SharedSampler:
     def warm_up(self) -> None:
         self._samplers[0].warm_up()
 
-    def pick(self, logits: Logits, asks: list[SampleRow]) -> list[ScoredToken | HeadraceError]:
-        count = max(1, min(len(self._samplers), len(asks) // 2))
-        parts = [slice(len(asks) * each // count, len(asks) * (each + 1) // count) for each in range(count)]
-        own, *others = (each.pick(logits[part], asks[part]) for each, part in zip(self._samplers, parts, strict=False))
+    def pick(self, logits: Logits, rows: list[SampleRow]) -> list[ScoredToken | HeadraceError]:
+        count = max(1, min(len(self._samplers), len(rows) // 2))
+        parts = [slice(len(rows) * n // count, len(rows) * (n + 1) // count) for n in range(count)]
+        own, *others = (self._samplers[n].pick(logits[part], rows[part]) for n, part in enumerate(parts))
         later = self._helpers.map(lambda outcomes: [*outcomes], others)
         return [*own, *chain.from_iterable(later)]
 
@@ -44,8 +44,8 @@ class CpuSampler:
         self._ids = np.zeros(len(self._row), np.int32)
         self._spare = np.zeros(len(self._row), np.float32)
 
-    def pick(self, logits: Logits, asks: list[SampleRow]) -> Iterator[ScoredToken | HeadraceError]:
-        for row, (sequence, known_id) in zip(logits, asks, strict=True):
+    def pick(self, logits: Logits, rows: list[SampleRow]) -> Iterator[ScoredToken | HeadraceError]:
+        for row, (sequence, known_id) in zip(logits, rows, strict=True):
             try:
                 count = sequence.request.num_top_logprobs or 0
                 yield self.sample(row, sequence) if known_id is None else self._score(row, known_id, count)
@@ -53,7 +53,7 @@ class CpuSampler:
                 yield error
 
     def _score(self, logits: Logits, token_id: int, num_top_logprobs: int) -> ScoredToken:
-        """For a token of a prompt."""
+        """The logprob and rank of a prompt token."""
         self._load(logits)
         return self._score_row(token_id, num_top_logprobs, rank=1 + int(np.count_nonzero(logits > logits[token_id])))
 
@@ -87,15 +87,15 @@ class CpuSampler:
         normaliser = sampling.log_sum_exp(row)
         if len(best):
             sampling.find_best(row, best)
-        alternatives = tuple((each, float(row[each]) - normaliser) for each in best.tolist() if row[each] > -np.inf)
-        return ScoredToken(token_id, float(row[token_id]) - normaliser, alternatives, rank)
+        top_logprobs = tuple((i, float(row[i]) - normaliser) for i in best.tolist() if row[i] > -np.inf)
+        return ScoredToken(token_id, float(row[token_id]) - normaliser, top_logprobs, rank)
 
     def _apply(self, edit: Edit) -> None:
         row, (change, ids, values) = self._row, edit
         match change:
             case Change.ADD:
                 np.add.at(row, ids, values)
-            case Change.WEAKEN:
+            case Change.PENALIZE:
                 old = row[ids].astype(np.float64)
                 row[ids] = np.where(old > 0, old / values, old * values).clip(-LARGEST, LARGEST)
             case Change.SET:
@@ -104,7 +104,7 @@ class CpuSampler:
                 sampling.keep_allowed(row, ids, np.float32(values))
 
     def _draw(self, sequence: Sequence) -> tuple[int, int]:
-        """With the number of candidates, whose ids and weights it leaves at the front of the arrays."""
+        """Returns the sampled id and the number of candidates, whose ids and weights are left first in the arrays."""
         options = sequence.request.sampling
         top_k = options.top_k if options.top_k and options.top_k < self._vocab_size else len(self._row)
         filters = (float(options.top_p), float(options.min_p), float(options.typical_p))

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, which then says at each step which tokens may come."""
+"""Compiles grammars with llguidance, which then gives each step's mask of allowed tokens."""
 
 import os
 import re
@@ -19,23 +19,23 @@ MAX_GRAMMAR_CHARACTERS = 1 << 18
 MAX_COMPILE_SECONDS = 30
 _QUICK_SECONDS = 0.25
 _MAX_SLOW_COMPILES = 8
-_MASK_SECONDS, _MAX_CREDIT_SECONDS = 0.01, 1.0  # What each mask earns, and what may be saved. Most take under 1 ms.
-# Places in, and lines of, the grammar that we wrote around the user's; and advice on an option that is ours to set.
+_MASK_SECONDS, _MAX_CREDIT_SECONDS = 0.01, 1.0  # Time allowed per mask (most take under 1 ms), and the most saved up.
+# Cut from errors: positions and lines of our wrapper grammar, and advice on an option that users cannot set.
 _OF_OUR_OWN_TEXT = re.compile(r"at \d+\(\d+\): |^ *\d* *\|.*|^ *\^+ *$|Enable 'coerce_one_of'.*", re.MULTILINE)
-_STACK_BYTES = 1 << 29  # The compiler recurses for each rule of a chain. Only what it touches takes memory.
-# Without this the library would pick the tokens of fixed text itself, through a tokenizer that may not keep bytes.
+_STACK_BYTES = 1 << 29  # The compiler recurses for each rule of a chain. Only touched pages take memory.
+# Otherwise llguidance would tokenise forced text itself, through a tokenizer that may not round-trip bytes.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 @dataclass(slots=True)
 class _Credit:
-    """The time that a request's masks may still take. They are computed in the step, so every stream waits for them."""
+    """The time that a request's masks may still take. Masks are computed inside the step, so every stream waits."""
 
     seconds: float = _MAX_CREDIT_SECONDS
 
 
 class Matcher:
-    """A `Grammar`."""
+    """Implements `Grammar` with an llguidance matcher."""
 
     def __init__(self, matcher: Any, field: str, credit: _Credit) -> None:
         self._matcher = matcher
@@ -59,7 +59,7 @@ class Matcher:
 
 
 class Grammars:
-    """For any thread but the engine's. Compiling releases the GIL."""
+    """Compiles and caches grammars. Call from any thread but the engine's: compiling releases the GIL."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -69,7 +69,7 @@ class Grammars:
         self._started = lru_cache(maxsize=32)(self._start)
 
     def compile(self, lark: str, field: str, owner: Hashable = None) -> Matcher:
-        """`field` is the one that errors name. Speed would show that another `owner` had sent the same grammar."""
+        """Errors name `field`. The cache is per `owner`, or timing would reveal which grammars other clients sent."""
         if len(lark) > MAX_GRAMMAR_CHARACTERS:
             raise _refusal(field, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
         if not self._runner.tokenizer.end_token_ids:
@@ -77,7 +77,7 @@ class Grammars:
         with self._lock:
             thread_id, built, deadline = self._started(lark, owner)
         with standing_aside():
-            if not wait([built], _QUICK_SECONDS).done:  # It cannot be stopped, but it can give way to the model.
+            if not wait([built], _QUICK_SECONDS).done:  # A slow compile cannot be stopped, so lower its priority.
                 self._slow.add(built)
                 built.add_done_callback(self._slow.discard)
                 with suppress(OSError):
@@ -130,17 +130,17 @@ def _start_with_deep_stack(build: Callable[[], Any]) -> tuple[int, Future[Any]]:
 
 
 def _read_vocabulary(runner: Runner) -> Any:
-    """From the very bytes that answers are made of, so that any backend's tokenizer will do."""
+    """Built from the same token bytes as the output text, so that any backend's tokenizer works."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     tokenizer, size = runner.tokenizer, runner.vocab_size
-    ends = sorted(each for each in tokenizer.end_token_ids if each < size)
+    ends = sorted(token_id for token_id in tokenizer.end_token_ids if token_id < size)
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
 
     class Vocabulary:
         eos_token_id, bos_token_id = ends[0], None
-        tokens = [tokenizer.token_bytes(each, letter) for each in range(size)]
-        special_token_ids = [each for each in {*tokenizer.special_token_ids, *ends} if each < size]
+        tokens = [tokenizer.token_bytes(token_id, letter) for token_id in range(size)]
+        special_token_ids = [token_id for token_id in {*tokenizer.special_token_ids, *ends} if token_id < size]
 
         def __call__(self, text: str) -> list[int]:
             return tokenizer.encode(text, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""What a request does to a row of logits before a token is picked, as edits that a sampler makes on any device."""
+"""A request's logits processors, expressed as edits that a sampler can apply on any device."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
@@ -12,7 +12,7 @@ from headrace.contracts.events import ScoredToken
 from headrace.contracts.request import Request, Watermark
 from headrace.engine.sequence import Sequence
 
-LARGEST = 1e30  # Far enough inside float32 that a difference of two cannot overflow.
+LARGEST = 1e30  # Far enough inside float32 that the difference of two logits cannot overflow.
 NOT_FINITE = "The model gave logits that are not finite."
 
 _WATERMARK_KEY = 15485863
@@ -22,45 +22,45 @@ class SampleRow(NamedTuple):
     """What one row of logits is for."""
 
     sequence: Sequence
-    known_id: int | None  # The next token, if that is the prompt's and is only to be scored.
+    known_id: int | None  # The next prompt token, if the row only gives its logprob. None if a token is to be sampled.
 
 
 class Sampler(Protocol):
-    def pick(self, logits: Any, asks: list[SampleRow]) -> Iterable[ScoredToken | HeadraceError]:
+    def pick(self, logits: Any, rows: list[SampleRow]) -> Iterable[ScoredToken | HeadraceError]:
         """One outcome for each row. The noise depends on seed, position and token id alone."""
         ...
 
     def warm_up(self) -> None:
-        """Compiles what an ordinary request does not reach."""
+        """Compiles the kernels that an ordinary warm-up request does not reach."""
         ...
 
 
 class Change(Enum):
     ADD = auto()  # Once for each time that an id is listed.
-    WEAKEN = auto()  # Divides what is positive and multiplies the rest, within LARGEST.
+    PENALIZE = auto()  # Repetition penalty: divides positive logits and multiplies the rest, clamped to LARGEST.
     SET = auto()
-    KEEP = auto()  # Its `ids` are 32-bit words, with a bit for each token. Those kept are at least -LARGEST.
+    KEEP = auto()  # A mask: `ids` are 32-bit words with a bit for each token. Allowed logits are at least -LARGEST.
 
 
 class Edit(NamedTuple):
     change: Change
     ids: NDArray[Any]
-    values: NDArray[np.float32]  # One for all, or one for each id.
+    values: NDArray[np.float32]  # A scalar, or one value for each id.
 
 
 def draws(request: Request) -> bool:
-    """False if the largest logit wins in any case."""
+    """Whether the request samples at random. False if the argmax wins in any case."""
     keeps_one = request.sampling.top_k == 1 or request.sampling.top_p == 0
     return not (request.sampling.is_greedy or (keeps_one and not request.scores_as_sampled))
 
 
 def edits_of(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
-    """Some token is always left: where rules conflict, the later one wins."""
+    """The sequence's logit edits, in order. Some token always survives: where edits conflict, the later wins."""
     yield from _penalties(sequence, vocab_size)
     request, options, token_ids = sequence.request, sequence.request.sampling, sequence.token_ids
     if 0 < (size := options.no_repeat_ngram_size) <= len(token_ids):
-        runs = np.lib.stride_tricks.sliding_window_view(np.array(token_ids), size)
-        yield _edit(Change.SET, runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1], -LARGEST)
+        ngrams = np.lib.stride_tricks.sliding_window_view(np.array(token_ids), size)
+        yield _edit(Change.SET, ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1), -1], -LARGEST)
     if banned := [
         last
         for *start, last in options.banned_runs
@@ -80,11 +80,11 @@ def edits_of(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
 def _penalties(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
     options, token_ids, counts = sequence.request.sampling, sequence.token_ids, sequence.output_counts
     if options.watermark:
-        yield _edit(Change.ADD, marked_ids(options.watermark, token_ids[-1], vocab_size), options.watermark.bias)
+        yield _edit(Change.ADD, green_list(options.watermark, token_ids[-1], vocab_size), options.watermark.bias)
     if options.logit_bias:
         yield _edit(Change.ADD, [*options.logit_bias], [*options.logit_bias.values()])
     if options.repetition_penalty != 1:
-        yield _edit(Change.WEAKEN, token_ids, min(max(options.repetition_penalty, 1 / LARGEST), LARGEST))
+        yield _edit(Change.PENALIZE, token_ids, min(max(options.repetition_penalty, 1 / LARGEST), LARGEST))
     if options.share_penalty:
         yield _edit(Change.ADD, token_ids, -options.share_penalty / len(token_ids))
     if (options.frequency_penalty or options.presence_penalty) and counts:
@@ -92,8 +92,8 @@ def _penalties(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
         yield _edit(Change.ADD, [*counts], -amounts)
 
 
-def marked_ids(watermark: Watermark, previous_id: int, vocab_size: int) -> NDArray[np.int32]:
-    """The order is `torch.randperm`'s on a CPU, which is what detectors expect."""
+def green_list(watermark: Watermark, previous_id: int, vocab_size: int) -> NDArray[np.int32]:
+    """The watermark's green list, in the order of `torch.randperm` on a CPU, which detectors expect."""
     from headrace.kernels.cpu.sampling import shuffle_front  # Nothing else on a GPU needs Numba.
 
     noise = np.random.RandomState(_WATERMARK_KEY * previous_id % 2**32)

@@ -1,4 +1,4 @@
-"""The marks with which chat models set reasoning and function calls apart from their text."""
+"""The markers with which chat models set reasoning and tool calls apart from their content."""
 
 import json
 from collections.abc import Iterable
@@ -12,84 +12,85 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class CallForm:
-    """Calls are: opener, lead, then each one's head, arguments and tail with `between` between them, then closing.
+class ToolCallFormat:
+    """Tool calls are written: opener, list_start, each call's head + arguments + tail joined by separator, closing.
 
-    A mark that may be a special token is a string of its own.
+    A marker that may be a special token is a string of its own.
     """
 
-    opener: str  # If empty, calls can come only at the start of an answer.
-    lead: str
-    head: tuple[str, ...]  # With NAME for the function's.
+    opener: str  # If empty, tool calls can come only at the start of an answer.
+    list_start: str
+    head: tuple[str, ...]  # NAME stands for the tool's name.
     tail: str
-    between: tuple[str, ...]
+    separator: tuple[str, ...]
     closing: tuple[str, ...] = ()
-    other_marks: tuple[str, ...] = ()  # That models also write.
+    other_markers: tuple[str, ...] = ()  # Optional markers that models may also write.
 
     @cached_property
-    def marks(self) -> tuple[str, ...]:
-        """What may stand around and between calls."""
-        every = (self.opener, self.lead, *self.between, *self.closing, *self.other_marks)
-        return tuple(filter(None, {each.strip() for each in every}))
+    def markers(self) -> tuple[str, ...]:
+        """The markers that may appear around and between tool calls."""
+        every = (self.opener, self.list_start, *self.separator, *self.closing, *self.other_markers)
+        return tuple(filter(None, {marker.strip() for marker in every}))
 
     def head_for(self, name: str) -> list[str]:
-        return [each.replace("NAME", name) for each in self.head]
+        return [text.replace("NAME", name) for text in self.head]
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
-        """Each is a name with its arguments."""
+        """Renders (name, arguments) pairs as the model would write them."""
         texts = (
-            "".join([*self.head_for(name), json.dumps(given, ensure_ascii=False), self.tail]) for name, given in calls
+            "".join([*self.head_for(name), json.dumps(arguments, ensure_ascii=False), self.tail])
+            for name, arguments in calls
         )
-        return "".join([self.opener, self.lead, "".join(self.between).join(texts), *self.closing])
+        return "".join([self.opener, self.list_start, "".join(self.separator).join(texts), *self.closing])
 
 
 _HEAD = ('{"name": "NAME", "arguments": ',)
 _END = ("\n", "</tool_call>")
-HERMES = CallForm("<tool_call>", "\n", _HEAD, "}", (*_END, "\n", "<tool_call>", "\n"), _END)
-LLAMA = CallForm("", "", ('{"name": "NAME", "parameters": ',), "}", ("; ",), other_marks=("<|python_tag|>",))
-MISTRAL = CallForm("[TOOL_CALLS]", "[", _HEAD, "}", (", ",), ("]",))
-MISTRAL_NAMED = CallForm(
-    "[TOOL_CALLS]", "", ("NAME", "[ARGS]"), "", ("[TOOL_CALLS]",), other_marks=("[ARGS]", "[CALL_ID]")
+HERMES = ToolCallFormat("<tool_call>", "\n", _HEAD, "}", (*_END, "\n", "<tool_call>", "\n"), _END)
+LLAMA = ToolCallFormat("", "", ('{"name": "NAME", "parameters": ',), "}", ("; ",), other_markers=("<|python_tag|>",))
+MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[", _HEAD, "}", (", ",), ("]",))
+MISTRAL_NAMED = ToolCallFormat(
+    "[TOOL_CALLS]", "", ("NAME", "[ARGS]"), "", ("[TOOL_CALLS]",), other_markers=("[ARGS]", "[CALL_ID]")
 )
 
 
-def own_call_form(template: str) -> CallForm | None:
+def detect_tool_format(template: str) -> ToolCallFormat | None:
     if "[TOOL_CALLS]" in template:
         return MISTRAL_NAMED if "[ARGS]" in template else MISTRAL
     if "<tool_call>" in template:
-        return None if "<function=" in template or "<arg_key>" in template else HERMES  # Those are XML inside.
+        return None if "<function=" in template or "<arg_key>" in template else HERMES  # XML arguments: unsupported.
     is_llama = "<|python_tag|>" in template or ("<|start_header_id|>" in template and "tool" in template)
     return LLAMA if is_llama else None
 
 
-class Thinking(Enum):
-    """How an answer may begin."""
+class Reasoning(Enum):
+    """Whether the model's output begins with reasoning."""
 
     UNEXPECTED = 0
     POSSIBLE = 1
-    BEGUN = 2  # By the prompt.
+    BEGUN = 2  # The prompt ends in <think>.
 
 
 @dataclass(frozen=True, slots=True)
-class Markup:
-    """What to expect in the answer to one chat."""
+class OutputSyntax:
+    """The reasoning and tool calls to expect in the output for one chat."""
 
-    thinking: Thinking
-    form: CallForm
+    reasoning: Reasoning
+    tool_format: ToolCallFormat
     tools: Tools
 
     @property
-    def marks(self) -> tuple[str, ...]:
-        thoughts = () if self.thinking is Thinking.UNEXPECTED else (THINK, END_THINK)
-        return (*thoughts, *(self.form.marks if self.tools.functions else ()))
+    def markers(self) -> tuple[str, ...]:
+        think_tags = () if self.reasoning is Reasoning.UNEXPECTED else (THINK, END_THINK)
+        return (*think_tags, *(self.tool_format.markers if self.tools.offered else ()))
 
 
-def markup_of(chat: Chat, rendered: str, template: str) -> Markup:
+def output_syntax_of(chat: Chat, rendered: str, template: str) -> OutputSyntax:
     end = rendered.rstrip()
-    thinking = Thinking.BEGUN if end.endswith(THINK) else Thinking.POSSIBLE
+    reasoning = Reasoning.BEGUN if end.endswith(THINK) else Reasoning.POSSIBLE
     is_over = end.endswith(END_THINK) or (
-        thinking is Thinking.POSSIBLE and chat.variables.get("continue_final_message")
+        reasoning is Reasoning.POSSIBLE and chat.variables.get("continue_final_message")
     )
     if is_over or not (THINK in template or END_THINK in template):
-        thinking = Thinking.UNEXPECTED
-    return Markup(thinking, own_call_form(template) or HERMES, chat.tools)
+        reasoning = Reasoning.UNEXPECTED
+    return OutputSyntax(reasoning, detect_tool_format(template) or HERMES, chat.tools)
