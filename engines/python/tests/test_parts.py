@@ -37,8 +37,8 @@ TOOL_CALLS = st.lists(
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
-def split(text, tool_format=HERMES, size=1, thinking=Reasoning.POSSIBLE):
-    parser = OutputParser(OutputSyntax(thinking, tool_format, TOOLS))
+def split(text, tool_format=HERMES, size=1, reasoning=Reasoning.POSSIBLE):
+    parser = OutputParser(OutputSyntax(reasoning, tool_format, TOOLS))
     deltas = [delta for start in range(0, len(text), size) for delta in parser.push(text[start : start + size])]
     deltas += parser.push("", is_last=True)
     assert all(
@@ -61,8 +61,8 @@ def test_the_segments_do_not_depend_on_where_the_text_is_cut(tool_format, text, 
     assert split(text, tool_format, size) == split(text, tool_format, 1000)
 
 
-@pytest.marker.parametrize(
-    ("form", "text", "parts"),
+@pytest.mark.parametrize(
+    ("tool_format", "text", "segments"),
     [
         (
             HERMES,
@@ -84,8 +84,8 @@ def test_the_ways_that_models_write_tool_calls(tool_format, text, segments):
     assert split(text, tool_format) == segments
 
 
-@pytest.marker.parametrize("form", FORMATS.values())
-@pytest.marker.parametrize(
+@pytest.mark.parametrize("tool_format", FORMATS.values())
+@pytest.mark.parametrize(
     "text", [" a < b ", '{"name": "Ann"}', "<tool_call>oops", '<tool_call>{"name": "h", "arguments": {}}']
 )
 def test_what_is_no_tool_call_stays_content(tool_format, text):
@@ -100,7 +100,7 @@ def test_arguments_are_streamed_before_they_are_complete():
 
 
 def test_reasoning_that_the_prompt_began_ends_at_its_marker():
-    assert split("Hm.</think>Yes.", thinking=Reasoning.BEGUN) == [(Kind.REASONING, "Hm."), (Kind.CONTENT, "Yes.")]
+    assert split("Hm.</think>Yes.", reasoning=Reasoning.BEGUN) == [(Kind.REASONING, "Hm."), (Kind.CONTENT, "Yes.")]
 
 
 def test_anthropics_client_is_not_given_a_malformed_tool_call_as_an_empty_one(tiny_llama):
@@ -121,7 +121,7 @@ def test_anthropics_client_is_not_given_a_malformed_tool_call_as_an_empty_one(ti
     assert (message["stop_reason"], message["content"]) == ("end_turn", [{"type": "text", "text": """{"a": 'x'}"""}])
 
 
-@pytest.marker.parametrize("mark", FORMATS)
+@pytest.mark.parametrize("marker", FORMATS)
 def test_a_required_tool_call_is_enforced_in_the_format_of_the_template(tiny_llama, marker):
     template = f"{{# {marker} #}}{TEMPLATE}"
     runner = load(tiny_llama, chat_template=template, max_model_len=256)
