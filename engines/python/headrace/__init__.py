@@ -1,6 +1,5 @@
 """Headrace, a server for language models. The names in `__all__` are its whole Python API."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
@@ -26,4 +25,8 @@ else:
         """Imports a module only when it is asked for, so that the command and the worker start quickly."""
         if name not in __all__:
             raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-        return getattr(import_module("headrace.llm" if name in ("LLM", "Completion") else "headrace.server"), name)
+        if name in ("LLM", "Completion"):
+            import headrace.llm as module
+        else:
+            import headrace.server as module
+        return getattr(module, name)

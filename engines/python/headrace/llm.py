@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
-from headrace.backends import load_runner
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.request import count_repeats, nth_seed
@@ -17,14 +16,13 @@ from headrace.dialects.messages import read_chat
 from headrace.dialects.openai.answer import finish_reason
 from headrace.dialects.parameters import Count, Parameters
 from headrace.dialects.parsing import read_fields
-from headrace.planning.backend import choose_backend
+from headrace.loading import load_generator
 from headrace.planning.devices import choose_devices, count_gpus
 from headrace.planning.machine import share_out
-from headrace.planning.sampling_defaults import read_sampling_defaults
+from headrace.planning.notes import Notes
+from headrace.planning.planner import resolve_model
 from headrace.sources.entry_point import find_entry
 from headrace.sources.model_dir import open_model
-from headrace.sources.weights import find_weights
-from headrace.text.generator import Generator
 from headrace.text.request import Prompt
 from headrace.text.transcript import Choice, Transcript
 
@@ -60,10 +58,10 @@ class LLM:
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
         gpus = choose_devices(settings.with_value("option.tensor_parallel_degree", "1"), count_gpus(), False)[0].ids
         share = replace(share_out(settings), device=f"cuda:{gpus[0]}" if gpus else "cpu")
-        weights = find_weights(model_dir, settings)
-        plan = choose_backend(weights, settings, share)
-        defaults = read_sampling_defaults(weights, settings)
-        self._generator = Generator(load_runner(plan, settings), settings, defaults)
+        resolved = resolve_model(model_dir, settings, Notes())
+        if not resolved.generates:
+            raise settings.error("option.task", f"LLM() only generates text, and this model's task is {resolved.task}")
+        self._generator, _ = load_generator(resolved, share)
         self._request_ids = itertools.count()
         self._failures: dict[int, HeadraceError] = {}
         self._abandoned: list[int] = []

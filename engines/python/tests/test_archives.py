@@ -1,12 +1,15 @@
 import io
 import tarfile
 import zipfile
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from headrace.contracts.errors import ConfigError
+from harness import http_site
+from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.sources import archives
-from headrace.sources.locations import fetch_folder
+from headrace.sources.locations import fetch, fetch_folder
 
 
 @pytest.fixture(autouse=True)
@@ -94,3 +97,42 @@ def test_a_cut_archive_is_refused_and_a_changed_one_unpacked_again(tmp_path, mak
     file.write_bytes(file.read_bytes()[:-1000])
     with pytest.raises(ConfigError, match="not a whole zip or tar"):
         fetch_folder(str(file))
+
+
+class Site(BaseHTTPRequestHandler):
+    """Needs a password. /moved redirects to /file, and /cut sends less than it announces."""
+
+    def do_GET(self):
+        name = self.path.partition("?")[0].rpartition("/")[2]
+        is_known = self.headers["Authorization"] == f"Basic {b64encode(b'ada:hush').decode()}"
+        self.send_response({"moved": 302, "file": 200, "cut": 200}.get(name, 404) if is_known else 401)
+        self.send_header("Location", "/file")
+        self.send_header("Content-Length", "99" if name == "cut" else "4")
+        self.end_headers()
+        self.wfile.write(b"text")
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http_site(Site) as url:
+        yield url.replace("//", "//ada:hush@")
+
+
+def test_a_download_sends_the_urls_password_follows_a_redirect_and_logs_no_secret(site, caplog):
+    caplog.set_level("INFO")
+    assert fetch(f"{site}/moved?signature=hush").read_text() == "text"
+    assert "hush" not in caplog.text
+
+
+def test_a_download_goes_through_the_proxy(site, monkeypatch):
+    monkeypatch.setenv("http_proxy", site.replace("ada:hush@", ""))
+    monkeypatch.setenv("no_proxy", "elsewhere.invalid")
+    assert fetch("http://ada:hush@models.invalid/file").read_text() == "text"
+
+
+@pytest.mark.parametrize(("name", "kind"), [("absent", NoModelError), ("cut", ConfigError)])
+def test_a_failed_download_is_reported_without_its_secrets(site, name, kind):
+    with pytest.raises(kind, match="cannot be downloaded") as caught:
+        fetch(f"{site}/{name}?signature=hush")
+    assert "hush" not in str(caught.value)

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 import headrace
 from headrace.backends.native.cpu.runner import CpuRunner
-from tiny_models import SMOLLM2, reference_model
+from headrace.text.generator import Generator
+from tiny_models import SMOLLM2, reference_model, replace_keeping_size_and_mtime
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -90,6 +91,7 @@ def test_numpy_numbers_are_numbers(llm):
     [
         ({"quantise": "int8"}, "Did you mean option.quantize"),
         ({"entryPoint": "my_handler"}, "a handler runs only in the server"),
+        ({"task": "embed"}, "only generates text"),
         ({"model_id": "config.json"}, "that is a file"),
         ({"model_id": '"a b" # small'}, "model_id=a b: there is no such folder"),
     ],
@@ -102,3 +104,10 @@ def test_an_option_that_cannot_be_honoured_stops_the_load(tiny_llama, options, m
 def test_a_missing_model_is_a_config_error(tmp_path):
     with pytest.raises(headrace.ConfigError, match="there is no such file or folder"):
         headrace.LLM(tmp_path / "absent")
+
+
+def test_weights_that_change_during_the_load_stop_it(tiny_llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    monkeypatch.setattr(Generator, "__init__", lambda *_: replace_keeping_size_and_mtime(folder / "model.safetensors"))
+    with pytest.raises(headrace.ConfigError, match="changed while it loaded"):
+        headrace.LLM(folder)

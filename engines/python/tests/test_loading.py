@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -10,11 +11,13 @@ from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning import prepare as preparing
 from headrace.planning.backend import choose_backend
+from headrace.planning.check import examine
 from headrace.planning.devices import choose_devices, show_only
 from headrace.planning.prepare import prepare
-from headrace.planning.task import with_task
+from headrace.planning.task import choose_task
 from headrace.sources.entry_point import find_entry
 from headrace.sources.model_dir import open_model
+from tiny_models import change_config
 
 
 def settings(lines):
@@ -78,7 +81,7 @@ def test_gpus_get_the_native_backend_with_a_rank_on_each(tiny_llama, monkeypatch
 )
 def test_tasks(tmp_path, config, lines, task):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert with_task(tmp_path, settings(lines))["option.task"] == task
+    assert choose_task(tmp_path, settings(lines)) == task
 
 
 @pytest.mark.parametrize(
@@ -122,3 +125,15 @@ def test_a_handler_is_told_from_formatters(tmp_path, source, handles):
 def test_a_model_of_djls_zoo_is_the_hubs(ending):
     _, found = open_model(f"djl://ai.djl.huggingface.pytorch/sentence-transformers/all-MiniLM-L6-v2{ending}", [], [])
     assert found["option.model_id"] == "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def test_check_keeps_the_note_that_explains_an_error(tiny_llama, tmp_path):
+    change_config(folder := shutil.copytree(tiny_llama, tmp_path / "model"), model_type="gpt2")
+    findings = examine(str(folder), [], [Setting("option.quantize", "int4", "test")])
+    assert "only native" in findings.errors[0]
+    assert "The transformers backend takes this model" in findings.notes[0]
+
+
+def test_check_warns_of_a_context_that_the_cache_shortens(tiny_llama):
+    findings = examine(str(tiny_llama), [], [Setting("option.max_batch_total_tokens", "32", "test")])
+    assert "The context is 32 tokens" in findings.warnings[0]

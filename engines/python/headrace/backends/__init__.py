@@ -1,12 +1,11 @@
 """Loads the backend that a plan names. Each one turns a batch of tokens into logits, and keeps the keys and values."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from headrace.backends.catalog import BACKENDS
 from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
@@ -14,15 +13,37 @@ from headrace.contracts.settings import Settings
 if TYPE_CHECKING:  # It would bring NumPy into the preparation step.
     from headrace.contracts.runner import Runner
 
+log = logging.getLogger(__name__)
+
 # Before any Hugging Face library is imported: no usage reports, and no kernels fetched behind the user's back.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
 def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
+    """Imports only the backend that is asked for, so a native CPU worker never imports PyTorch."""
+    log.info("Backend %s", plan.backend)
     with blaming(plan.weights):
-        runner: Runner = import_module(f"{__name__}.{BACKENDS[plan.backend].module}").load(plan, settings)
-    return runner
+        match plan.backend:
+            case "native":
+                from headrace.backends.native.loader import load
+            case "transformers":
+                from headrace.backends.transformers.loader import load
+            case "accelerate":
+                from headrace.backends.accelerate import load
+            case "deepspeed":
+                from headrace.backends.deepspeed import load
+            case "llama.cpp":
+                from headrace.backends.llama_cpp.runner import load
+            case "onnxruntime":
+                from headrace.backends.onnx.loader import load
+            case "xla":
+                from headrace.backends.xla import load
+            case "transformers-neuronx":
+                from headrace.backends.neuron import load
+            case _:
+                raise AssertionError(f"The backend {plan.backend} has no loader")
+        return load(plan, settings)
 
 
 @contextmanager

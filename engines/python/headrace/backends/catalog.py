@@ -1,4 +1,4 @@
-"""The backends that `option.engine` can name."""
+"""The backends that `option.engine` can name. `load_runner` imports their loaders."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -8,7 +8,6 @@ from headrace.contracts.settings import Settings
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    module: str  # It has `load(plan, settings)`.
     library: str | None = None
     install: str = ""
     quantizes: tuple[str, ...] = ()
@@ -32,15 +31,10 @@ def other_python(settings: Settings) -> str | None:
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend(
-        "native.loader", quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, stretches_positions=True
-    ),
-    "transformers": Backend(
-        "transformers.loader", shards=True, adapts=True, runs_encoders=True, stretches_positions=True
-    ),
-    "accelerate": Backend("accelerate", adapts=True, runs_encoders=True, stretches_positions=True),
+    "native": Backend(quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, stretches_positions=True),
+    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, stretches_positions=True),
+    "accelerate": Backend(adapts=True, runs_encoders=True, stretches_positions=True),
     "deepspeed": Backend(
-        "deepspeed",
         "deepspeed",
         "pip install 'headrace[deepspeed]'",
         shards=True,
@@ -48,12 +42,10 @@ BACKENDS = {
         runs_encoders=True,
         stretches_positions=True,
     ),
-    "llama.cpp": Backend("llama_cpp.runner", "llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
-    "onnxruntime": Backend(
-        "onnx.loader", "onnxruntime", "pip install 'headrace[onnx]'", quantizes=("int8",), needs_pytorch=False
-    ),
-    "xla": Backend("xla", "torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
+    "llama.cpp": Backend("llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
+    "onnxruntime": Backend("onnxruntime", "pip install 'headrace[onnx]'", quantizes=("int8",), needs_pytorch=False),
+    "xla": Backend("torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
     "transformers-neuronx": Backend(
-        "neuron", "transformers_neuronx", f"install transformers-neuronx from AWS's Neuron index, {_OWN_ENVIRONMENT}"
+        "transformers_neuronx", f"install transformers-neuronx from AWS's Neuron index, {_OWN_ENVIRONMENT}"
     ),
 }

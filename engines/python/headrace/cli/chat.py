@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
@@ -73,7 +72,8 @@ def _converse(answer: Answerer, opening: Messages) -> None:
     """From a pipe it prints only the answers, and the first error ends it."""
     messages, is_terminal = [*opening], sys.stdin.isatty()
     if is_terminal:
-        import_module("readline")  # It gives `input` editing and a history.
+        import readline  # noqa: F401  Importing it gives `input` line editing and a history.
+
         typer.secho(_HELP, dim=True)
     for line in _lines("> " if is_terminal else ""):
         if line.lower() == "/clear":

@@ -1,5 +1,6 @@
 """`headrace check`: says what serving a model would do."""
 
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from headrace.launch.output import as_text, exiting_on_error
 from headrace.launch.plan import read_config
 from headrace.launch.precedence import rank_settings
 from headrace.sources.locations import without_secrets
+from headrace.worker.logs import configure_log
 
 if TYPE_CHECKING:
     from headrace.planning.check import Findings
@@ -38,6 +40,8 @@ def check(
         ranked = rank_settings(
             read_config(config_file), read_flags(options, None, False), tgi.read_variables(), context.obj
         )
+    configure_log(as_text(without_secrets(model)), shows_progress=True)  # For downloads, and a cache that fails.
+    logging.getLogger("headrace.backends").setLevel(logging.ERROR)  # The report has the KV cache's size already.
     findings = examine(model, ranked.defaults, ranked.overrides)
     _print(findings, [*_rows(findings.settings, shows_all), *_rows(ranked.server, False)])
     sys.exit(1 if findings.errors else 0)

@@ -1,6 +1,5 @@
 """Picks the backend for a model that generates text."""
 
-import logging
 from pathlib import Path
 
 from headrace.backends.catalog import BACKENDS, other_python
@@ -9,8 +8,7 @@ from headrace.checkpoints.config import stretches_positions
 from headrace.checkpoints.files import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
-
-log = logging.getLogger(__name__)
+from headrace.planning.notes import Notes
 
 _ENGINE = "option.engine"
 _BY_DJL_NAME = {
@@ -21,44 +19,45 @@ _BY_DJL_NAME = {
 
 
 def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
-    name = name_backend(weights, settings)
+    return fit_backend(name_backend(weights, settings), weights, settings, share, Notes())
+
+
+def fit_backend(name: str, weights: Path, settings: Settings, share: Share, notes: Notes) -> LoadPlan:
+    """Checks the named backend against this Python, the device and the settings, and picks the quantisation."""
     if name == "native" and share.device == "auto" and settings[_ENGINE] == "auto":
-        name = "transformers"  # One process is to spread it over several GPUs.
+        name = "transformers"  # The native backend cannot spread one process over several GPUs.
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
         raise settings.error("option.rope_factor", f"the {name} backend cannot stretch positions")
-    log.info("Backend %s", name)
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
-        log.warning("%s", settings.error("option.speculate", "ignored; only the native backend on a CPU guesses ahead"))
-    return LoadPlan(str(weights), name, _quantize(name, settings), share)
+        notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU guesses ahead")))
+    return LoadPlan(str(weights), name, _quantize(name, settings, notes), share)
 
 
-def name_backend(weights: Path, settings: Settings) -> str:
+def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) -> str:
     name: str = settings[_ENGINE]
     if name == "auto":
-        return _infer(weights, settings)
+        return _infer(weights, settings, notes or Notes())
     if obstacle := _obstacle(name, weights):
         other = _by_files(weights) or ("transformers" if _obstacle("native", weights) else "native")
         raise settings.error(_ENGINE, f"{obstacle}; use {other}")
     return name
 
 
-def _infer(weights: Path, settings: Settings) -> str:
-    """The files decide, then DJL's way of naming an engine, if that one can run here."""
+def _infer(weights: Path, settings: Settings, notes: Notes) -> str:
+    """The file format decides first. Next comes an engine that is named in DJL's way, if it can run here."""
     if name := _by_files(weights):
         return name
     name = _BY_DJL_NAME.get(settings["engine"]) or _BY_DJL_NAME.get(settings["option.entryPoint"])
     if name and not _obstacle(name, weights):
         if BACKENDS[name].is_installed or other_python(settings):
             return name
-        log.warning(
-            "The settings suggest %s, but another backend will do. For that one, %s", name, BACKENDS[name].install
-        )
+        notes.warn(f"The settings suggest {name}, but another backend will do. For {name}, {BACKENDS[name].install}")
     if obstacle := _obstacle("native", weights):
-        log.info("The transformers backend takes this model, since %s", obstacle)
+        notes.info(f"The transformers backend takes this model, since {obstacle}")
     elif obstacle := why_unlike(read_config(weights), settings):
-        log.info("option.engine=native would be faster, but %s", obstacle)
+        notes.info(f"option.engine=native would be faster, but {obstacle}")
     return "transformers" if obstacle else "native"
 
 
@@ -78,15 +77,15 @@ def _obstacle(name: str, weights: Path) -> str | None:
     return None
 
 
-def _quantize(name: str, settings: Settings) -> str | None:
-    can, asked = BACKENDS[name].quantizes, settings["option.quantize"]
+def _quantize(name: str, settings: Settings, notes: Notes) -> str | None:
+    supported, asked = BACKENDS[name].quantizes, settings["option.quantize"]
     if asked in ("int8", "int4"):
-        if asked not in can:
-            able = " and ".join(each for each, backend in BACKENDS.items() if asked in backend.quantizes)
+        if asked not in supported:
+            able = " and ".join(other for other, backend in BACKENDS.items() if asked in backend.quantizes)
             raise settings.error("option.quantize", f"only {able} can do that, and this model runs on {name}")
         return str(asked)
     if asked == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
-        nearest = "are quantised to int8; see option.quantize for the others" if can else "stay as stored"
-        log.info("The settings ask for another server's quantisation. Here the weights %s", nearest)
-        return "int8" if can else None
+        nearest = "are quantised to int8; see option.quantize for the others" if supported else "stay as stored"
+        notes.info(f"The settings ask for another server's quantisation. Here the weights {nearest}")
+        return "int8" if supported else None
     return None

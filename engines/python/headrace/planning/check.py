@@ -1,40 +1,35 @@
 """Goes through the server's own decisions about a model, short of fetching or loading its weights."""
 
-import logging
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import dataclass, field, replace
-from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from headrace.backends.catalog import other_python
 from headrace.backends.sizing import paged_capabilities
-from headrace.checkpoints.files import find_onnx, wants_onnx
 from headrace.checkpoints.pretrained_tokenizer import configured_template
 from headrace.checkpoints.sentence_transformers import read_recipe
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.plan import LoadPlan, ModelPlan, PoolPlan, Share
+from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
-from headrace.planning.backend import choose_backend
 from headrace.planning.estimate import estimate
 from headrace.planning.machine import share_out
 from headrace.planning.memory import check_memory
-from headrace.planning.prepare import plan_model
-from headrace.planning.sampling_defaults import read_sampling_defaults
-from headrace.planning.task import EMBEDDING, QUESTIONS, RANKING, TENSORS, check_pipeline_task, generates
+from headrace.planning.notes import Notes
+from headrace.planning.planner import Plan, ResolvedModel, bare_plan, plan_load
+from headrace.planning.prepare import plan_workers
+from headrace.planning.task import EMBEDDING, QUESTIONS, RANKING, TENSORS, check_pipeline_task
 from headrace.sources.entry_point import Entry, find_entry, with_entry_fetched
 from headrace.sources.hub import outline
 from headrace.sources.model_dir import open_model
 
 _ELSEWHERE = ("option.worker_address", "option.ray_address")
-_AMONG_THE_FACTS = ("Backend ", "The KV cache ")
-_MAX_RECORDS = 10_000
 
 
 @dataclass(slots=True)
 class Findings:
-    """As far as it got."""
+    """What was found, up to the first error that stops the planning."""
 
     settings: Settings = field(default_factory=Settings)
     facts: dict[str, str] = field(default_factory=dict)
@@ -45,25 +40,31 @@ class Findings:
 
 def examine(source: str, defaults: Sequence[Setting], overrides: Sequence[Setting]) -> Findings:
     findings = Findings()
-    with _noting(findings), tempfile.TemporaryDirectory() as scratch:
-        model_dir, settings = open_model(source, defaults, overrides)
-        findings.settings = settings
-        for key in (each for each in _ELSEWHERE if settings[each]):
-            findings.notes.append(f"With {key} it runs elsewhere. This report is for running it here.")
-            settings = settings.with_value(key, "")
-        settings = with_entry_fetched(settings)
-        entry = find_entry(model_dir, settings)
-        if entry:
-            _check_syntax(entry)
-        if entry and entry.handles:
-            findings.facts["Backend"] = f"the handler in {entry.target}, which loads what it likes"
-            findings.facts["Workers"] = _workers(*plan_model(model_dir, settings, 1, installs=False))
-        elif errors := [*map(str, settings.errors())]:
-            findings.errors += errors
-            findings.warnings += settings.warnings()
-        else:
-            _examine_built_in(findings, model_dir, _outlined(model_dir, settings, Path(scratch)))
+    notes = Notes(findings.notes, findings.warnings, is_logged=False)
+    try:
+        model_dir, findings.settings = open_model(source, defaults, overrides)
+        _examine_model(findings, model_dir, findings.settings, notes)
+    except ConfigError as error:
+        findings.errors.append(str(error))
     return findings
+
+
+def _examine_model(findings: Findings, model_dir: Path | None, settings: Settings, notes: Notes) -> None:
+    for key in (key for key in _ELSEWHERE if settings[key]):
+        notes.info(f"With {key} it runs elsewhere. This report is for running it here.")
+        settings = settings.with_value(key, "")
+    settings = with_entry_fetched(settings)
+    if entry := find_entry(model_dir, settings):
+        _check_syntax(entry)
+    if entry and entry.handles:
+        findings.facts["Backend"] = f"the handler in {entry.target}, which loads what it likes"
+        findings.facts["Workers"] = _workers(*plan_workers(model_dir, settings, 1, notes, installs=False)[:2])
+    elif errors := [*map(str, settings.errors())]:
+        findings.errors += errors
+        findings.warnings += settings.warnings()
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            _examine_built_in(findings.facts, model_dir, _outlined(model_dir, settings, Path(scratch)), notes)
 
 
 def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Settings:
@@ -73,19 +74,18 @@ def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Sett
     return settings.with_value("option.model_id", str(outline(model_id, settings, scratch)))
 
 
-def _examine_built_in(findings: Findings, model_dir: Path | None, given: Settings) -> None:
-    model, pool = plan_model(model_dir, given, 1, installs=False)
-    settings, facts, gpus = Settings(model.settings, are_tidy=True), findings.facts, pool.devices[0].ids
-    does_generate = generates(settings["option.task"])
-    share = replace(share_out(settings, pool.max_workers), device="cuda:0" if gpus else "cpu")
-    plan = _plan_generation(model_dir, settings, share) if does_generate else _plan_task(settings, share)
-    facts["Backend"] = ", ".join(filter(None, [plan.backend, plan.quantize]))
-    facts |= {"Task": settings["option.task"], "Workers": _workers(model, pool)}
-    if does_generate and not other_python(settings):
-        defaults = read_sampling_defaults(Path(plan.weights), settings)
+def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes) -> None:
+    workers, pool, model = plan_workers(model_dir, given, 1, notes, installs=False)
+    assert model
+    settings, gpus = model.pinned_settings(), pool.devices[0].ids
+    share = replace(share_out(settings, pool.max_workers, notes=notes), device="cuda:0" if gpus else "cpu")
+    plan = _checked_plan(model_dir, model, share)
+    facts["Backend"] = ", ".join(filter(None, [plan.load.backend, plan.load.quantize]))
+    facts |= {"Task": plan.task, "Workers": _workers(workers, pool)}
+    if (defaults := plan.sampling_defaults) is not None:
         listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
         facts["Sampling defaults"] = listed or "none of its own"
-    needs = estimate(plan, settings, does_generate)
+    needs = estimate(plan.load, settings, has_cache=model.generates)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
     if needs.footprint and needs.max_model_len:
         context = needs.footprint.sequence_bytes(needs.max_model_len)
@@ -98,32 +98,29 @@ def _examine_built_in(findings: Findings, model_dir: Path | None, given: Setting
         return  # What a GPU has free shows only once CUDA has started.
     facts["Memory free"] = f"{_size(share.memory_bytes)} for each worker"
     check_memory(model_dir, settings, ())
-    if plan.backend == "accelerate":
+    if plan.load.backend == "accelerate":
         return  # It offloads what does not fit.
     if needs.weight_bytes > share.memory_bytes:
         raise ConfigError(
             "The weights do not fit in a worker's share of the free memory. See option.quantize and maxWorkers."
         )
     if needs.footprint and needs.max_model_len:
-        paged_capabilities(share, settings, needs.max_model_len, 1, needs.footprint, needs.weight_bytes)
+        fitted = paged_capabilities(share, settings, needs.max_model_len, 1, needs.footprint, needs.weight_bytes)
+        if (length := fitted.max_model_len) < needs.max_model_len:
+            plan.notes.warn(f"The context is {length} tokens, not {needs.max_model_len}: the KV cache holds no more")
 
 
-def _plan_generation(model_dir: Path | None, settings: Settings, share: Share) -> LoadPlan:
-    with chdir(model_dir or "."):  # As a worker does.
-        configured_template(settings)
-    if other_python(settings):  # Its libraries are not in this one.
-        return LoadPlan(settings["option.model_id"], settings["option.engine"], None, share)
-    return choose_backend(Path(settings["option.model_id"]), settings, share)
-
-
-def _plan_task(settings: Settings, share: Share) -> LoadPlan:
-    weights, task = settings["option.model_id"], settings["option.task"]
-    if task not in (EMBEDDING, RANKING, TENSORS, QUESTIONS):
-        check_pipeline_task(task, settings)
-    if task == EMBEDDING:
-        read_recipe(Path(weights))
-    is_onnx = wants_onnx(Path(weights), settings) and find_onnx(Path(weights), settings)
-    return LoadPlan(weights, "onnxruntime" if is_onnx else "transformers", None, share)
+def _checked_plan(model_dir: Path | None, model: ResolvedModel, share: Share) -> Plan:
+    """Also raises the errors that a worker would find only as it loads."""
+    if model.generates:
+        with chdir(model_dir or "."):  # As a worker does.
+            configured_template(model.settings)
+    elif model.task == EMBEDDING:
+        read_recipe(model.weights)
+    elif model.task not in (RANKING, TENSORS, QUESTIONS):
+        check_pipeline_task(model.task, model.settings)
+    # With option.pythonExecutable, the backend's libraries are in that Python and not in this one.
+    return bare_plan(model, share) if other_python(model.settings) else plan_load(model, share)
 
 
 def _check_syntax(entry: Entry) -> None:
@@ -144,22 +141,3 @@ def _workers(model: ModelPlan, pool: PoolPlan) -> str:
 def _size(num_bytes: int) -> str:
     unit, name = next(each for each in [(1 << 30, "GiB"), (1 << 20, "MiB"), (0, "KiB")] if num_bytes >= each[0])
     return f"{num_bytes / (unit or 1 << 10):,.1f} {name}"
-
-
-@contextmanager
-def _noting(findings: Findings) -> Iterator[None]:
-    """What a worker would log, or fail with, goes into the findings."""
-    logger, handler = logging.getLogger("headrace"), BufferingHandler(_MAX_RECORDS)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    except ConfigError as error:
-        findings.errors.append(str(error))
-    finally:
-        logger.removeHandler(handler)
-    for record in handler.buffer:
-        if record.levelno >= logging.WARNING:
-            findings.warnings.append(record.getMessage())
-        elif not record.getMessage().startswith(_AMONG_THE_FACTS):
-            findings.notes.append(record.getMessage())

@@ -1,14 +1,12 @@
 """Decides which devices a model's workers run on."""
 
-import logging
 import os
 import re
 import shutil
 
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
-
-log = logging.getLogger(__name__)
+from headrace.planning.notes import Notes
 
 _DEVICES = "load_on_devices"
 _DEGREE = "option.tensor_parallel_degree"
@@ -22,7 +20,7 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list[Device]:
+def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool, notes: Notes | None = None) -> list[Device]:
     """`prefers_all` spreads one copy over all the chosen GPUs, if no degree is set."""
     degree = settings[_DEGREE]
     if not re.fullmatch(r"max|0*[1-9]\d{0,3}", degree or "max"):
@@ -30,7 +28,7 @@ def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list
     gpus = _named_gpus(settings, num_gpus)
     if not gpus or not num_gpus:
         if gpus:
-            log.info("The settings ask for GPUs, and there are none. This model runs on the CPU")
+            (notes or Notes()).info("The settings ask for GPUs, and there are none. This model runs on the CPU")
         return [Device()]
     if max(gpus) >= num_gpus:
         raise settings.error(_DEVICES, f"there are only {num_gpus} GPUs, numbered from 0")

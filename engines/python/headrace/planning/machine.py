@@ -1,6 +1,5 @@
 """Finds the CPUs and memory that this process is allowed, control groups included."""
 
-import logging
 import math
 import os
 import re
@@ -12,18 +11,23 @@ import psutil
 
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
-
-log = logging.getLogger(__name__)
+from headrace.planning.notes import Notes
 
 _CACHE_SHARE = 0.5  # For all models' caches together. The rest is for activations, and for other processes.
 _NO_LIMIT = ("max", "-1")
 
 
-def share_out(settings: Settings, num_workers: int = 1, num_models: int = 1, memory_bytes: int | None = None) -> Share:
+def share_out(
+    settings: Settings,
+    num_workers: int = 1,
+    num_models: int = 1,
+    memory_bytes: int | None = None,
+    notes: Notes | None = None,
+) -> Share:
     """`memory_bytes` is what was available before any of these workers started."""
     num_cpus = allowed_cpus()
     num_threads = settings["option.num_cores"] or max(1, num_cpus // num_workers)
-    log.info("%d compute threads in each worker, %d CPUs allowed", num_threads, num_cpus)
+    (notes or Notes()).info(f"{num_threads} compute threads in each worker, {num_cpus} CPUs allowed")
     own_bytes = (memory_bytes or available_memory_bytes()) // num_workers
     return Share(num_threads, own_bytes, _CACHE_SHARE / num_models, num_models=num_models)
 

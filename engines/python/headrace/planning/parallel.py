@@ -1,16 +1,12 @@
 """Decides how many processes make up one worker."""
 
-import logging
-from pathlib import Path
-
 from headrace.backends.catalog import BACKENDS
 from headrace.checkpoints.files import read_config
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
 from headrace.planning.machine import allowed_cpus
-
-log = logging.getLogger(__name__)
+from headrace.planning.planner import ResolvedModel
 
 _DEGREE = "option.tensor_parallel_degree"
 _MAX_CPU_RANKS = 64
@@ -23,8 +19,9 @@ def handlers_ranks(settings: Settings, device: Device) -> int | None:
     return _asked(settings, device)
 
 
-def backends_ranks(backend: str, weights: Path, settings: Settings, device: Device) -> int | None:
-    """A degree in a file that names no backend was meant for another machine, so it counts only where it can."""
+def backends_ranks(model: ResolvedModel, device: Device) -> int | None:
+    """A degree in a file that names no backend was meant for another machine, so it applies only where it works."""
+    backend, settings = model.backend, model.settings
     if backend == "native" and (device.ids or uses_triton("cpu")):
         count = len(device.ids) or _asked(settings, device)
     elif not BACKENDS[backend].shards:
@@ -32,11 +29,11 @@ def backends_ranks(backend: str, weights: Path, settings: Settings, device: Devi
     elif settings["option.engine"] != "auto":
         count = _asked(settings, device)
     else:
-        config, asked = read_config(weights), _asked(settings, device)
+        config, asked = read_config(model.weights), _asked(settings, device)
         shards = backend == "deepspeed" and config.get("model_type") != "gpt2" and not config.get("is_encoder_decoder")
         count = asked if shards and (device.ids or asked <= allowed_cpus()) else 1
     if count == 1 and not device.ids and settings[_DEGREE] not in (None, "1") and backend != "transformers-neuronx":
-        log.info("%s=%s: on the CPU, each copy of this model is one process", _DEGREE, settings[_DEGREE])
+        model.notes.info(f"{_DEGREE}={settings[_DEGREE]}: on the CPU, each copy of this model is one process")
     return count if count > 1 else None
 
 

@@ -1,6 +1,5 @@
 """The short step before a model's workers start: everything that needs a download, a library or the hardware."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -10,44 +9,45 @@ from headrace.backends.catalog import BACKENDS
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.djl.lmi import FRAMINGS
-from headrace.planning.backend import name_backend
 from headrace.planning.devices import choose_devices, count_gpus
 from headrace.planning.info import describe_model
 from headrace.planning.machine import available_memory_bytes
+from headrace.planning.notes import Notes
 from headrace.planning.parallel import backends_ranks, handlers_ranks
-from headrace.planning.task import generates, with_task
+from headrace.planning.planner import ResolvedModel, resolve_model
 from headrace.sources.adapters import find_adapters
 from headrace.sources.entry_point import find_entry, unused_code, with_entry_fetched
 from headrace.sources.interpreter import find_interpreter
 from headrace.sources.model_dir import open_model
 from headrace.sources.requirements import python_for
-from headrace.sources.weights import find_weights
-
-log = logging.getLogger(__name__)
 
 
 def prepare(
     source: str, defaults: Sequence[Setting], overrides: Sequence[Setting], num_models: int
 ) -> tuple[ModelPlan, PoolPlan]:
     model_dir, settings = open_model(source, defaults, overrides)
-    return plan_model(model_dir, settings, num_models)
+    return plan_workers(model_dir, settings, num_models, Notes())[:2]
 
 
-def plan_model(
-    model_dir: Path | None, settings: Settings, num_models: int, installs: bool = True
-) -> tuple[ModelPlan, PoolPlan]:
+def plan_workers(
+    model_dir: Path | None, settings: Settings, num_models: int, notes: Notes, installs: bool = True
+) -> tuple[ModelPlan, PoolPlan, ResolvedModel | None]:
+    """The model is None if a handler loads it, or if it runs elsewhere."""
     given, settings = settings, with_entry_fetched(settings)
     entry = find_entry(model_dir, settings)
     if settings["option.worker_address"] or settings["option.ray_address"]:
-        return _plan_elsewhere(model_dir, given, num_models, find_adapters(model_dir, settings, entry))
+        return *_plan_elsewhere(model_dir, given, num_models, find_adapters(model_dir, settings, entry)), None
     has_handler = entry is not None and entry.handles
     for warning in (*settings.warnings(has_handler=entry is not None), *unused_code(model_dir, settings, entry)):
-        log.warning("%s", warning)
-    if has_handler:
-        devices = choose_devices(settings, count_gpus(), prefers_all=False)
-        num_ranks = handlers_ranks(settings, devices[0])
+        notes.warn(warning)
+    if not has_handler and settings["option.output_formatter"] not in (None, *FRAMINGS):
+        notes.warn(str(settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}")))
+    model = None if has_handler else resolve_model(model_dir, settings, notes)
+    devices = choose_devices(settings, count_gpus(), prefers_all=bool(model and model.generates), notes=notes)
+    if model:
+        settings, num_ranks = model.pinned_settings(), backends_ranks(model, devices[0]) if model.generates else None
     else:
-        settings, devices, num_ranks = _plan_built_in(model_dir, settings)
+        num_ranks = handlers_ranks(settings, devices[0])
     interpreter, environment = find_interpreter(model_dir, settings, has_handler), _environment(settings)
     paths = [*interpreter.python_path, environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
     if not entry and model_dir and (model_dir / "requirements.txt").exists():
@@ -59,7 +59,8 @@ def plan_model(
     python = python_for(model_dir, interpreter) if installs else interpreter.python
     pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, given["option.model_id"])
     folder = str(model_dir) if model_dir else None
-    return ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks), pool
+    plan = ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks)
+    return plan, pool, model
 
 
 def _plan_elsewhere(
@@ -73,24 +74,6 @@ def _plan_elsewhere(
     else:
         plan = ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None)
     return plan, _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
-
-
-def _plan_built_in(model_dir: Path | None, settings: Settings) -> tuple[Settings, list[Device], int | None]:
-    """The settings gain the weights' place, the task and the backend, so that every worker takes the same."""
-    settings.check()
-    if settings["option.output_formatter"] not in (None, *FRAMINGS):
-        log.warning("%s", settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}"))
-    weights = find_weights(model_dir, settings)
-    settings = with_task(weights, settings.with_value("option.model_id", str(weights)))
-    devices = choose_devices(settings, count_gpus(), prefers_all=generates(settings["option.task"]))
-    if not generates(settings["option.task"]):
-        return settings, devices, None
-    backend = name_backend(weights, settings)
-    return (
-        settings.with_value("option.engine", backend),
-        devices,
-        backends_ranks(backend, weights, settings, devices[0]),
-    )
 
 
 def _environment(settings: Settings) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from headrace.checkpoints.files import is_onnx_only, read_config
+from headrace.checkpoints.files import find_onnx, is_onnx_only, read_config, wants_onnx
 from headrace.contracts.settings import Settings
 
 EMBEDDING = "text-embedding"
@@ -36,8 +36,8 @@ def generates(task: str) -> bool:
     return task.startswith(_GENERATING)
 
 
-def with_task(weights_dir: Path, settings: Settings) -> Settings:
-    """Sets `option.task`, in its one spelling."""
+def choose_task(weights_dir: Path, settings: Settings) -> str:
+    """The task that the settings name or the config implies, by its canonical name."""
     named = RANKING if settings["reranking"] else settings["option.task"]
     task = _infer(weights_dir) if named in (None, "auto") else _SYNONYMS.get(named, named)
     if task is None:
@@ -46,10 +46,15 @@ def with_task(weights_dir: Path, settings: Settings) -> Settings:
         raise settings.error(
             "option.task", f"{task} needs the model's own weights; an ONNX file can be served as {TENSORS}"
         )
-    config = read_config(weights_dir)
-    if task == "text-generation" and config.get("is_encoder_decoder"):
-        task = "text2text-generation"
-    return settings.with_value("option.task", task)
+    if task == "text-generation" and read_config(weights_dir).get("is_encoder_decoder"):
+        return "text2text-generation"
+    return task
+
+
+def task_backend(task: str, weights_dir: Path, settings: Settings) -> str:
+    """The library that runs a task other than generation."""
+    embeds_in_onnx = task == EMBEDDING and wants_onnx(weights_dir, settings) and find_onnx(weights_dir, settings)
+    return "onnxruntime" if task == TENSORS or embeds_in_onnx else "transformers"
 
 
 def check_pipeline_task(task: str, settings: Settings) -> None:

@@ -1,17 +1,14 @@
 """Brings a path or a URL to this machine."""
 
 import hashlib
-import http.client
 import logging
 import os
 import re
 import shutil
 import tempfile
-import urllib.error
-import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.sources.archives import SUFFIXES, is_archive, unpack
@@ -22,6 +19,7 @@ from headrace.storage.identity import stamp
 log = logging.getLogger(__name__)
 
 _SILENCE_SECONDS = 60
+_AS_STORED = {"Accept-Encoding": "identity"}
 
 
 def is_url(text: str) -> bool:
@@ -51,7 +49,7 @@ def fetch(source: str) -> Path:
         return download_s3(source)
     if scheme not in (None, "file"):
         raise ConfigError(f"{without_secrets(source)}: expected a path, or a file:, http:, https: or s3: URL")
-    path = Path(urllib.request.url2pathname(urlsplit(source).path) if scheme else source).expanduser().absolute()
+    path = Path(unquote(urlsplit(source).path) if scheme else source).expanduser().absolute()
     if not path.exists():
         raise NoModelError(f"{source}: there is no such file or folder")
     return path
@@ -63,19 +61,23 @@ def without_secrets(source: str) -> str:
 
 
 def _download(url: str) -> Path:
+    import httpx2  # Slow to import, and local models do without.
+
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # It would log the whole URL, secrets included.
     label, root = without_secrets(url), download_root()
     name = Path(urlsplit(url).path).name.lstrip(".") or "download"
     log.info("Downloading %s", label)
     with ExitStack() as stack:
         try:
-            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
-                file = stack.enter_context(tempfile.TemporaryFile(dir=_if_roomy(root, response.length)))
-                shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the connection closed early")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            is_missing = isinstance(error, urllib.error.HTTPError) and error.code == 404
-            raise (NoModelError if is_missing else ConfigError)(f"{label}: cannot be downloaded: {error}") from error
+            with httpx2.stream("GET", url, headers=_AS_STORED, timeout=_SILENCE_SECONDS, follow_redirects=True) as got:
+                if not got.is_success:
+                    kind = NoModelError if got.status_code == 404 else ConfigError
+                    raise kind(f"{label}: cannot be downloaded: HTTP Error {got.status_code}: {got.reason_phrase}")
+                place = _if_roomy(root, int(got.headers.get("content-length", 0)))
+                file = stack.enter_context(tempfile.TemporaryFile(dir=place))
+                file.writelines(got.iter_raw())
+        except (OSError, ValueError, ImportError, httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise ConfigError(f"{label}: cannot be downloaded: {error}") from error
 
         def keep(folder: Path) -> None:
             file.seek(0)
@@ -86,10 +88,10 @@ def _download(url: str) -> Path:
         return cached_folder(root, (name, hashlib.file_digest(file, "sha256").digest()), keep) / name
 
 
-def _if_roomy(folder: Path, num_bytes: int | None) -> Path | None:
+def _if_roomy(folder: Path, num_bytes: int) -> Path | None:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > (num_bytes or 0) else None
+        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > num_bytes else None
     return None
 
 

@@ -1,7 +1,6 @@
 """Fills a folder of the cache once, however many processes ask for it."""
 
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -42,13 +41,14 @@ def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path
 def _filled(home: Path, fill: Callable[[Path], None]) -> Path:
     if folder := _whole_copy(home):
         return folder
+    from filelock import FileLock  # Slow to import, and most starts fill nothing.
+
     try:
         make_private(home)
-        lock = (home / "lock").open("w")
+        lock = FileLock(home / "lock").acquire()
     except OSError as error:
         raise _UnwritableError(error) from error
     with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
         return _whole_copy(home) or _new_copy(home, fill)
 
 

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError, is_out_of_memory
@@ -72,8 +71,9 @@ class Worker:
 
 def _load(context: WorkerContext) -> "Service":
     if context.entry:
-        service: Service = import_module("djl_python.hosting").load(context)
-        return service
+        from djl_python.hosting import load  # The one upward import, which pyproject.toml declares.
+
+        return load(context)
     from headrace.worker.services.built_in import built_in_service
 
     return built_in_service(context)

@@ -12,11 +12,8 @@ from headrace.backends.catalog import BACKENDS
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
-from headrace.planning.backend import choose_backend
-from headrace.planning.sampling_defaults import read_sampling_defaults
-from headrace.planning.task import generates, with_task
-from headrace.sources.weights import find_weights
-from headrace.storage.identity import check_unchanged, model_identity
+from headrace.planning.notes import Notes
+from headrace.planning.planner import plan_load, resolve_model
 from headrace.tasks import load_task
 from headrace.worker.context import WorkerContext
 from headrace.worker.protocol.channel import Channel
@@ -46,9 +43,8 @@ def built_in_service(context: WorkerContext, formatter: Formatter | None = None)
 
     settings, ranks = context.settings, context.ranks
     if ranks and ranks.rank:
-        return following_service(
-            choose_backend(find_weights(context.model_dir, settings), settings, context.share), settings
-        )
+        plan = plan_load(resolve_model(context.model_dir, settings, Notes()), context.share)
+        return following_service(plan.load, settings)
     load = partial(LeadingRunner, ranks=ranks) if ranks else load_runner
     model = load_model(context.model_dir, context.name, settings, context.share, formatter, formatter is None, load)
     if isinstance(model, Jobs):
@@ -66,23 +62,18 @@ def load_model(
     load: "Callable[[LoadPlan, Settings], Runner]" = load_runner,
 ) -> "Jobs | Predictions":
     """`formatter` is None if the process holds no code of the user's."""
-    from headrace.text.generator import Generator
+    from headrace.loading import load_generator
     from headrace.worker.services.jobs import Jobs
     from headrace.worker.services.predictions import Predictions
 
-    settings.check()
-    weights_dir = find_weights(model_dir, settings)
-    settings = with_task(weights_dir, settings)
-    name = settings["option.served_model_name"] or name
-    if not generates(settings["option.task"]):
-        return Predictions(load_task(str(weights_dir), settings, share), name, formatter or unformatted)
-    plan = choose_backend(weights_dir, settings, share)
-    needs_pytorch = BACKENDS[plan.backend].needs_pytorch or uses_triton(share.device)
+    model = resolve_model(model_dir, settings, Notes())
+    settings, name = model.settings, settings["option.served_model_name"] or name
+    if not model.generates:
+        return Predictions(load_task(model, share), name, formatter or unformatted)
+    needs_pytorch = BACKENDS[model.backend].needs_pytorch or uses_triton(share.device)
     if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
         _hide_optional_libraries()
-    identity, sampling_defaults = model_identity(weights_dir), read_sampling_defaults(weights_dir, settings)
-    generator = Generator(load(plan, settings), settings, sampling_defaults)
-    check_unchanged(weights_dir, identity)
+    generator, identity = load_generator(model, share, load)
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted, identity if is_repeatable else b"")
 

@@ -4,7 +4,6 @@ A file is the arrays' bytes; an index, which is a pickle of the objects without 
 the index's length; and its hash with the version.
 """
 
-import fcntl
 import hashlib
 import logging
 import mmap
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import xxhash
+from filelock import FileLock
 
 from headrace.storage.cache_files import cache_dir, entry_name, make_private
 
@@ -44,8 +44,8 @@ def mapped(name: object, version: object, num_bytes: int, make: Callable[[], Ite
         make_private(file.parent)
         with suppress(OSError, ValueError):
             return _read(file, mark)
-        with file.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(lock_file := file.with_suffix(".lock")):
+            lock_file.touch()  # Or `_evict` could delete an old lock file while it is held.
             with suppress(OSError, ValueError):  # Another worker may just have made it.
                 return _read(file, mark)
             file.unlink(missing_ok=True)

@@ -1,0 +1,22 @@
+"""Loads a model that generates text, for the worker and for `headrace.LLM`."""
+
+from collections.abc import Callable
+
+from headrace.backends import load_runner
+from headrace.contracts.plan import LoadPlan, Share
+from headrace.contracts.runner import Runner
+from headrace.contracts.settings import Settings
+from headrace.planning.planner import ResolvedModel, plan_load
+from headrace.storage.identity import check_unchanged, model_identity
+from headrace.text.generator import Generator
+
+
+def load_generator(
+    model: ResolvedModel, share: Share, load: Callable[[LoadPlan, Settings], Runner] = load_runner
+) -> tuple[Generator, bytes]:
+    """Also returns the identity of the model's files. Raises ConfigError if they change during the load."""
+    identity = model_identity(model.weights)
+    plan = plan_load(model, share)
+    generator = Generator(load(plan.load, model.settings), model.settings, plan.sampling_defaults or {})
+    check_unchanged(model.weights, identity)
+    return generator, identity

@@ -1,0 +1,66 @@
+"""Plans a model's load, for the worker, `headrace.LLM` and `headrace check` alike.
+
+`resolve_model` comes first, because the devices and the tensor parallelism depend on the task and the backend.
+`plan_load` follows once a worker has its share of the machine, and runs in that worker's Python.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.contracts.plan import LoadPlan, Share
+from headrace.contracts.settings import Settings
+from headrace.planning.backend import fit_backend, name_backend
+from headrace.planning.notes import Notes
+from headrace.planning.sampling_defaults import read_sampling_defaults
+from headrace.planning.task import choose_task, generates, task_backend
+from headrace.sources.weights import find_weights
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedModel:
+    """What the files and the settings decide, on any device."""
+
+    weights: Path  # A folder, or a GGUF file.
+    task: str
+    backend: str
+    settings: Settings  # With `option.task` set, which tokenizers and dialects read.
+    notes: Notes
+
+    @property
+    def generates(self) -> bool:
+        return generates(self.task)
+
+    def pinned_settings(self) -> Settings:
+        """The form that crosses to the workers in a frame. Resolving these settings can only confirm this model."""
+        settings = self.settings.with_value("option.model_id", str(self.weights))
+        return settings.with_value("option.engine", self.backend) if self.generates else settings
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    task: str
+    load: LoadPlan  # Weights, backend and quantisation.
+    sampling_defaults: dict[str, Any] | None  # None if the model does not generate.
+    notes: Notes
+
+
+def resolve_model(model_dir: Path | None, settings: Settings, notes: Notes) -> ResolvedModel:
+    """Downloads the weights if they are on the Hub."""
+    settings.check()
+    weights = find_weights(model_dir, settings)
+    task = choose_task(weights, settings)
+    backend = name_backend(weights, settings, notes) if generates(task) else task_backend(task, weights, settings)
+    return ResolvedModel(weights, task, backend, settings.with_value("option.task", task), notes)
+
+
+def plan_load(model: ResolvedModel, share: Share) -> Plan:
+    if not model.generates:
+        return bare_plan(model, share)
+    load = fit_backend(model.backend, model.weights, model.settings, share, model.notes)
+    return Plan(model.task, load, read_sampling_defaults(model.weights, model.settings), model.notes)
+
+
+def bare_plan(model: ResolvedModel, share: Share) -> Plan:
+    """Has no quantisation or sampling defaults, so it needs none of the backend's libraries."""
+    return Plan(model.task, LoadPlan(str(model.weights), model.backend, None, share), None, model.notes)
