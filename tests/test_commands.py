@@ -41,7 +41,7 @@ def test_a_downloaded_model_serves_offline(tmp_path):
     model, cache = "HuggingFaceTB/SmolLM2-135M-Instruct", {"HF_HUB_CACHE": str(tmp_path)}
     assert "100%" in download(model, "--revision", "main", "--trust-remote-code", **cache)
     assert "no-such" in download(model, "--revision", "no-such", status=1, HF_HUB_OFFLINE="1", **cache)
-    assert {each.suffix for each in tmp_path.glob("*/snapshots/*/*")} == {".json", ".txt", ".safetensors"}
+    assert {file.suffix for file in tmp_path.glob("*/snapshots/*/*")} == {".json", ".txt", ".safetensors"}
     with Server([], variables={"MODEL_ID": model, "HUGGINGFACE_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 1}) as server:
         answer = server.ready().json(
             "/invocations", inputs="The capital of France is", parameters={"max_new_tokens": 1}
@@ -51,7 +51,7 @@ def test_a_downloaded_model_serves_offline(tmp_path):
 
 def test_pickles_become_safetensors_unless_they_are_asked_for(tmp_path):
     file = save_model(tmp_path) / "model.safetensors"
-    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     file.unlink()
     assert download(tmp_path, "--extension", ".bin", "--logger-level", "ERROR") == ""

@@ -113,7 +113,7 @@ def test_hf_model_id_adds_a_model_beside_the_listed_ones(tmp_path):
 
 def test_option_model_id_alone_is_enough_and_may_be_served_under_another_name(tmp_path, tiny_dir):
     with Server(["-s", tmp_path], variables={"OPTION_MODEL_ID": tiny_dir, "OPTION_SERVED_MODEL_NAME": "lmi"}) as server:
-        assert [each.id for each in server.ready().openai.models.list()] == ["lmi"]
+        assert [model.id for model in server.ready().openai.models.list()] == ["lmi"]
         assert server.json("/predictions/lmi", prompt="a")["model"] == "lmi"
 
 

@@ -63,7 +63,10 @@ def test_chat_keeps_the_history_until_it_is_cleared(run, smol):
     second, afresh = answer(*user("I am Ada."), first, *user("Who am I?")), answer(*user("Who am I?"))
     flags = ["--system", "Be brief.", "--temperature", 0, "--max-tokens", 8]
     said = run("chat", smol.url, *flags, input="I am Ada.\r\n\nWho am I?\n/clear\nWho am I?\n/exit\nMore\n")
-    assert (said, second != afresh) == ((0, "".join(f"{e['content']}\n" for e in (first, second, afresh))), True)
+    assert (said, second != afresh) == (
+        (0, "".join(f"{message['content']}\n" for message in (first, second, afresh))),
+        True,
+    )
 
 
 def test_chat_runs_a_model_itself_and_prints_no_control_character(tmp_path):
@@ -94,18 +97,18 @@ def test_in_a_terminal_ctrl_c_stops_only_the_answer(smol):
 
 
 def test_bench_counts_what_the_server_counts(run, smol, tmp_path):
-    before = [smol.metric(f"{each}_tokens_total") for each in ("generated", "cached")]
+    before = [smol.metric(f"{kind}_tokens_total") for kind in ("generated", "cached")]
     flags = ["--streams", "1, 3", "--requests", 3, "--prompt-tokens", 40, "--output-tokens", 5]
     status, output = run("bench", f"{smol.url}/v1", *flags, "--json", tmp_path / "r", "--chart", tmp_path / "c.svg")
     results = json.loads((tmp_path / "r").read_text())
     assert (status, results["model"], "3/3" in output, "p99" in output) == (0, "smollm2", True, True)
-    assert [smol.metric(f"{each}_tokens_total") for each in ("generated", "cached")] == [before[0] + 35, before[1]]
-    for count, each in zip((1, 3), results["rounds"], strict=True):
-        assert (each["streams"], each["errors"], each["output_tokens"]) == (count, 0, 15)
-        assert each["prompt_tokens"] in range(120, 127)  # The first word has no space, and may be in pieces.
-        assert each["output_tokens_per_second"] == pytest.approx(15 / each["seconds"])
-        first, whole = each["time_to_first_token_ms"], each["request_duration_ms"]
-        assert 0 < first["p50"] <= first["p90"] <= first["p99"] < whole["p99"] < 1000 * each["seconds"]
+    assert [smol.metric(f"{kind}_tokens_total") for kind in ("generated", "cached")] == [before[0] + 35, before[1]]
+    for count, result in zip((1, 3), results["rounds"], strict=True):
+        assert (result["streams"], result["errors"], result["output_tokens"]) == (count, 0, 15)
+        assert result["prompt_tokens"] in range(120, 127)  # The first word has no space, and may be in pieces.
+        assert result["output_tokens_per_second"] == pytest.approx(15 / result["seconds"])
+        first, whole = result["time_to_first_token_ms"], result["request_duration_ms"]
+        assert 0 < first["p50"] <= first["p90"] <= first["p99"] < whole["p99"] < 1000 * result["seconds"]
     assert "Time between tokens" in (tmp_path / "c.svg").read_text()
 
 
@@ -155,12 +158,12 @@ def test_check_agrees_with_the_server_and_downloads_no_weights(smol, tmp_path):
     rows = {name: rest for name, *rest in (re.split("  +", line) for line in output.splitlines())}
     assert rows["Backend"] == ["native"]
     assert rows["option.model_id"] == [SMOLLM2, str(ROOT / "examples/smollm2/serving.properties")]
-    sources = [rows[each][1] for each in ("option.dtype", "option.speculate", "job_queue_size")]
+    sources = [rows[key][1] for key in ("option.dtype", "option.speculate", "job_queue_size")]
     assert (sources, "hush" in output) == (["OPTION_DTYPE", "command line", "default"], False)
     weights, num_tokens, cache = map(int, smol.wait_for_log(r"(?s)take (\d+) MiB.*holds (\d+) .*? (\d+) MiB").groups())
     assert float(rows["Weights"][0].split()[1]) == pytest.approx(weights, rel=0.05)
     assert float(rows["KV cache"][0].split()[0]) == pytest.approx(1024 * cache / num_tokens, rel=0.01)
-    assert sum(each.stat().st_size for each in tmp_path.rglob("*")) < 1 << 20
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_check_agrees_with_the_server_and_downloads_no_weights(smol, tmp_path):
 )
 def test_check_finds_what_would_stop_a_load(run, tiny_dir, tmp_path, lines, status, words):
     said = run("check", model_dir(tmp_path, f"option.model_id={tiny_dir}", *lines))
-    assert (said[0], [each for each in words if each not in said[1]]) == (status, []), said[1]
+    assert (said[0], [word for word in words if word not in said[1]]) == (status, []), said[1]
 
 
 def test_check_runs_and_installs_nothing(run, tmp_path):
@@ -193,9 +196,9 @@ def test_check_runs_and_installs_nothing(run, tmp_path):
 
 
 def test_every_command_and_flag_has_help_and_a_place_in_the_manual(run):
-    manual = "".join((ROOT / "docs" / each).read_text() for each in ("commands.md", "settings.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("commands.md", "settings.md"))
     for name, command in typer.main.get_command(app).commands.items():
         assert "Example: headrace" in run(name, "--help")[1]
-        for parameter in (each for each in command.params if not getattr(each, "hidden", False)):
+        for parameter in (option for option in command.params if not getattr(option, "hidden", False)):
             assert parameter.help, (name, parameter.name)
-            assert not parameter.opts[0].startswith("-") or any(each in manual for each in parameter.opts), parameter
+            assert not parameter.opts[0].startswith("-") or any(flag in manual for flag in parameter.opts), parameter

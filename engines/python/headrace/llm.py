@@ -47,7 +47,7 @@ class _Fields(Parameters, forbid_unknown_fields=True):
 class LLM:
     """Loads whatever `headrace serve` takes. Each keyword sets `option.<keyword>`, over any serving.properties.
 
-    Threads may share it. Their requests run in one batch.
+    Threads may share an instance. Their requests run in one batch.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -74,7 +74,7 @@ class LLM:
     def generate(self, prompt: str | list[str], **parameters: Any) -> Completion | list[Completion]:
         """Continues a text, or each of several in one batch."""
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-        if not all(isinstance(each, str) for each in prompts):
+        if not all(isinstance(text, str) for text in prompts):
             raise InvalidRequestError(
                 "`prompt` must be a string or a list of strings; for messages use chat().", "prompt"
             )
@@ -93,11 +93,11 @@ class LLM:
 
     def _prepare(self, given: str | Messages, parameters: Mapping[str, Any], repeat: int = 0) -> Transcript:
         # NumPy's and PyTorch's numbers become Python's.
-        parameters = {name: each.tolist() if hasattr(each, "tolist") else each for name, each in parameters.items()}
+        parameters = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in parameters.items()}
         prompt: Prompt = given if isinstance(given, str) else self._read_chat(given, parameters)
         fields = read_fields(parameters, _Fields)
         names = {"prompt_field": "prompt" if isinstance(given, str) else "messages", "max_tokens_field": "max_tokens"}
-        default = 256 if isinstance(given, str) else None  # A bare text has no turn to end.
+        default = 256 if isinstance(given, str) else None  # A plain completion has no end of turn to stop it.
         text = fields.text_request(
             [prompt], None, max_tokens=fields.max_tokens, default_max_tokens=default, num_top_logprobs=0, **names
         )
@@ -121,7 +121,7 @@ class LLM:
             yield from (piece.text for piece in new if piece.text)
 
     def _run(self, transcripts: list[Transcript]) -> Iterator[None]:
-        """Yields after each step, whoever's requests it served, until these have finished."""
+        """Steps the engine for every thread's requests, and yields after each step until `transcripts` finish."""
         request_ids = [transcript.request.id for transcript in transcripts]
         try:
             with self._lock:
@@ -132,11 +132,11 @@ class LLM:
                 with self._lock:
                     self._step()
                     is_finished = all(transcript.is_finished for transcript in transcripts)
-                    if failures := [self._failures.pop(each) for each in self._failures.keys() & request_ids]:
+                    if failures := [*map(self._failures.pop, self._failures.keys() & request_ids)]:
                         raise failures[0]
                 yield
         finally:
-            self._abandoned += request_ids  # Without the lock: the collector may close a stream during a step.
+            self._abandoned += request_ids  # Without the lock: the garbage collector may close a stream during a step.
 
     def _step(self) -> None:
         while self._abandoned:
@@ -145,7 +145,7 @@ class LLM:
             for request_id, change in self._generator.step():
                 if isinstance(change, RequestFailed):
                     self._failures[request_id] = change.error
-        except BaseException:  # Above all Ctrl-C, which leaves blocks in the prefix cache that were never filled.
+        except BaseException:  # Mainly Ctrl-C, which can leave unfilled blocks in the prefix cache.
             self._failures |= dict.fromkeys(self._generator.reset(), GenerationError("The step was interrupted."))
             raise
 

@@ -31,8 +31,8 @@ class WorkerStatus:
     id: int
     state: str  # LOADING, READY or UNLOADING.
     num_requests: int
-    pid: int | None  # Once it has loaded.
-    node: str | None  # Its address, on a cluster.
+    pid: int | None  # None until the worker has loaded.
+    node: str | None  # The node's address, on a Ray cluster.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class ModelStatus:
     name: str
     version: str | None
     state: str  # LOADING, READY, RECOVERING or FAILED.
-    min_workers: int  # These two are for each device.
+    min_workers: int  # This and `max_workers` are per device.
     max_workers: int
     num_queued: int
     workers: tuple[WorkerStatus, ...]
@@ -49,7 +49,7 @@ class ModelStatus:
 class Server:
     """Runs from now until `close`, or until this process ends. Each keyword is a setting of config.properties.
 
-    Threads may share it. What it logs goes to the logger `headrace.server`.
+    Threads may share an instance. The server's log goes to the logger `headrace.server`.
     """
 
     def __init__(self, *, port: int | None = None, **settings: Any) -> None:
@@ -58,15 +58,17 @@ class Server:
         keywords = read_keywords(settings, "Server()", SERVER_DECLARATIONS)
         Settings(keywords, SERVER_DECLARATIONS).check()
         secret = secrets.token_hex(32)
-        # Not as arguments, because any user can list those.
-        variables = {f"SERVING_{each.key.upper()}": each.value for each in keywords} | {GATEWAY_VARIABLE: secret}
+        # Not as arguments, because any user can list a process's arguments.
+        variables = {f"SERVING_{setting.key.upper()}": setting.value for setting in keywords} | {
+            GATEWAY_VARIABLE: secret
+        }
         self._process = subprocess.Popen(
             _COMMAND if port is None and "inference_address" in settings else [*_COMMAND, "--port", str(port or 0)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=os.environ | variables,
-            start_new_session=True,  # Interrupting a notebook's cell must not stop it.
+            start_new_session=True,  # Interrupting a notebook's cell must not stop the server.
         )
         started: Future[dict[str, Any]] = Future()
         threading.Thread(target=self._read_log, args=[started], name="headrace log", daemon=True).start()
@@ -90,23 +92,25 @@ class Server:
     def load(
         self, model: str | os.PathLike[str], *, name: str | None = None, version: str | None = None, **options: Any
     ) -> ModelStatus:
-        """Returns when it can answer. A keyword is a model's setting, without its `option.`."""
+        """Returns when the model can answer. A keyword is a model's setting, without its `option.`."""
         source, knows = os.fspath(model), Settings().knows
-        given = {key if knows(key) and key != "engine" else f"option.{key}": each for key, each in options.items()}
-        settings = {each.key: each.value for each in read_keywords(given, "Server.load()")}
+        given = {key if knows(key) and key != "engine" else f"option.{key}": value for key, value in options.items()}
+        settings = {setting.key: setting.value for setting in read_keywords(given, "Server.load()")}
         source = str(Path(source).absolute()) if source and os.path.exists(source) else source  # noqa: PTH110
         path = self._call("load", source, name and str(name), version if version is None else str(version), settings)
         return self._describe(path)[-1]
 
     def scale(self, name: str, *, min_workers: int | None = None, max_workers: int | None = None) -> ModelStatus:
         """Returns when the new minimum is running. `name` may be NAME/VERSION."""
-        if any(each is not None and not (isinstance(each, int) and each >= 0) for each in (min_workers, max_workers)):
+        if any(
+            count is not None and not (isinstance(count, int) and count >= 0) for count in (min_workers, max_workers)
+        ):
             raise InvalidRequestError("min_workers and max_workers must be whole numbers, from 0 up.")
         self._call("scale", str(name), {"min_worker": min_workers, "max_worker": max_workers})
         return self._describe(name)[0]
 
     def unload(self, name: str) -> None:
-        """It waits up to 10 s for its open requests, which are answered in any case. `name` may be NAME/VERSION."""
+        """Waits up to 10 s for open requests, which are answered in any case. `name` may be NAME/VERSION."""
         self._call("unload", str(name))
 
     def models(self) -> list[ModelStatus]:
@@ -124,7 +128,7 @@ class Server:
         self._process.stdin.close()
 
     def _describe(self, path: str | None) -> list[ModelStatus]:
-        return [_model_status(each) for each in self._call("describe", path)]
+        return [_model_status(model) for model in self._call("describe", path)]
 
     def _call(self, method: str, *arguments: Any) -> Any:
         if self._process.poll() is not None:
@@ -134,31 +138,31 @@ class Server:
         except Py4JError as error:
             raise HeadraceError(f"The server did not take the call: {str(error).splitlines()[0]}") from error
         if refusal := answer.get("refusal"):
-            is_callers = refusal in ("BAD_REQUEST", "CONFLICT", "UNAVAILABLE") or (
+            is_invalid_request = refusal in ("BAD_REQUEST", "CONFLICT", "UNAVAILABLE") or (
                 refusal == "NO_MODEL" and method != "load"
             )
-            raise (InvalidRequestError if is_callers else ConfigError)(answer["message"])
+            raise (InvalidRequestError if is_invalid_request else ConfigError)(answer["message"])
         return answer["result"]
 
     def _read_log(self, started: Future[dict[str, Any]]) -> None:
         assert self._process.stdout
         last = "The server ended before it had started."
         with self._process.stdout as lines:
-            for line in (each.decode(errors="replace").rstrip() for each in lines):
+            for line in (raw.decode(errors="replace").rstrip() for raw in lines):
                 fields = _fields_of(line)
                 if "gateway_port" in fields and not started.done():
                     started.set_result(fields)
                     continue
                 level = logging.getLevelNamesMapping().get(str(fields.pop("level", "")), logging.INFO)
                 last = str(fields.pop("message", line))
-                others = "".join(f" {key}={json.dumps(each)}" for key, each in fields.items() if key != "timestamp")
+                others = "".join(f" {key}={json.dumps(value)}" for key, value in fields.items() if key != "timestamp")
                 log.log(level, "%s%s", last, others)
         if not started.done():
             started.set_exception(ConfigError(last.removeprefix("Error: ")))
 
 
 def _fields_of(line: str) -> dict[str, Any]:
-    """What a handler prints is no line of ours, even if it is JSON."""
+    """The fields of one of the server's log lines. A handler's printed output has none, even if it is JSON."""
     try:
         return dict(json.loads(line)) if line.startswith(('{"timestamp"', '{"gateway_')) else {}
     except ValueError:
@@ -168,9 +172,9 @@ def _fields_of(line: str) -> dict[str, Any]:
 def _model_status(model: dict[str, Any]) -> ModelStatus:
     groups = model["workerGroups"]
     workers = tuple(
-        WorkerStatus(int(each["id"]), each["status"], each["requests"], each["pid"], each["node"])
+        WorkerStatus(int(worker["id"]), worker["status"], worker["requests"], worker["pid"], worker["node"])
         for group in groups
-        for each in group["workers"]
+        for worker in group["workers"]
     )
     least, most = (groups[0]["minWorkers"], groups[0]["maxWorkers"]) if groups else (0, 0)
     state = _STATES.get(model["status"], model["status"])

@@ -57,7 +57,7 @@ def test_nothing_is_written_outside_the_folder(tmp_path, make, members):
     placed = eval(repr(members).replace("{root}", str(tmp_path)))
     with pytest.raises(ConfigError, match="cannot be unpacked"):
         fetch_folder(make(tmp_path, *placed))
-    assert {each.name for each in tmp_path.rglob("*") if not each.is_dir()} <= {"m.tar.gz", "m.zip", "lock"}
+    assert {path.name for path in tmp_path.rglob("*") if not path.is_dir()} <= {"m.tar.gz", "m.zip", "lock"}
 
 
 def test_a_zip_that_unpacks_past_the_stated_size_is_refused_before_it_is_written(tmp_path):
@@ -82,7 +82,7 @@ def test_the_limits_count_all_members_together(tmp_path, monkeypatch, make, coun
 def test_wrapping_folders_a_macs_litter_and_an_inner_zip_are_seen_through(tmp_path):
     a_zip(tmp_path, ("top/code/model.py", b"a"), ("top/.DS_Store", b""), ("__MACOSX/top/._code", b""))
     outer = a_tar(tmp_path, ("./outer/m.zip", (tmp_path / "m.zip").read_bytes()))
-    assert [each.name for each in fetch_folder(outer).iterdir()] == ["model.py"]
+    assert [path.name for path in fetch_folder(outer).iterdir()] == ["model.py"]
 
 
 def test_a_link_within_the_archive_gives_its_file(tmp_path):

@@ -32,13 +32,15 @@ def test_chat_gives_the_answer_of_transformers(llm):
 
 def test_a_list_threads_and_streams_all_give_the_solo_answers(llm):
     prompts, options = ["One, two,", "🦒 森 🦒", "def add(a, b):"], {"seed": 3, "max_tokens": 12}
-    solo = [llm.generate(each, **options) for each in prompts]
+    solo = [llm.generate(prompt, **options) for prompt in prompts]
     assert llm.generate(prompts, **options) == solo
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(lambda each: llm.generate(each, **options), prompts)) == solo
-    streams = [llm.stream(each, **options) for each in prompts]
-    firsts = [next(each) for each in streams]
-    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [each.text for each in solo]
+        assert list(threads.map(lambda prompt: llm.generate(prompt, **options), prompts)) == solo
+    streams = [llm.stream(prompt, **options) for prompt in prompts]
+    firsts = [next(stream) for stream in streams]
+    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [
+        completion.text for completion in solo
+    ]
 
 
 def test_closing_a_stream_frees_its_place(tiny_llama):
@@ -66,8 +68,8 @@ def test_keywords_rank_above_the_directorys_file(tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, tmp_path / "weights")
     (tmp_path / "serving.properties").write_text("option.model_id=weights\noption.max_model_len=10\n")
     lengths = [
-        len(headrace.LLM(tmp_path, **each).generate("a", ignore_eos=True).token_ids)
-        for each in ({}, {"max_model_len": 20})
+        len(headrace.LLM(tmp_path, **options).generate("a", ignore_eos=True).token_ids)
+        for options in ({}, {"max_model_len": 20})
     ]
     assert lengths == [8, 18]
 

@@ -38,7 +38,7 @@ def settings(lines):
     ],
 )
 def test_devices(lines, num_gpus, prefers_all, expected):
-    assert [each.ids for each in choose_devices(settings(lines), num_gpus, prefers_all)] == expected
+    assert [device.ids for device in choose_devices(settings(lines), num_gpus, prefers_all)] == expected
 
 
 @pytest.mark.parametrize("line", ["load_on_devices=2", "load_on_devices=tpu", "option.tensor_parallel_degree=4"])
@@ -55,8 +55,8 @@ def test_a_worker_sees_its_own_among_the_gpus_that_the_server_sees(monkeypatch):
 
 
 def test_one_process_with_several_gpus_gets_a_backend_that_can_spread_over_them(tiny_llama):
-    plans = [choose_backend(tiny_llama, Settings(), Share(1, 1, 1, each)) for each in ("cuda:1", "auto")]
-    assert [each.backend for each in plans] == ["native", "transformers"]
+    plans = [choose_backend(tiny_llama, Settings(), Share(1, 1, 1, device)) for device in ("cuda:1", "auto")]
+    assert [plan.backend for plan in plans] == ["native", "transformers"]
 
 
 @pytest.mark.parametrize(("degree", "gpus", "num_ranks"), [("", [(0, 1, 2)], 3), ("1", [(0,), (1,), (2,)], None)])
@@ -64,7 +64,7 @@ def test_gpus_get_the_native_backend_with_a_rank_on_each(tiny_llama, monkeypatch
     monkeypatch.setattr(preparing, "count_gpus", lambda: 3)
     plan, pool = preparing.prepare(str(tiny_llama), [], [Setting("option.tensor_parallel_degree", degree, "test")], 1)
     assert Settings(plan.settings)["option.engine"] == "native"
-    assert ([each.ids for each in pool.devices], plan.num_ranks) == (gpus, num_ranks)
+    assert ([device.ids for device in pool.devices], plan.num_ranks) == (gpus, num_ranks)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def served(folder, **options):
     model = load_model(folder, "m", settings_of(**options), share_out(settings_of()), unformatted)
 
     def answer(*bodies, headers=None):
-        responses = responses_of(model.answer([submit_of(each, n, headers=headers) for n, each in enumerate(bodies)]))
+        responses = responses_of(model.answer([submit_of(body, n, headers=headers) for n, body in enumerate(bodies)]))
         return [json.loads(body) if status == 200 else status for _, (status, body) in sorted(responses.items())]
 
     return answer
@@ -29,7 +29,7 @@ def served(folder, **options):
 
 def rounded(value):
     return json.loads(
-        json.dumps(value, default=lambda each: each.item()),
+        json.dumps(value, default=lambda number: number.item()),
         parse_float=lambda text: pytest.approx(float(text), abs=1e-4),
     )
 
@@ -48,9 +48,9 @@ def test_each_request_gets_the_pipelines_own_json_alone_or_in_a_batch(tmp_path, 
     folder = save_bert(tmp_path, head, id2label={0: "no", 1: "entailment"}, label2id={"no": 0, "entailment": 1})
     answer = served(folder, **({"task": task} if task.startswith("zero") else {}))
     inputs = ["A [MASK].", ["Rivers run to the [MASK].", "[MASK] is far"]]
-    expected = [rounded(transformers.pipeline(task, str(folder))(each, **parameters)) for each in inputs]
-    bodies = [{"inputs": each, "parameters": parameters} for each in inputs]
-    assert [answer(each)[0] for each in bodies] == expected
+    expected = [rounded(transformers.pipeline(task, str(folder))(text, **parameters)) for text in inputs]
+    bodies = [{"inputs": text, "parameters": parameters} for text in inputs]
+    assert [answer(body)[0] for body in bodies] == expected
     bad = [
         b"{",
         {"inputs": 5},
@@ -71,9 +71,11 @@ def test_a_pair_is_classified_or_with_one_label_ranked(tmp_path):
 
 def test_return_all_scores_gives_every_label_in_the_models_order(tmp_path):
     answer = served(save_bert(tmp_path, "BertForSequenceClassification", num_labels=4))
-    bodies = [{"inputs": each, "parameters": {"return_all_scores": True}} for each in ("a", [["a", "b"], ["c", "d"]])]
+    bodies = [
+        {"inputs": inputs, "parameters": {"return_all_scores": True}} for inputs in ("a", [["a", "b"], ["c", "d"]])
+    ]
     labels = [f"LABEL_{number}" for number in range(4)]
-    assert [[[each["label"] for each in row] for row in rows] for rows in answer(*bodies)] == [[labels], [labels] * 2]
+    assert [[[entry["label"] for entry in row] for row in rows] for rows in answer(*bodies)] == [[labels], [labels] * 2]
 
 
 def test_an_image_is_sent_as_the_body_and_never_fetched(tmp_path):

@@ -1,4 +1,4 @@
-"""Loads the backend that a plan names. Each one turns a batch of tokens into logits, and keeps the keys and values."""
+"""Loads the backend that a plan names. A backend turns a batch of tokens into logits, and keeps the KV cache."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 
-if TYPE_CHECKING:  # It would bring NumPy into the preparation step.
+if TYPE_CHECKING:  # This import would bring NumPy into the preparation step.
     from headrace.contracts.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
 
 @contextmanager
 def blaming(weights_dir: str) -> Iterator[None]:
-    """Turns the libraries' ways of reporting files that they cannot use, or a full GPU, into one plain message."""
+    """Turns a library's error about unusable files, or a full GPU, into a plain ConfigError or NoMemoryError."""
     try:
         yield
     except (OSError, ValueError, ImportError) as error:

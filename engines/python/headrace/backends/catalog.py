@@ -11,10 +11,10 @@ class Backend:
     library: str | None = None
     install: str = ""
     quantizes: tuple[str, ...] = ()
-    shards: bool = False
-    adapts: bool = False
+    shards: bool = False  # Supports tensor parallelism through `transformers` or DeepSpeed.
+    adapts: bool = False  # Takes LoRA adapters.
     needs_pytorch: bool = True
-    stretches_positions: bool = False
+    stretches_positions: bool = False  # Honours RoPE scaling from the settings.
     runs_encoders: bool = False  # As part of an encoder-decoder.
 
     @property
@@ -23,7 +23,7 @@ class Backend:
 
 
 def other_python(settings: Settings) -> str | None:
-    """DJL's files often name a plain `python3`. That is the server's own."""
+    """DJL's files often name a plain `python3`. That means the server's own Python, so the result is None."""
     named: str | None = settings["option.pythonExecutable"]
     return None if named in ("python", "python3") else named
 

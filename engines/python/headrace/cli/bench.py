@@ -19,7 +19,7 @@ from headrace.launch.options import ApiKey, ServedModel
 from headrace.launch.output import as_text, exiting_on_error, warn
 
 _MAX_STREAMS = 4096
-_REQUESTS_A_STREAM = 4
+_REQUESTS_PER_STREAM = 4
 _INTERRUPTED = 130
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
@@ -47,7 +47,7 @@ def bench(
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write the results there. - is the standard output.")
     ] = None,
-    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw them, as .png, .svg or .pdf.")] = None,
+    chart: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Measure the throughput and latency of any OpenAI-style server."""
     from headrace.client import report as bench_report
@@ -62,18 +62,18 @@ def bench(
             text = workload.random_text(prompt_tokens)
             return fields | ({"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text})
 
-        workload.send(client, route, body())  # It warms the server up, and a refusal ends the run here.
+        workload.send(client, route, body())  # A warm-up. If the server refuses it, the run ends here.
         rounds = []
         with suppress(KeyboardInterrupt), bench_report.progress_bar() as progress:
             for count in counts:
-                bodies = [body() for _ in range(max(count, requests or _REQUESTS_A_STREAM * count))]
+                bodies = [body() for _ in range(max(count, requests or _REQUESTS_PER_STREAM * count))]
                 task = progress.add_task(bench_report.streams_name(count), total=len(bodies))
                 rounds.append(workload.run(client, route, bodies, count, partial(progress.advance, task)))
         if not rounds:
             sys.exit(_INTERRUPTED)
-        results = {"url": client.label, "model": fields["model"], "rounds": [each.summary() for each in rounds]}
+        results = {"url": client.label, "model": fields["model"], "rounds": [result.summary() for result in rounds]}
         _write(results, json_file, chart)
-    errors = Counter(error for each in rounds for error in each.errors)
+    errors = Counter(error for result in rounds for error in result.errors)
     for message, count in errors.most_common(3):
         warn(f"{count} failed: {as_text(message)}")
     sys.exit(_INTERRUPTED if len(rounds) < len(counts) else 1 if errors else 0)
@@ -81,13 +81,13 @@ def bench(
 
 def _read_streams(text: str) -> list[int]:
     words = re.findall(r"[^,\s]+", text)
-    if not words or not all(re.fullmatch(r"[0-9]{1,4}", each) and 0 < int(each) <= _MAX_STREAMS for each in words):
+    if not words or not all(re.fullmatch(r"[0-9]{1,4}", word) and 0 < int(word) <= _MAX_STREAMS for word in words):
         raise typer.BadParameter(f"expected numbers from 1 to {_MAX_STREAMS}, such as 1,4,16", param_hint="--streams")
     return [*dict.fromkeys(map(int, words))]
 
 
 def _check_outputs(json_file: Path | None, chart: Path | None) -> None:
-    """Before the run, which may be long."""
+    """Refuses bad output files before the run, which may be long."""
     for file in filter(None, (json_file, chart)):
         if file.is_dir() or not file.parent.is_dir():
             raise ConfigError(f"{file}: expected a file in a folder that exists")

@@ -59,7 +59,7 @@ def _in_process(source: str, options: list[str] | None, parameters: dict[str, An
     from headrace.worker.logs import configure_log
 
     configure_log(without_secrets(source), shows_progress=True)
-    llm = LLM(source, **{each.key.removeprefix("option."): each.value for each in read_flags(options, None, False)})
+    llm = LLM(source, **{flag.key.removeprefix("option."): flag.value for flag in read_flags(options, None, False)})
     logging.getLogger("headrace").setLevel(logging.WARNING)
     return partial(llm.stream, **parameters)
 
@@ -69,7 +69,7 @@ def _from_server(client: Client, fields: dict[str, Any], messages: Messages) -> 
 
 
 def _converse(answer: Answerer, opening: Messages) -> None:
-    """From a pipe it prints only the answers, and the first error ends it."""
+    """When the input is a pipe, prints only the answers and stops at the first error."""
     messages, is_terminal = [*opening], sys.stdin.isatty()
     if is_terminal:
         import readline  # noqa: F401  Importing it gives `input` line editing and a history.
@@ -98,7 +98,7 @@ def _lines(prompt: str) -> Iterator[str]:
 
 
 def _show(pieces: Iterator[str], is_terminal: bool) -> str:
-    """The text, as far as it came."""
+    """Prints the answer, and returns its text up to any Ctrl-C."""
     text = ""
     with suppress(*[KeyboardInterrupt] * is_terminal):
         for piece in pieces:

@@ -49,11 +49,11 @@ def check(
 
 def _rows(settings: Settings, shows_all: bool) -> list[tuple[str, str, str]]:
     rows = [
-        (key, "(hidden)" if _SECRET.search(key) else without_secrets(each.value), each.source)
-        for key, each in settings.entries.items()
+        (key, "(hidden)" if _SECRET.search(key) else without_secrets(setting.value), setting.source)
+        for key, setting in settings.entries.items()
     ]
-    unset = (each for each in DECLARATIONS if shows_all and each["key"] not in settings.entries)
-    return sorted(rows) + [(each["key"], each.get("default", ""), "default") for each in unset]
+    unset = (declaration for declaration in DECLARATIONS if shows_all and declaration["key"] not in settings.entries)
+    return sorted(rows) + [(declaration["key"], declaration.get("default", ""), "default") for declaration in unset]
 
 
 def _print(findings: "Findings", settings: list[tuple[str, str, str]]) -> None:
@@ -67,7 +67,7 @@ def _print(findings: "Findings", settings: list[tuple[str, str, str]]) -> None:
 
 
 def _print_columns(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[as_text(each).replace("\n", "\\n") for each in row] for row in rows]
+    cells = [[as_text(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [min(_MAX_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -59,7 +59,7 @@ def download_weights(
                 merge_adapter(place, base, place / MERGED, settings)
                 place /= MERGED
         elif merge_lora:
-            log.warning("This is no adapter, so there is nothing to merge")
+            log.warning("This is not an adapter, so there is nothing to merge")
         log.info("The weights are in %s", place)
 
 
@@ -85,7 +85,7 @@ def _fetch(
     if converts and pickles and not any(place.glob("*.safetensors")):
         from headrace.checkpoints.conversion import convert_pickles
 
-        log.info("Converting %s to safetensors", ", ".join(each.name for each in pickles))
+        log.info("Converting %s to safetensors", ", ".join(file.name for file in pickles))
         convert_pickles(pickles, place)
     return place, settings
 

@@ -19,9 +19,9 @@ from headrace.launch.plan import plan_launch
 
 _JAR = Path(__file__).parent.parent / "headrace.jar"
 _MIN_JAVA = 17
-# The frontend only moves bytes. These keep its memory and its compiler threads out of the workers' way.
+# The frontend only moves bytes. These options keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
-_JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # It would otherwise stay up, and answer nobody.
+_JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # The JVM would otherwise stay up, and answer nobody.
 _SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_API_KEYS", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
@@ -80,12 +80,12 @@ def serve(
 
 
 def _become_frontend(launch: Any) -> NoReturn:
-    """Replacing this process leaves one less in memory, and lets signals reach the frontend directly."""
+    """Replacing this process with the JVM saves its memory, and lets signals reach the frontend directly."""
     java = str(_find_java())
     users_options = [word for name in _JVM_VARIABLES for word in shlex.split(os.environ.get(name, ""))]
-    # The workers would inherit those.
-    environment = {name: each for name, each in os.environ.items() if name.upper() not in _SECRET_VARIABLES}
-    # Not an argument, because it may hold a key, and any user can list those.
+    # The workers would inherit the secrets.
+    environment = {name: value for name, value in os.environ.items() if name.upper() not in _SECRET_VARIABLES}
+    # Not an argument, because the plan may hold an API key, and any user can list a process's arguments.
     environment["HEADRACE_LAUNCH"] = json.dumps(msgspec.to_builtins(launch))
     os.execve(java, [java, *_JVM_OPTIONS, *users_options, "-jar", str(_JAR)], environment)
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from headrace.contracts.errors import ConfigError, GenerationError
 from headrace.sources.locations import without_secrets
 
-_SILENCE_SECONDS = 1800  # A long prompt on a CPU, behind a full queue.
+_TIMEOUT_SECONDS = 1800  # Of silence. Enough for a long prefill on a CPU, behind a full queue.
 _QUOTED_CHARACTERS = 500
 
 
@@ -33,12 +33,12 @@ class Client:
         self.label = without_secrets(self._base)
 
     def first_model(self) -> str:
-        """One with a context, if there is any: the others may not generate."""
+        """Prefers a model that states a context length, because the others may not generate text."""
         with self._call("models") as response:
             models = json.load(response)["data"]
             if not models:
                 raise ConfigError(f"{self.label} has no model loaded.")
-            return str(min(models, key=lambda each: not each.get("max_model_len"))["id"])
+            return str(min(models, key=lambda model: not model.get("max_model_len"))["id"])
 
     def stream(self, route: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """The answer's events. Closing the iterator cancels the request."""
@@ -49,7 +49,7 @@ class Client:
                     event = json.loads(data)
                     if event.get("error"):
                         raise GenerationError(_message_in(data))
-                    is_finished |= any(each.get("finish_reason") for each in event.get("choices") or ())
+                    is_finished |= any(choice.get("finish_reason") for choice in event.get("choices") or ())
                     yield event
         if not is_finished:
             raise GenerationError(f"{self.label}/{route} did not stream an answer to its end.")
@@ -61,7 +61,7 @@ class Client:
             request = urllib.request.Request(f"{self._base}/{route}", body, {"Content-Type": "application/json"})
             if self._api_key:
                 request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
-            with urllib.request.urlopen(request, timeout=_SILENCE_SECONDS) as response:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
                 yield response
         except urllib.error.HTTPError as error:
             advice = " Here that is --api-key." if error.code == 401 else ""
@@ -75,8 +75,8 @@ class Client:
 
 
 def text_of(event: Mapping[str, Any], field: str = "content") -> str:
-    """What an event adds to that field of a chat's answer."""
-    return "".join((each.get("delta") or {}).get(field) or "" for each in event.get("choices") or ())
+    """The text that a streamed event adds to `field` of the chat message."""
+    return "".join((choice.get("delta") or {}).get(field) or "" for choice in event.get("choices") or ())
 
 
 def _message_in(body: bytes) -> str:

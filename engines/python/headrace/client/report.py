@@ -32,14 +32,16 @@ def streams_name(count: int) -> str:
 
 def print_table(results: Mapping[str, Any], to_stderr: bool) -> None:
     rounds = results["rounds"]
-    table = Table("", "", *(Column(streams_name(each["streams"]), justify="right") for each in rounds), box=box.SIMPLE)
+    columns = [Column(streams_name(result["streams"]), justify="right") for result in rounds]
+    table = Table("", "", *columns, box=box.SIMPLE)
     for key, name in _COUNTS.items():
-        table.add_row(name, "", *(f"{each[key]:,}" for each in rounds))
+        table.add_row(name, "", *(f"{result[key]:,}" for result in rounds))
     for key, name in _RATES.items():
-        table.add_row(name, "", *(_figure(each[key]) for each in rounds))
+        table.add_row(name, "", *(_figure(result[key]) for result in rounds))
     for key, name in _LATENCIES.items():
-        for number, cut in enumerate(f"p{each}" for each in PERCENTILES):
-            table.add_row("" if number else name, cut, *(_figure(e[key][cut]) if e[key] else "" for e in rounds))
+        for number, cut in enumerate(f"p{percentile}" for percentile in PERCENTILES):
+            figures = [_figure(result[key][cut]) if result[key] else "" for result in rounds]
+            table.add_row("" if number else name, cut, *figures)
     console = Console(stderr=to_stderr, markup=False, emoji=False, highlight=False)
     console.print(f"\n{_title(results)}", table)
 
@@ -51,13 +53,14 @@ def draw_chart(results: Mapping[str, Any], file: Path) -> None:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     figure.suptitle(_title(results), parse_math=False)
     rate, *latencies = panels = figure.subplots(1, 3)
-    names = [str(each["streams"]) for each in rounds]
-    bars = rate.bar(names, [each["output_tokens_per_second"] for each in rounds], color="#1f6f8b")
+    names = [str(result["streams"]) for result in rounds]
+    bars = rate.bar(names, [result["output_tokens_per_second"] for result in rounds], color="#1f6f8b")
     rate.bar_label(bars, fmt=_figure)
     rate.set_title(_RATES["output_tokens_per_second"])
     for axes, (key, name) in zip(latencies, _LATENCIES.items(), strict=False):
-        for cut in (f"p{each}" for each in PERCENTILES):
-            axes.plot(names, [each[key][cut] if each[key] else float("nan") for each in rounds], marker="o", label=cut)
+        for cut in (f"p{percentile}" for percentile in PERCENTILES):
+            values = [result[key][cut] if result[key] else float("nan") for result in rounds]
+            axes.plot(names, values, marker="o", label=cut)
         axes.set(title=name, ylim=(0, None))
         axes.legend(frameon=False)
     for axes in panels:

@@ -1,4 +1,4 @@
-"""The load generator: a number of streams, each of which sends its next request when it has an answer."""
+"""The load generator: concurrent streams, each of which sends its next request once the last is answered."""
 
 import random
 import statistics
@@ -15,7 +15,7 @@ from headrace.contracts.errors import GenerationError
 TEMPERATURE, TOP_P = 0.8, 0.95
 PERCENTILES = (50, 90, 99)
 
-# Each is one token in any English vocabulary.
+# Each word is one token in any English vocabulary.
 _WORDS = """time year people way day man thing woman life child world school state family student group country problem
     hand part place case week company system program question work night point home water room mother area money story
     fact month right study book eye job word business side kind head house service friend father power hour game line
@@ -24,9 +24,9 @@ _WORDS = """time year people way day man thing woman life child world school sta
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    times: list[float]  # Of the events that carried tokens, in seconds from the request.
+    times: list[float]  # When each event with tokens arrived, in seconds after the request.
     seconds: float
-    num_tokens: int  # As the server reports, or else the number of those events.
+    num_tokens: int  # From the server's usage, or else the number of events with tokens.
     num_prompt_tokens: int | None
     num_cached_tokens: int
     token_ids: list[int]  # If the request asked for them.
@@ -41,23 +41,23 @@ class Round:
 
     @property
     def tokens_per_second(self) -> float:
-        return sum(each.num_tokens for each in self.answers) / self.seconds
+        return sum(answer.num_tokens for answer in self.answers) / self.seconds
 
     def summary(self) -> dict[str, Any]:
         """What `headrace bench --json` writes."""
-        answers, prompts = self.answers, [each.num_prompt_tokens for each in self.answers]
+        answers, prompts = self.answers, [answer.num_prompt_tokens for answer in self.answers]
         return {
             "streams": self.num_streams,
             "requests": len(answers) + len(self.errors),
             "errors": len(self.errors),
             "seconds": self.seconds,
             "prompt_tokens": None if None in prompts else sum(filter(None, prompts)),
-            "output_tokens": sum(each.num_tokens for each in answers),
+            "output_tokens": sum(answer.num_tokens for answer in answers),
             "output_tokens_per_second": self.tokens_per_second,
             "requests_per_second": len(answers) / self.seconds,
-            "time_to_first_token_ms": percentiles([each.times[0] for each in answers if each.times]),
-            "time_between_tokens_ms": percentiles([b - a for each in answers for a, b in pairwise(each.times)]),
-            "request_duration_ms": percentiles([each.seconds for each in answers]),
+            "time_to_first_token_ms": percentiles([answer.times[0] for answer in answers if answer.times]),
+            "time_between_tokens_ms": percentiles([b - a for answer in answers for a, b in pairwise(answer.times)]),
+            "request_duration_ms": percentiles([answer.seconds for answer in answers]),
         }
 
 
@@ -75,7 +75,7 @@ def run(
             result.errors.append(str(error))
 
     result, start = Round(num_streams), time.perf_counter()
-    with ThreadPool(num_streams) as streams:  # Unlike an executor's, its threads do not hold up Ctrl-C.
+    with ThreadPool(num_streams) as streams:  # An executor's threads would hold up Ctrl-C.
         for _ in streams.imap_unordered(attempt, bodies):
             on_answer()
     result.seconds = time.perf_counter() - start
@@ -89,9 +89,10 @@ def send(client: Client, route: str, body: Mapping[str, Any]) -> Answer:
     start = time.perf_counter()
     for event in client.stream(route, body):
         choices, usage = event.get("choices") or (), event.get("usage") or usage
-        token_ids += (each for choice in choices for each in choice.get("token_ids") or ())
-        is_last = any(each.get("finish_reason") for each in choices)
-        has_text = any(each.get("text") for each in choices) or text_of(event) or text_of(event, "reasoning_content")
+        token_ids += (token_id for choice in choices for token_id in choice.get("token_ids") or ())
+        is_last = any(choice.get("finish_reason") for choice in choices)
+        has_chat_text = text_of(event) or text_of(event, "reasoning_content")
+        has_text = has_chat_text or any(choice.get("text") for choice in choices)
         if has_text or (is_last and not times):
             times.append(time.perf_counter() - start)
     seconds, num_tokens = time.perf_counter() - start, usage.get("completion_tokens") or len(times)
@@ -105,7 +106,7 @@ def parameters(num_tokens: int, ignores_end: bool = True) -> dict[str, Any]:
 
 
 def random_text(num_words: int) -> str:
-    """Unseeded, so that no prompt of this run or an earlier one is in the server's cache."""
+    """Unseeded, so that no prompt of this run or an earlier one is in the server's prefix cache."""
     return " ".join(random.choices(_WORDS, k=num_words))
 
 
@@ -114,4 +115,4 @@ def percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     cuts = statistics.quantiles(seconds, n=100, method="inclusive") if seconds[1:] else [seconds[0]] * 99
-    return {f"p{each}": 1000 * cuts[each - 1] for each in PERCENTILES}
+    return {f"p{percentile}": 1000 * cuts[percentile - 1] for percentile in PERCENTILES}

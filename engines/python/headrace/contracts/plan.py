@@ -7,10 +7,10 @@ from headrace.contracts.settings import Setting
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """Where one copy of a model lies."""
+    """The CPU or the GPUs that hold one copy of a model."""
 
     kind: str = "cpu"
-    ids: tuple[int, ...] = ()  # Among the GPUs that the server sees.
+    ids: tuple[int, ...] = ()  # Indices among the GPUs that the server sees.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +19,10 @@ class ModelPlan:
 
     model_dir: str | None
     settings: list[Setting]
-    memory_bytes: int  # Available before any of them started.
+    memory_bytes: int  # Available before any worker started.
     num_models: int  # On this server.
-    num_ranks: int | None  # The processes of one worker, if the model is written or sharded for ranks.
-    worker_address: str | None = None  # If so, the worker there has loaded it.
+    num_ranks: int | None  # The processes of one worker under tensor parallelism, or None without it.
+    worker_address: str | None = None  # If set, a standalone worker on this socket has loaded the model.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class PoolPlan:
     python: str
     environment: dict[str, str]
     devices: list[Device]
-    min_workers: int  # These two are for each device.
+    min_workers: int  # This and `max_workers` are per device.
     max_workers: int
     queue_size: int
     max_requests: int | None  # Queued and running.
@@ -43,7 +43,7 @@ class PoolPlan:
     load_seconds: int
     retry_threshold: int
     served_name: str | None
-    adapters: dict[str, str] | None  # Their folders, by name. None if the model takes none.
+    adapters: dict[str, str] | None  # LoRA folders, by name. None if the model takes no adapters.
     speaks_tgi: bool  # On /invocations.
     info: dict[str, str | int | None]  # For TGI's /info.
 
@@ -54,10 +54,10 @@ class Share:
 
     num_threads: int
     memory_bytes: int
-    cache_share: float  # Of the memory that the weights leave.
+    cache_share: float  # The KV cache's fraction of the memory that the weights leave.
     device: str = "cpu"  # As a `device_map` of `transformers`: "cpu", "cuda:0", or "auto" for every visible GPU.
-    cores: tuple[int, ...] = ()  # If the threads are pinned: a CPU for each.
-    num_ranks: int = 1  # The processes that the model is sharded over. This is one of them.
+    cores: tuple[int, ...] = ()  # If the threads are pinned: a CPU for each thread.
+    num_ranks: int = 1  # The tensor parallel degree. This process is one of the ranks.
     num_models: int = 1  # On this server.
 
 

@@ -1,1 +1,1 @@
-"""Turns a command's flags, the environment and config.properties into settings, and into the frontend's start."""
+"""Turns a command's flags, the environment and config.properties into settings, and into the frontend's launch plan."""

@@ -15,12 +15,12 @@ class ModelSource:
     url: str
     name: str | None = None
     version: str | None = None
-    defaults: list[Setting] = field(default_factory=list)  # The model's file ranks between these two.
+    defaults: list[Setting] = field(default_factory=list)  # serving.properties ranks between this and `overrides`.
     overrides: list[Setting] = field(default_factory=list)
 
 
 def read_model(text: str, defaults: list[Setting], overrides: list[Setting]) -> ModelSource:
-    named = None if os.path.exists(text) else _NAMED.fullmatch(text)  # noqa: PTH110  It never raises.
+    named = None if os.path.exists(text) else _NAMED.fullmatch(text)  # noqa: PTH110  Unlike Path's, it never raises.
     if not named:
         return ModelSource(text, defaults=defaults, overrides=overrides)
     name, version, engine, devices = [*named[1].split(":"), "", "", ""][:4]

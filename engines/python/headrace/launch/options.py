@@ -32,7 +32,7 @@ Options = Annotated[
 def read_flags(options: list[str] | None, logger_level: str | None, json_output: bool) -> list[Setting]:
     flags = [Setting("logger_level", logger_level, "--logger-level")] if logger_level else []
     if json_output:
-        os.environ[JSON_VARIABLE] = "true"  # Already for an error in the other flags.
+        os.environ[JSON_VARIABLE] = "true"  # Set now, so that an error in another flag is JSON too.
         flags.append(Setting("json_output", "true", "--json-output"))
     for option in options or []:
         key, equals, value = option.partition("=")

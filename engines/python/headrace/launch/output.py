@@ -1,4 +1,4 @@
-"""How the commands report."""
+"""Prints the commands' warnings and errors."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def exiting_on_error() -> Iterator[None]:
 
 
 def as_text(text: str) -> str:
-    """Without the characters that a terminal would take as commands."""
+    """Replaces the control characters that a terminal would take as commands."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text.replace("\r", ""))
 
 

@@ -1,4 +1,4 @@
-"""Merges the flags, the environment and config.properties into what the frontend starts from."""
+"""Merges the flags, the environment and config.properties into the frontend's launch plan."""
 
 import os
 import re
@@ -70,7 +70,7 @@ def plan_launch(
     host: str | None,
     port: int | None,
 ) -> Launch:
-    read_controls()  # Refuses those that it does not know, even if there is no model yet.
+    read_controls()  # Refuses unknown secure mode controls, even if there is no model yet.
     home = _home()
     ranked, tgi_variables, tgi_model = _rank(arguments, read_config(config_file), flags, tgi_flags)
     server, defaults, overrides = ranked.server, ranked.defaults, ranked.overrides
@@ -78,12 +78,13 @@ def plan_launch(
         arguments = [tgi_model.value, *arguments]
         defaults = [Setting("option.tgi_compat", "full", tgi_model.source), *defaults]
     inference, management = _addresses(server, host, port, {**tgi_variables, **tgi_flags})
-    secure = [each.host for each in (inference, management) if each and each.scheme == "https"]
+    secure = [address.host for address in (inference, management) if address and address.scheme == "https"]
     arguments, store = _choose_models(arguments, server, home)
     model_id = os.environ.get("OPTION_MODEL_ID", "").strip()
     return Launch(
         python=sys.executable,
-        models=[read_model(each, defaults, overrides) for each in arguments] + _hub_model(store, defaults, overrides),
+        models=[read_model(argument, defaults, overrides) for argument in arguments]
+        + _hub_model(store, defaults, overrides),
         fallback=ModelSource(model_id, "model", None, defaults, overrides) if model_id else None,
         store=str(store) if store else None,
         defaults=defaults,
@@ -106,7 +107,7 @@ def plan_launch(
         statuses={name: _status(server, key) for name, key in _STATUS_KEYS.items()},
         fails_fast=server["fail_fast"],
         ignores_failed_models=server["health_check_override"],
-        reports=plan_reports(server, is_tgis=tgi_model is not None),
+        reports=plan_reports(server, is_tgi_launch=tgi_model is not None),
         gateway_secret=os.environ.pop(GATEWAY_VARIABLE, None),
     )
 
@@ -114,12 +115,12 @@ def plan_launch(
 def _rank(
     arguments: list[str], config: list[Setting], flags: list[Setting], tgi_flags: tgi.Values
 ) -> tuple[Ranked, tgi.Values, Setting | None]:
-    """Also gives those of TGI's variables that count, and the model that is named in TGI's way."""
+    """Also returns the TGI variables that apply, and the model that MODEL_ID or --model-id names."""
     tgi_variables = tgi.read_variables()
-    is_djls = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
+    is_djl_store = "MODEL_ID" not in tgi_flags and tgi.belongs_to_djl(
         _choose_models(arguments, server_settings(config, flags, []), _home())[1]
     )
-    passed_over, tgi_variables = (tgi_variables, {}) if is_djls else ({}, tgi_variables)
+    passed_over, tgi_variables = (tgi_variables, {}) if is_djl_store else ({}, tgi_variables)
     tgi_model = tgi_flags.get("MODEL_ID") or (None if arguments else tgi_variables.get("MODEL_ID"))
     if not tgi_model:
         tgi_variables.pop("MAX_CONCURRENT_REQUESTS", None)  # DJL's meaning, the queue's size, remains.
@@ -139,17 +140,17 @@ def _home() -> Path:
 def read_config(named: Path | None) -> list[Setting]:
     home = _home()
     usual = [home / "conf/config.properties", home / "config.properties"] if "MODEL_SERVER_HOME" in os.environ else []
-    file = named or next((each for each in usual if each.is_file()), None)
+    file = named or next((path for path in usual if path.is_file()), None)
     return read_properties(file) if file else []
 
 
 def _addresses(
-    server: Settings, host: str | None, port: int | None, tgis: tgi.Values
+    server: Settings, host: str | None, port: int | None, tgi_values: tgi.Values
 ) -> tuple[Address, Address | None]:
-    """The second is None unless management has an address of its own."""
+    """The inference address, and the management address if that is a separate one."""
     stated = read_address(server, "inference_address")
-    host = host or (tgis["HOSTNAME"].value if "HOSTNAME" in tgis else None)
-    for name in ("SAGEMAKER_BIND_TO_PORT", *({"PORT"} & tgis.keys())):
+    host = host or (tgi_values["HOSTNAME"].value if "HOSTNAME" in tgi_values else None)
+    for name in ("SAGEMAKER_BIND_TO_PORT", *({"PORT"} & tgi_values.keys())):
         if port is None and (text := os.environ.get(name, "").strip()):
             if not text.isdecimal() or int(text) > 65535:
                 raise ConfigError(f"{name}={text}: expected a port")
@@ -175,7 +176,7 @@ def _choose_models(arguments: list[str], server: Settings, home: Path) -> tuple[
 
 def _hub_model(store: Path | None, defaults: list[Setting], overrides: list[Setting]) -> list[ModelSource]:
     model_id = os.environ.get("HF_MODEL_ID", "").strip()
-    if not model_id or (store and Path(model_id).is_relative_to(store)):  # That one is served already.
+    if not model_id or (store and Path(model_id).is_relative_to(store)):  # The store serves it already.
         return []
     is_hub_id = not is_url(model_id) and not Path(model_id).exists()
     name = re.sub(r"\W", "_", model_id) if is_hub_id else None
@@ -183,11 +184,12 @@ def _hub_model(store: Path | None, defaults: list[Setting], overrides: list[Sett
 
 
 def _allowed_sources(server: Settings, home: Path) -> list[str] | None:
-    """Folders become absolute. The rest are the starts of URLs or Hub ids."""
+    """Folders become absolute. The other entries are prefixes of URLs or Hub ids."""
     if (text := server["allowed_model_sources"]) is None:
         return None
-    places = filter(None, (each.strip(" \t\"'[]") for each in text.split(",")))
-    return [str(home / Path(e).expanduser()) if e.startswith(("/", ".", "~")) else e.rstrip("/") for e in places]
+    places = filter(None, (place.strip(" \t\"'[]") for place in text.split(",")))
+    starts = ("/", ".", "~")
+    return [str(home / Path(place).expanduser()) if place.startswith(starts) else place.rstrip("/") for place in places]
 
 
 def _header(server: Settings, name: str) -> str:

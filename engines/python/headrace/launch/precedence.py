@@ -1,4 +1,4 @@
-"""Puts the settings from files, variables and flags in their order, and tells the server's from the models'."""
+"""Ranks the settings from files, variables and flags, and separates the server's from the models'."""
 
 import json
 from dataclasses import dataclass
@@ -14,40 +14,41 @@ SERVER_DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("sett
 @dataclass(frozen=True, slots=True)
 class Ranked:
     server: Settings
-    defaults: list[Setting]  # For every model. Its own file ranks between these two.
+    defaults: list[Setting]  # For every model. Its serving.properties ranks between this and `overrides`.
     overrides: list[Setting]
 
 
 def server_settings(config: list[Setting], flags: list[Setting], lowest: list[Setting]) -> Settings:
     given = [*lowest, *config, *variables.serving_variables(), *variables.sagemaker_variables(), *flags]
-    return Settings(filter(_is_servers, given), SERVER_DECLARATIONS)
+    return Settings(filter(_is_server_setting, given), SERVER_DECLARATIONS)
 
 
 def rank_settings(
     config: list[Setting], flags: list[Setting], tgi_variables: tgi.Values, tgi_flags: tgi.Values
 ) -> Ranked:
-    """It also sets the variables that the log and the Hub's library read."""
+    """Also sets the environment variables that the log and `huggingface_hub` read."""
     lowest, flags = tgi.settings_of(tgi_variables), [*tgi.settings_of(tgi_flags), *flags]
     server = server_settings(config, flags, lowest)
     server.check()
     choose_log(server)
     tgi.pass_on_to_hub({**tgi_variables, **tgi_flags})
-    low, is_models = [*config, *variables.serving_variables()], Settings().knows
-    general = [each for each in low if is_models(each.key.strip()) or each.key.startswith("option.")]
-    for each in (each for each in low if each not in general):
-        for warning in Settings([each], SERVER_DECLARATIONS + DECLARATIONS).warnings():
-            if each in config or "Did you mean" in warning:  # Kubernetes sets SERVING_PORT and the like.
+    low, is_model_key = [*config, *variables.serving_variables()], Settings().knows
+    general = [setting for setting in low if is_model_key(setting.key.strip()) or setting.key.startswith("option.")]
+    for setting in (setting for setting in low if setting not in general):
+        for warning in Settings([setting], SERVER_DECLARATIONS + DECLARATIONS).warnings():
+            if setting in config or "Did you mean" in warning:  # Kubernetes sets SERVING_PORT and the like.
                 warn(warning)
     for warning in tgi.warnings({**tgi_variables, **tgi_flags}):
         warn(warning)
     defaults = [
-        *(e for e in lowest if not _is_servers(e)),
+        *(setting for setting in lowest if not _is_server_setting(setting)),
         *variables.fallback_variables(),
         *general,
         *variables.option_variables(),
     ]
-    return Ranked(server, defaults, [e for e in [*variables.sagemaker_variables(), *flags] if not _is_servers(e)])
+    overrides = [setting for setting in [*variables.sagemaker_variables(), *flags] if not _is_server_setting(setting)]
+    return Ranked(server, defaults, overrides)
 
 
-def _is_servers(setting: Setting) -> bool:
+def _is_server_setting(setting: Setting) -> bool:
     return Settings(declarations=SERVER_DECLARATIONS).knows(setting.key.strip())

@@ -25,9 +25,9 @@ class Reports:
     tracing: Tracing | None
 
 
-def plan_reports(server: Settings, is_tgis: bool) -> Reports:
-    has_tgis = is_tgis if server["tgi_metrics"] is None else server["tgi_metrics"]
-    return Reports(has_tgis, server["djl_metrics"], _tracing(server) if server["otlp_endpoint"] else None)
+def plan_reports(server: Settings, is_tgi_launch: bool) -> Reports:
+    has_tgi_metrics = is_tgi_launch if server["tgi_metrics"] is None else server["tgi_metrics"]
+    return Reports(has_tgi_metrics, server["djl_metrics"], _tracing(server) if server["otlp_endpoint"] else None)
 
 
 def _tracing(server: Settings) -> Tracing:

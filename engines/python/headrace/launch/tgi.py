@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,24 +51,24 @@ _KEYS = {
     "OTLP_ENDPOINT": "otlp_endpoint",
     "OTLP_SERVICE_NAME": "otlp_service_name",
 }
-_READ_APART = ["MODEL_ID", "HOSTNAME", "PORT", "SHARDED", "CUDA_GRAPHS", "HUGGINGFACE_HUB_CACHE"]
-_MISSED = ["KV_CACHE_DTYPE", "WEIGHTS_CACHE_OVERRIDE", "DISABLE_GRAMMAR_SUPPORT"]
-_OF_TGIS_INTERNALS = """WAITING_SERVED_RATIO MAX_WAITING_TOKENS VALIDATION_WORKERS SHARD_UDS_PATH MASTER_ADDR
+_READ_SEPARATELY = ["MODEL_ID", "HOSTNAME", "PORT", "SHARDED", "CUDA_GRAPHS", "HUGGINGFACE_HUB_CACHE"]
+_UNSUPPORTED = ["KV_CACHE_DTYPE", "WEIGHTS_CACHE_OVERRIDE", "DISABLE_GRAMMAR_SUPPORT"]
+_TGI_INTERNALS = """WAITING_SERVED_RATIO MAX_WAITING_TOKENS VALIDATION_WORKERS SHARD_UDS_PATH MASTER_ADDR
     MASTER_PORT PROMETHEUS_PORT USAGE_STATS DISABLE_CUSTOM_KERNELS ENABLE_PREFILL_LOGPROBS ENV""".split()  # noqa: SIM905
-_NAMES = [*_KEYS, *_READ_APART, *_MISSED, *_OF_TGIS_INTERNALS]
+_NAMES = [*_KEYS, *_READ_SEPARATELY, *_UNSUPPORTED, *_TGI_INTERNALS]
 _SWITCHES = re.compile("TRUST_REMOTE_CODE|JSON_OUTPUT|ENV|(DIS|EN)ABLE_.*")
 
 Values = Mapping[str, Setting]
-"""By the variable's name."""
+"""TGI's settings, by the name of their environment variable."""
 
 
 class TgiCommand(TyperCommand):
-    """Takes the launcher's flags out of the arguments, into `context.obj`. They would drown the others in the help."""
+    """Moves the TGI launcher's flags into `context.obj`. As ordinary options they would swamp the help."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        own = {spelling for each in self.params for spelling in each.opts}
-        for name in (each for each in _NAMES if _flag(each) not in own):
+        own = {spelling for option in self.params for spelling in option.opts}
+        for name in (name for name in _NAMES if _flag(name) not in own):
             options: Any = (
                 {"action": "append_const", "const": "true"} if _SWITCHES.fullmatch(name) else {"action": "append"}
             )
@@ -76,12 +77,12 @@ class TgiCommand(TyperCommand):
             given, rest = parser.parse_known_args(args)
         except argparse.ArgumentError as error:
             raise typer.BadParameter(str(error), ctx) from error
-        ctx.obj = {name: Setting(name, ",".join(each), _flag(name)) for name, each in vars(given).items() if each}
+        ctx.obj = {name: Setting(name, ",".join(texts), _flag(name)) for name, texts in vars(given).items() if texts}
         return super().parse_args(ctx, rest)
 
 
 def read_variables() -> dict[str, Setting]:
-    """Other programs set HOSTNAME, PORT and LOG_LEVEL too, so those count only in a form that has a meaning here."""
+    """Other programs set HOSTNAME, PORT and LOG_LEVEL too, so HOSTNAME and LOG_LEVEL apply only in a valid form."""
     texts = {name: os.environ.get(name, "").strip() for name in _NAMES}
     level = re.search(r"(?i)(?:^|,)(trace|debug|info|warn|error)(?:ing)?(?:,|$)", texts["LOG_LEVEL"])
     texts["LOG_LEVEL"] = level[1] if level else ""
@@ -92,9 +93,9 @@ def read_variables() -> dict[str, Setting]:
 
 
 def belongs_to_djl(store: Path | None) -> bool:
-    """There, names such as API_KEY and MODEL_ID are the handler's own."""
+    """True for a DJL model store, where variables such as API_KEY and MODEL_ID belong to the handler."""
     patterns = ("serving.properties", "model.py", "*/serving.properties", "*/model.py")
-    return store is not None and any(any(store.glob(each)) for each in patterns)
+    return store is not None and any(any(store.glob(pattern)) for pattern in patterns)
 
 
 def settings_of(values: Values) -> list[Setting]:
@@ -107,15 +108,15 @@ def settings_of(values: Values) -> list[Setting]:
         implied.append(Setting("option.enforce_eager", "true", graphs.source))
     if origins := values.get("CORS_ALLOW_ORIGIN"):
         implied.append(Setting("cors_allowed_headers", "authorization, content-type", origins.source))
-    return implied + [Setting(_KEYS[name], each.value, each.source) for name, each in values.items() if name in _KEYS]
+    return implied + [replace(setting, key=_KEYS[name]) for name, setting in values.items() if name in _KEYS]
 
 
 def warnings(values: Values) -> Iterable[str]:
-    return (f"{values[name].source} has no effect in Headrace." for name in _MISSED if name in values)
+    return (f"{values[name].source} has no effect in Headrace." for name in _UNSUPPORTED if name in values)
 
 
 def pass_on_to_hub(values: Values) -> None:
-    """Before `huggingface_hub` is imported, here or in a worker."""
+    """Call this before `huggingface_hub` is imported, here or in a worker."""
     if cache := values.get("HUGGINGFACE_HUB_CACHE"):
         os.environ["HF_HUB_CACHE"] = str(Path(cache.value).absolute())
     if token := os.environ.get("HF_API_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):

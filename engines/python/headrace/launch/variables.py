@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from headrace.contracts.settings import Setting
 from headrace.sources.model_dir import DJL_ENGINES, JVM_ENGINES
 
-# Lowest rank first.
+# Lowest precedence first.
 _FALLBACKS = {
     "HF_MODEL_QUANTIZE": "option.quantize",
     "HF_MODEL_TRUST_REMOTE_CODE": "option.trust_remote_code",
@@ -22,7 +22,7 @@ _FALLBACKS = {
     "MODEL_LOADING_TIMEOUT": "option.model_loading_timeout",
     "DJL_ENTRY_POINT": "option.entryPoint",
 }
-_SAGEMAKERS = [
+_SAGEMAKER_KEYS = [
     ("SAGEMAKER_NUM_MODEL_WORKERS", "minWorkers"),
     ("SAGEMAKER_NUM_MODEL_WORKERS", "maxWorkers"),
     ("SAGEMAKER_STARTUP_TIMEOUT", "option.model_loading_timeout"),
@@ -42,15 +42,18 @@ def fallback_variables() -> list[Setting]:
 
 
 def option_variables() -> list[Setting]:
-    """`OPTION_ENGINE` is DJL's `engine` if it names one of DJL's."""
+    """`OPTION_ENGINE` is DJL's `engine` if it names one of DJL's engines."""
     options = [*_prefixed("ARGS_", ""), *_prefixed("OPTION_", "option.")]
-    is_djls = os.environ.get("OPTION_ENGINE", "").strip().lower() in (*DJL_ENGINES, *JVM_ENGINES)
-    return [Setting("engine", e.value, e.source) if e.key == "option.engine" and is_djls else e for e in options]
+    is_djl_engine = os.environ.get("OPTION_ENGINE", "").strip().lower() in (*DJL_ENGINES, *JVM_ENGINES)
+    return [
+        Setting("engine", option.value, option.source) if option.key == "option.engine" and is_djl_engine else option
+        for option in options
+    ]
 
 
 def sagemaker_variables() -> list[Setting]:
-    """These rank above the files."""
-    settings = [each for name, key in _SAGEMAKERS for each in _named({name: key})]
+    """SageMaker's variables take precedence over the files."""
+    settings = [setting for name, key in _SAGEMAKER_KEYS for setting in _named({name: key})]
     if megabytes := os.environ.get("SAGEMAKER_MAX_PAYLOAD_IN_MB", "").strip().lstrip("0"):
         size = str(min(int(megabytes), 950) << 20) if megabytes.isdecimal() else megabytes
         settings.insert(0, Setting("max_request_size", size, "SAGEMAKER_MAX_PAYLOAD_IN_MB"))

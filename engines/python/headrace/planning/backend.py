@@ -29,7 +29,7 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
-        raise settings.error("option.rope_factor", f"the {name} backend cannot stretch positions")
+        raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
         notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU guesses ahead")))
     return LoadPlan(str(weights), name, _quantize(name, settings, notes), share)

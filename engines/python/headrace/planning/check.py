@@ -1,4 +1,4 @@
-"""Goes through the server's own decisions about a model, short of fetching or loading its weights."""
+"""Runs the server's planner on a model for `headrace check`, without fetching or loading the weights."""
 
 import tempfile
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def examine(source: str, defaults: Sequence[Setting], overrides: Sequence[Settin
 
 def _examine_model(findings: Findings, model_dir: Path | None, settings: Settings, notes: Notes) -> None:
     for key in (key for key in _ELSEWHERE if settings[key]):
-        notes.info(f"With {key} it runs elsewhere. This report is for running it here.")
+        notes.info(f"With {key} the model runs elsewhere. This report is for running it here.")
         settings = settings.with_value(key, "")
     settings = with_entry_fetched(settings)
     if entry := find_entry(model_dir, settings):
@@ -95,11 +95,11 @@ def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Sett
             facts["Recurrent state"] = f"{_size(needs.footprint.state_bytes)} for each sequence or snapshot"
         facts["Memory needed"] = f"about {_size(needs.weight_bytes + context)} for the weights and one full context"
     if gpus:
-        return  # What a GPU has free shows only once CUDA has started.
+        return  # A GPU's free memory is known only once CUDA has started.
     facts["Memory free"] = f"{_size(share.memory_bytes)} for each worker"
     check_memory(model_dir, settings, ())
     if plan.load.backend == "accelerate":
-        return  # It offloads what does not fit.
+        return  # Accelerate offloads the weights that do not fit.
     if needs.weight_bytes > share.memory_bytes:
         raise ConfigError(
             "The weights do not fit in a worker's share of the free memory. See option.quantize and maxWorkers."
@@ -133,11 +133,11 @@ def _check_syntax(entry: Entry) -> None:
 
 def _workers(model: ModelPlan, pool: PoolPlan) -> str:
     count = str(pool.min_workers) + (f" to {pool.max_workers}" if pool.max_workers > pool.min_workers else "")
-    places = [f"GPU {','.join(map(str, each.ids))}" if each.ids else "the CPU" for each in pool.devices]
+    places = [f"GPU {','.join(map(str, device.ids))}" if device.ids else "the CPU" for device in pool.devices]
     ranks = f", as {model.num_ranks} ranks" if model.num_ranks else ""
     return f"{count} on {'each of ' if places[1:] else ''}{'; '.join(places)}{ranks}"
 
 
 def _size(num_bytes: int) -> str:
-    unit, name = next(each for each in [(1 << 30, "GiB"), (1 << 20, "MiB"), (0, "KiB")] if num_bytes >= each[0])
+    unit, name = next(pair for pair in [(1 << 30, "GiB"), (1 << 20, "MiB"), (0, "KiB")] if num_bytes >= pair[0])
     return f"{num_bytes / (unit or 1 << 10):,.1f} {name}"

@@ -13,7 +13,7 @@ _DEGREE = "option.tensor_parallel_degree"
 
 
 def count_gpus() -> int:
-    if not shutil.which("nvidia-smi"):  # Spares every other machine the import.
+    if not shutil.which("nvidia-smi"):  # A machine without GPUs need not import PyTorch.
         return 0
     import torch
 
@@ -21,7 +21,7 @@ def count_gpus() -> int:
 
 
 def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool, notes: Notes | None = None) -> list[Device]:
-    """`prefers_all` spreads one copy over all the chosen GPUs, if no degree is set."""
+    """With `prefers_all` and no tensor parallel degree, one copy of the model is sharded over all chosen GPUs."""
     degree = settings[_DEGREE]
     if not re.fullmatch(r"max|0*[1-9]\d{0,3}", degree or "max"):
         raise settings.error(_DEGREE, "expected a whole number from 1, or max")
@@ -40,9 +40,9 @@ def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool, notes: 
 
 
 def show_only(device: Device) -> None:
-    """Hides the other GPUs from this process. Only before CUDA starts."""
+    """Hides the other GPUs from this process. Call this before CUDA starts."""
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[each] if visible else str(each) for each in device.ids)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] if visible else str(gpu) for gpu in device.ids)
 
 
 def _named_gpus(settings: Settings, num_gpus: int) -> list[int]:

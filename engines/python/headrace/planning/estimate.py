@@ -16,21 +16,21 @@ from headrace.models import build_model
 from headrace.models.llama import head_size
 
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
-_QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # With their scales. Some layers of int4 stay in int8.
+_QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # Per weight, with scales. int4 keeps some layers in int8.
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
     weight_bytes: int
-    footprint: Footprint | None = None  # Of the cache.
+    footprint: Footprint | None = None  # The KV cache's size per token, and the recurrent state's.
     max_model_len: int | None = None
 
 
 def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
     weights = Path(plan.weights)
-    weight_bytes = int(sum(each.stat().st_size for each in _files(plan, settings)) * _change_of_size(plan, settings))
+    weight_bytes = int(sum(file.stat().st_size for file in _files(plan, settings)) * _size_ratio(plan, settings))
     if not (has_cache and read_config(weights)) or (
-        settings["option.trust_remote_code"] and "auto_map" in read_config(weights)  # That code is not run here.
+        settings["option.trust_remote_code"] and "auto_map" in read_config(weights)  # Check runs no remote code.
     ):
         return Estimate(weight_bytes)
     try:
@@ -58,7 +58,7 @@ def _files(plan: LoadPlan, settings: Settings) -> list[Path]:
     return native
 
 
-def _change_of_size(plan: LoadPlan, settings: Settings) -> float:
+def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
     config = read_config(Path(plan.weights))
     if not config or config.get("quantization_config"):
         return 1
@@ -79,8 +79,8 @@ def _stored_bytes(plan: LoadPlan) -> int:
 
 
 def _plain_footprint(config: Any, kv_item_bytes: int) -> Footprint | None:
-    """Of a model that has full attention in every layer, as the other backends take it to."""
-    num_heads, num_layers = (getattr(config, each, None) for each in ("num_attention_heads", "num_hidden_layers"))
+    """Assumes full attention in every layer, as every backend but the native one does."""
+    num_heads, num_layers = (getattr(config, field, None) for field in ("num_attention_heads", "num_hidden_layers"))
     if not (isinstance(num_heads, int) and num_layers):
         return None
     cache = KeysAndValues(num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_size(config), None)

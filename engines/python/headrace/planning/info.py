@@ -1,4 +1,4 @@
-"""What TGI's /info says of a model. The frontend adds what only a loaded model knows."""
+"""Builds a model's fields for TGI's /info. The frontend adds what only a loaded model knows."""
 
 import re
 from importlib.metadata import version
@@ -11,7 +11,7 @@ from headrace.text.request import MAX_CHOICES
 
 
 def describe_model(named_id: str | None, settings: Settings, device: Device) -> dict[str, str | int | None]:
-    """`named_id` is the user's own `option.model_id`. In `settings` that has become the weights' place."""
+    """`named_id` is the user's own `option.model_id`. In `settings` that key now holds the weights' path."""
     commit = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", settings["option.model_id"] or "")
 
     def limit(name: str, ours: int) -> int:

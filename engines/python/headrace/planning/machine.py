@@ -24,7 +24,7 @@ def share_out(
     memory_bytes: int | None = None,
     notes: Notes | None = None,
 ) -> Share:
-    """`memory_bytes` is what was available before any of these workers started."""
+    """`memory_bytes` is the memory that was available before any of these workers started."""
     num_cpus = allowed_cpus()
     num_threads = settings["option.num_cores"] or max(1, num_cpus // num_workers)
     (notes or Notes()).info(f"{num_threads} compute threads in each worker, {num_cpus} CPUs allowed")
@@ -33,7 +33,7 @@ def share_out(
 
 
 def pinned(share: Share, place: int) -> Share:
-    """Keeps the calling thread, and those that it starts, to the CPUs of this process's place among the model's."""
+    """Pins the calling thread and its future threads. `place` is this process's index among the model's."""
     cpus = sorted(os.sched_getaffinity(0), key=lambda cpu: (_siblings(cpu).index(cpu), cpu))  # Whole cores first.
     cores = tuple(cpus[(place * share.num_threads + number) % len(cpus)] for number in range(share.num_threads))
     os.sched_setaffinity(0, cores)
@@ -47,7 +47,7 @@ def allowed_cpus(root: Path = Path("/")) -> int:
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if words and words[0] not in _NO_LIMIT:
-            counts.append(math.floor(int(words[0]) / int(words[1])))  # A thread too many would be throttled.
+            counts.append(math.floor(int(words[0]) / int(words[1])))  # One more thread would be throttled.
     return max(1, min(counts))
 
 
@@ -58,24 +58,24 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
         if words and words[0] not in _NO_LIMIT:
             stat = _words(group / "memory.stat")
             usage = dict(zip(stat[::2], stat[1::2], strict=True))
-            # Cached files count towards the limit too, but give way.
+            # The page cache counts towards the limit too, but the kernel reclaims it.
             amounts.append(int(words[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return max(0, min(amounts))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The process's group and its ancestors, in either version of the hierarchy. Some may not be mounted."""
+    """The process's group and its ancestors, in cgroup v1 or v2. Some of them may not be mounted."""
     for line in _words(root / "proc/self/cgroup"):
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")
         if controller in controllers.split(",") or not controllers:
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             own = Path(path.lstrip("/"))
-            yield from (mount / each for each in (own, *own.parents))
+            yield from (mount / group for group in (own, *own.parents))
 
 
 def _siblings(cpu: int) -> list[int]:
-    """The hardware threads of its core."""
+    """The hardware threads that share this CPU's core."""
     listed = "".join(_words(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")))
     return sorted({cpu, *map(int, re.findall(r"\d+", listed))})
 

@@ -31,7 +31,7 @@ def is_multi_model_endpoint() -> bool:
 
 
 def _estimate_mb(model_dir: Path | None, settings: Settings) -> int:
-    """SageMaker evicts another model when a load is refused, so there a guess is better than none."""
+    """SageMaker evicts another model when a load is refused, so there a rough estimate is better than none."""
     if not is_multi_model_endpoint() or model_dir is None:
         return 0
     folders = (model_dir, model_dir / (settings["option.model_id"] or ""))
@@ -42,4 +42,4 @@ def _estimate_mb(model_dir: Path | None, settings: Settings) -> int:
 def _free_gpu_bytes(gpus: Sequence[int]) -> int:
     import torch
 
-    return sum(torch.cuda.mem_get_info(each)[0] for each in gpus)
+    return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)

@@ -1,4 +1,4 @@
-"""The short step before a model's workers start: everything that needs a download, a library or the hardware."""
+"""Plans a model's workers before they start, in a short-lived process that may download and install."""
 
 import os
 import sys
@@ -51,7 +51,7 @@ def plan_workers(
     interpreter, environment = find_interpreter(model_dir, settings, has_handler), _environment(settings)
     paths = [*interpreter.python_path, environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
     if not entry and model_dir and (model_dir / "requirements.txt").exists():
-        paths += interpreter.package_folders  # Pins that were made for DJL's handlers would break ours.
+        paths += interpreter.package_folders  # Versions pinned for DJL would break the built-in services.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     adapters = find_adapters(model_dir, settings, entry)
     if adapters and not has_handler and not BACKENDS.get(settings["option.engine"], BACKENDS["native"]).adapts:
@@ -66,7 +66,7 @@ def plan_workers(
 def _plan_elsewhere(
     model_dir: Path | None, settings: Settings, num_models: int, adapters: dict[str, str] | None
 ) -> tuple[ModelPlan, PoolPlan]:
-    """What depends on the machine is left to the worker's own side, which prepares the model again."""
+    """Leaves machine-dependent decisions to the remote side, which prepares the model again."""
     if address := settings["option.worker_address"]:
         path = (model_dir or Path.cwd()) / Path(address.removeprefix("unix:")).expanduser()
         plan = ModelPlan(None, [], 0, num_models, None, str(path))
@@ -77,7 +77,7 @@ def _plan_elsewhere(
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    pairs = [each.partition("=") for each in (settings["option.env"] or "").split(",") if each.strip()]
+    pairs = [pair.partition("=") for pair in (settings["option.env"] or "").split(",") if pair.strip()]
     if not all(equals and name.strip().isidentifier() and "\0" not in value for name, equals, value in pairs):
         raise settings.error("option.env", "expected NAME=value pairs, separated by commas")
     return {name.strip(): value.strip() for name, _, value in pairs}

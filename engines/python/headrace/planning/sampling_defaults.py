@@ -1,4 +1,4 @@
-"""Reads the sampling values that a model's authors recommend, for the requests that give none."""
+"""Reads the sampling values that a model's authors recommend, for requests that set none."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ _OVERRIDE = "option.override_generation_config"
 
 
 def read_sampling_defaults(weights: Path, settings: Settings) -> dict[str, Any]:
-    """As fields of Sampling. As in vLLM, `do_sample` in the file decides nothing: the request's dialect does."""
+    """Returns fields of Sampling. As in vLLM, the file's `do_sample` is ignored: the request's dialect decides."""
     overrides = _overrides(settings)
     stored = _stored(weights) if settings["option.generation_config"] == "auto" else {}
     try:
@@ -41,7 +41,7 @@ def _stored(weights: Path) -> dict[str, Any]:
         from headrace.backends.llama_cpp.metadata import read_sampling
 
         return read_sampling(weights)
-    # Checkpoints from before that file have the values in config.json.
+    # Checkpoints that predate generation_config.json have the values in config.json.
     return read_config(weights, "generation_config.json") or read_config(weights)
 
 

@@ -1,4 +1,4 @@
-"""Tells what a model does."""
+"""Works out a model's task, such as text generation or embedding."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Finds the adapters that a model has at the start."""
+"""Finds the LoRA adapters that a model starts with."""
 
 from pathlib import Path
 
@@ -11,24 +11,24 @@ _KEY = "option.lora_adapters"
 
 
 def find_adapters(model_dir: Path | None, settings: Settings, entry: Entry | None) -> dict[str, str] | None:
-    """Each one's folder, by its name. None if the model is to have no adapters, now or later."""
+    """Each adapter's folder, by name. None if the model is to have no adapters, now or later."""
     is_enabled = settings["option.enable_lora"]
     if is_enabled is False or (not is_enabled and entry and entry.handles and not entry.takes_adapters):
         return None
     home = model_dir or Path.cwd()
     places = [
-        each / "adapters"
-        for each in (settings["option.model_id"] and home / settings["option.model_id"], model_dir)
-        if each
+        parent / "adapters"
+        for parent in (settings["option.model_id"] and home / settings["option.model_id"], model_dir)
+        if parent
     ]
     children = [child for place in places if place.is_dir() for child in sorted(place.iterdir())]
-    folders = {each.name: each for each in children if each.is_dir() and not each.name.startswith((".", "__"))}
+    folders = {child.name: child for child in children if child.is_dir() and not child.name.startswith((".", "__"))}
     for item in filter(None, map(str.strip, (settings[_KEY] or "").split(","))):
         name, equals, place = map(str.strip, item.partition("="))
         if not (name and (place or not equals)):
             raise settings.error(_KEY, "expected Hub ids, id@revision or name=path, separated by commas")
         folders[name if equals else name.partition("@")[0]] = _folder(place or name, home, settings)
-    return {name: str(each) for name, each in folders.items()} if folders or is_enabled else None
+    return {name: str(folder) for name, folder in folders.items()} if folders or is_enabled else None
 
 
 def _folder(place: str, home: Path, settings: Settings) -> Path:

@@ -1,4 +1,4 @@
-"""Unpacks a model's archive, inside its folder and within a size."""
+"""Unpacks a model's archive, refusing paths outside the folder and contents above a size limit."""
 
 import lzma
 import posixpath
@@ -17,7 +17,7 @@ from headrace.contracts.errors import ConfigError
 
 SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar", ".mar")
 MAX_MEMBERS = 100_000
-MAX_RATIO = 20  # Weights shrink to about a half.
+MAX_RATIO = 20  # Of unpacked to packed size. Weights compress to about half.
 ALWAYS_ALLOWED_BYTES = 1 << 30
 
 
@@ -51,23 +51,24 @@ def unpack(archive: Path, folder: Path, label: str) -> None:
 
 
 def _tar_members(tar: tarfile.TarFile) -> Iterator[_Member]:
-    for each in tar:
-        if each.isfile():
-            yield _Member(each.name, each.size, partial(tar.extractfile, each), is_executable=bool(each.mode & 0o100))
-        elif each.issym() or each.islnk():
-            base = posixpath.dirname(each.name) if each.issym() else ""
-            yield _Member(each.name, 0, link=posixpath.normpath(posixpath.join(base, each.linkname)))
-        elif each.isdir():
-            yield _Member(each.name, 0)
+    for member in tar:
+        if member.isfile():
+            reader = partial(tar.extractfile, member)
+            yield _Member(member.name, member.size, reader, is_executable=bool(member.mode & 0o100))
+        elif member.issym() or member.islnk():
+            base = posixpath.dirname(member.name) if member.issym() else ""
+            yield _Member(member.name, 0, link=posixpath.normpath(posixpath.join(base, member.linkname)))
+        elif member.isdir():
+            yield _Member(member.name, 0)
         else:
-            raise ValueError(f"{each.name!r} is a device or a pipe")
+            raise ValueError(f"{member.name!r} is a device or a pipe")
 
 
 def _zip_members(zipped: zipfile.ZipFile) -> Iterator[_Member]:
-    for each in zipped.infolist():
-        name = each.filename.replace("\\", "/")  # As some Windows programs write it.
-        reader = None if name.endswith("/") else partial(zipped.open, each)  # It gives no more than the stated size.
-        yield _Member(name, each.file_size, reader, is_executable=bool(each.external_attr >> 16 & stat.S_IXUSR))
+    for member in zipped.infolist():
+        name = member.filename.replace("\\", "/")  # As some Windows programs write it.
+        reader = None if name.endswith("/") else partial(zipped.open, member)  # Reads at most the stated size.
+        yield _Member(name, member.file_size, reader, is_executable=bool(member.external_attr >> 16 & stat.S_IXUSR))
 
 
 def _write(members: Iterable[_Member], folder: Path, max_bytes: int) -> None:

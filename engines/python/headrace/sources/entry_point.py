@@ -31,7 +31,7 @@ _USUAL_SCRIPTS = ("model.py", "inference.py", "handler.py", "code/model.py", "co
 @dataclass(frozen=True, slots=True)
 class Entry:
     target: Path | str  # A file, or a module's name.
-    handles: bool  # If not, only its formatters count.
+    handles: bool  # False if the code has only formatters, and no handler that is called.
     takes_adapters: bool = False  # A handler that defines `register_adapter`.
     falls_back: bool = False  # A request for which the handler returns None goes on to the built-in service.
 
@@ -41,7 +41,7 @@ def with_entry_fetched(settings: Settings) -> Settings:
 
 
 def find_entry(model_dir: Path | None, settings: Settings) -> Entry | None:
-    """None if Headrace's own services are all that runs."""
+    """None if only the built-in services run."""
     named: str | None = settings[_KEY]
     default = model_dir / "model.py" if model_dir and (model_dir / "model.py").is_file() else None
     if not named or named == "DEFAULT":
@@ -74,7 +74,7 @@ def unused_code(model_dir: Path | None, settings: Settings, entry: Entry | None)
 
 
 def _beside_built_in(file: Path, entry_point: str) -> Entry | None:
-    """LMI's async services call a model.py's `handle` first. The others take only its formatters."""
+    """LMI's async services call a model.py's `handle` first. Other entry points use only its formatters."""
     source = file.read_bytes()
     names = _names_in(source)
     if entry_point.endswith(_ASYNC_SERVICES):
@@ -86,7 +86,7 @@ def _beside_built_in(file: Path, entry_point: str) -> Entry | None:
 
 
 def _file_entry(file: Path, settings: Settings) -> Entry:
-    """Judged from its text, because that decides how many processes import it."""
+    """Reads the source without importing it, because the result decides how many processes import it."""
     source, name = file.read_bytes(), settings["option.handler"]
     if (names := _names_in(source)) is None:
         return Entry(file, handles=True)
@@ -97,7 +97,7 @@ def _file_entry(file: Path, settings: Settings) -> Entry:
 
 
 def _is_unused(function: str, source: bytes) -> bool:
-    """Its definition is its only mention, and it is not marked as a formatter."""
+    """True if the function is mentioned only where it is defined, and is not marked as a formatter."""
     name = function.encode()
     return len(re.findall(rb"\b%s\b" % name, source)) == 1 and not re.search(rb"_formatter\s+def %s\b" % name, source)
 
@@ -107,7 +107,7 @@ def _imports(source: bytes, module: str) -> bool:
 
 
 def _names_in(source: bytes) -> set[str] | None:
-    """None if it does not parse. The import will say what is wrong."""
+    """None if the source does not parse. Importing it will report the error."""
     try:
         return set(_names_bound(ast.parse(source)))
     except (SyntaxError, ValueError):
@@ -115,14 +115,14 @@ def _names_in(source: bytes) -> set[str] | None:
 
 
 def _names_bound(node: ast.AST) -> Iterator[str]:
-    """By definitions, assignments and imports, outside any function or class."""
+    """The names that definitions, assignments and imports bind outside any function or class."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         yield node.name
     elif isinstance(node, ast.alias):
         yield node.asname or node.name
     elif isinstance(node, ast.Assign | ast.AnnAssign):
         yield from (
-            each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+            child.id for child in ast.walk(node) if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store)
         )
     else:
         for child in ast.iter_child_nodes(node):

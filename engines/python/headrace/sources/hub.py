@@ -20,17 +20,17 @@ from headrace.checkpoints.files import (
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 
-_PYTORCH_FORMS = ("*.safetensors", "*_model*.bin")
+_PYTORCH_FORMATS = ("*.safetensors", "*_model*.bin")
 
 
 def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -> Path:
-    """Takes one form of the weights: a repository may have many."""
+    """Downloads the weights in one format, since a repository may have several."""
     with _hub_errors(model_id, settings):
-        return _fetch(model_id, settings, _PYTORCH_FORMS[:: -1 if prefers_pickles else 1])
+        return _fetch(model_id, settings, _PYTORCH_FORMATS[:: -1 if prefers_pickles else 1])
 
 
 def outline(model_id: str, settings: Settings, folder: Path) -> Path:
-    """Fills a folder with a repository's configuration, and with empty files of the others' names and sizes."""
+    """Fills a folder with a repository's config files, and a sparse placeholder for every other file."""
     from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
 
     if constants.HF_HUB_OFFLINE:
@@ -54,7 +54,7 @@ def outline(model_id: str, settings: Settings, folder: Path) -> Path:
 
 
 def _split(model_id: str, settings: Settings) -> tuple[str, str]:
-    """The repository, and the file in it that is named, if any."""
+    """The repository, and the name of a file in it, or "" if no file is named."""
     in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
     return (in_id[1], in_id[2]) if in_id else (model_id, settings[FILE_KEY] or "")
 
@@ -87,24 +87,24 @@ def _pinned(repository: str, revision: str | None) -> str | None:
 
     try:
         return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # The download says what is wrong, if anything is.
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError):  # The download itself reports any real fault.
         return revision
 
 
-def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
+def _fetch(model_id: str, settings: Settings, formats: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, named = _split(model_id, settings)
     revision = _pinned(repository, settings["option.revision"])
 
     def fetch(*patterns: str, ignored: tuple[str, ...] = ("[!0-9]*/*", "consolidated*")) -> Path:
-        """Of the folders, only the numbered ones of sentence-transformers are usually needed."""
+        """By default skips all subfolders but sentence-transformers' numbered modules."""
         options = {"allow_patterns": [*patterns], "ignore_patterns": [*ignored]}
         return Path(snapshot_download(repository, revision=revision, **options))  # type: ignore[call-overload]
 
     def fetch_onnx() -> None:
-        for name in [named] if named else [f"{each}.onnx" for each in ONNX_NAMES]:
-            files = [f"{place}{each}" for place in ONNX_FOLDERS for each in (f"{name}*", "model.data")]
+        for name in [named] if named else [f"{stem}.onnx" for stem in ONNX_NAMES]:
+            files = [f"{place}{pattern}" for place in ONNX_FOLDERS for pattern in (f"{name}*", "model.data")]
             fetch(*files, "deployment/*.json", "deployment/*.txt", "deployment/*.model", ignored=())
             if onnx_files(folder):
                 return
@@ -117,12 +117,12 @@ def _fetch(model_id: str, settings: Settings, forms: Sequence[str]) -> Path:
     code = ["*.py"] if settings["option.trust_remote_code"] else []
     folder = fetch("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *code)
     has_other_head = bool(re.search("For(?!CausalLM)", str(read_config(folder).get("architectures"))))
-    has_other_head = has_other_head and not (folder / "modules.json").exists()  # An embedding drops its head.
+    has_other_head = has_other_head and not (folder / "modules.json").exists()  # Embedding ignores the head.
     if named or (wants_onnx(folder, settings) and not has_other_head):
         fetch_onnx()
         if onnx_files(folder):
             return folder
-    for pattern in forms:
+    for pattern in formats:
         if has_pytorch_weights(fetch(pattern)) or (folder / "adapter_model.bin").exists():
             return folder
     fetch_onnx()

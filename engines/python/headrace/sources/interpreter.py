@@ -29,7 +29,7 @@ print(json.dumps([sys.version_info[:2], folders, missing]))
 class Interpreter:
     python: str
     package_folders: list[str]
-    python_path: list[str]  # What it needs to find Headrace.
+    python_path: list[str]  # The PYTHONPATH entries with which this Python finds Headrace.
 
 
 def find_interpreter(model_dir: Path | None, settings: Settings, has_handler: bool) -> Interpreter:
@@ -60,6 +60,6 @@ def _probe(python: str, modules: tuple[str, ...]) -> tuple[list[int], list[str],
 
 
 def _link_packages(folder: Path) -> None:
-    """The folder that they are installed in would bring the server's PyTorch along."""
+    """Links only our packages, because their whole site-packages would bring the server's PyTorch along."""
     for package in _PACKAGES:
         (folder / package.name).symlink_to(package)

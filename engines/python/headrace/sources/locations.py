@@ -1,4 +1,4 @@
-"""Brings a path or a URL to this machine."""
+"""Resolves a path or a URL to a local file or folder, downloading it if need be."""
 
 import hashlib
 import logging
@@ -18,7 +18,7 @@ from headrace.storage.identity import stamp
 
 log = logging.getLogger(__name__)
 
-_SILENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _AS_STORED = {"Accept-Encoding": "identity"}
 
 
@@ -27,7 +27,7 @@ def is_url(text: str) -> bool:
 
 
 def fetch_folder(source: str) -> Path:
-    """The folder that `source` names, or that its archive unpacks to, without the folders that only wrap it."""
+    """The folder that `source` names, or that its archive unpacks to, below any single wrapping folders."""
     path, label = fetch(source), without_secrets(source)
     if path.is_file() and not (is_archive(path.name) or source.lower().startswith("http")):
         raise ConfigError(f"{label}: that is a file; name the model's directory, or an archive: {', '.join(SUFFIXES)}")
@@ -39,7 +39,7 @@ def fetch_folder(source: str) -> Path:
 
 
 def fetch(source: str) -> Path:
-    """A file or a folder that exists."""
+    """Returns a local file or folder that exists."""
     scheme = source.partition(":")[0].lower() if is_url(source) else None
     if scheme in ("http", "https"):
         return _download(source)
@@ -69,7 +69,7 @@ def _download(url: str) -> Path:
     log.info("Downloading %s", label)
     with ExitStack() as stack:
         try:
-            with httpx2.stream("GET", url, headers=_AS_STORED, timeout=_SILENCE_SECONDS, follow_redirects=True) as got:
+            with httpx2.stream("GET", url, headers=_AS_STORED, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as got:
                 if not got.is_success:
                     kind = NoModelError if got.status_code == 404 else ConfigError
                     raise kind(f"{label}: cannot be downloaded: HTTP Error {got.status_code}: {got.reason_phrase}")
@@ -106,4 +106,4 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX", "__pycache__"))]
+    return [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX", "__pycache__"))]

@@ -1,4 +1,4 @@
-"""Opens what the user named as a model: its directory, with its settings in their ranks."""
+"""Opens what the user named as a model: its directory, and its settings in order of precedence."""
 
 import re
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime")
 JVM_ENGINES = ("pytorch", "rust", "tensorflow", "tflite", "tensorrt", "tritonserver", "xgboost", "lightgbm", "mxnet")
 
 _MODEL_ID = "option.model_id"
-_ZOO = re.compile(r"djl://ai\.djl\.huggingface\.\w+/([^/?]+(?:/[^/?\d][^/?]*)?).*")  # Its models are the Hub's.
+_ZOO = re.compile(r"djl://ai\.djl\.huggingface\.\w+/([^/?]+(?:/[^/?\d][^/?]*)?).*")  # DJL's zoo mirrors the Hub.
 _HUB_FILE = re.compile(r"\w[\w.-]*/[\w.-]+/.+")
-_OTHERS_FILES = {
+_UNSUPPORTED_FILES = {
     **dict.fromkeys(("workflow.json", "workflow.yml", "workflow.yaml"), "workflows"),
     "MAR-INF/MANIFEST.json": "TorchServe archives",
 }
@@ -37,7 +37,7 @@ def open_model(source: str, defaults: Sequence[Setting], overrides: Sequence[Set
     model_dir, zoo = None, _ZOO.fullmatch(source)
     if _is_file(source, ".gguf") or _is_file(source, ".onnx"):
         if not is_url(source) and not _HUB_FILE.fullmatch(source):
-            fetch(source)  # To say that it is missing, before the Hub is asked.
+            fetch(source)  # Reports a missing file before the Hub is asked.
         own = [Setting(_MODEL_ID, source, "the model's name")]
     elif not zoo and (is_url(source) or source.startswith(("/", ".")) or Path(source).expanduser().exists()):
         model_dir = fetch_folder(source)
@@ -46,7 +46,7 @@ def open_model(source: str, defaults: Sequence[Setting], overrides: Sequence[Set
     else:
         own = [Setting(_MODEL_ID, zoo[1] if zoo else source, "the model's name")]
     settings = Settings([*defaults, *own, *overrides])
-    _refuse_what_is_left_out(model_dir, settings)
+    _refuse_unsupported(model_dir, settings)
     check_model(model_dir, settings)
     if model_id := settings[_MODEL_ID]:
         if zoo := _ZOO.fullmatch(model_id):
@@ -65,7 +65,7 @@ def _is_file(source: str, suffix: str) -> bool:
     return without_secrets(source).lower().endswith(suffix) and not Path(source).is_dir()
 
 
-def _refuse_what_is_left_out(model_dir: Path | None, settings: Settings) -> None:
+def _refuse_unsupported(model_dir: Path | None, settings: Settings) -> None:
     if settings["engine"] not in DJL_ENGINES + JVM_ENGINES:
         backends = f"or in option.engine one of {', '.join(BACKENDS)}"
         raise settings.error("engine", f"expected one of {', '.join(DJL_ENGINES)}, {backends}")
@@ -73,7 +73,7 @@ def _refuse_what_is_left_out(model_dir: Path | None, settings: Settings) -> None
         raise settings.error("engine", f"{_IN_JVM}; use Python, with a Hugging Face model or a model.py")
     if model_dir is None:
         return
-    for name, kind in _OTHERS_FILES.items():
+    for name, kind in _UNSUPPORTED_FILES.items():
         if (model_dir / name).exists():
             raise ConfigError(f"{model_dir / name}: {kind} are not supported")
     is_ours = settings[_MODEL_ID] or settings["option.entryPoint"]

@@ -1,4 +1,4 @@
-"""Installs a model's requirements.txt into an environment of that model's own."""
+"""Installs a model's requirements.txt into a virtual environment for that model alone."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ _NUM_QUOTED_LINES = 8
 
 
 def python_for(model_dir: Path | None, base: Interpreter) -> str:
-    """The environment sees the base's packages behind its own, so PyTorch is not installed again."""
+    """The environment falls back on the base's packages, so PyTorch is not installed again."""
     if model_dir is None or not (file := model_dir / "requirements.txt").is_file():
         return base.python
     key = (base, model_dir, file.read_bytes(), *_local_files(model_dir))
@@ -32,7 +32,7 @@ def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
     file, wheels = model_dir / "requirements.txt", model_dir / "requirements"
     log.info("Installing %s", file)
     subprocess.run([base.python, "-P", "-m", "venv", "--without-pip", folder], check=True)
-    lines = [f"import site; site.addsitedir({each!a})\n" for each in base.package_folders]
+    lines = [f"import site; site.addsitedir({path!a})\n" for path in base.package_folders]
     (next(folder.glob("lib/*/site-packages")) / "zz-server.pth").write_text("".join(lines))
     command = [sys.executable, "-P", "-m", "pip", "--python", str(folder), "install", "--no-input"]
     command += [
@@ -51,14 +51,14 @@ def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
 
 
 def _local_files(model_dir: Path) -> Iterator[Stamp]:
-    """The wheels, packages and further lists that the requirements may draw on."""
+    """The local wheels, packages and nested requirements files that requirements.txt may refer to."""
     words = re.split(r"[\s=]+", (model_dir / "requirements.txt").read_text(errors="replace"))
     for word in dict.fromkeys(["requirements", *filter(re.compile(r"(\.{1,2}/)?\w[\w./+-]{0,200}").fullmatch, words)]):
         path = model_dir / word
-        files = (each for each in sorted([path, *path.rglob("*")]) if each.is_file())
+        files = (file for file in sorted([path, *path.rglob("*")]) if file.is_file())
         # pip builds a local package in place.
         yield from (
-            stamp(each)
-            for each in files
-            if not re.search(r"/(build|__pycache__)/|egg-info/", str(each)[len(str(path)) :])
+            stamp(file)
+            for file in files
+            if not re.search(r"/(build|__pycache__)/|egg-info/", str(file)[len(str(path)) :])
         )

@@ -26,7 +26,7 @@ def download_s3(url: str) -> Path:
 def _download(client: Any, url: str) -> Path:
     bucket, _, key = url[len("s3://") :].rstrip("*").partition("/")
     pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-    tags = {each["Key"]: each["ETag"] for page in pages for each in page.get("Contents", ()) if each["Key"][-1] != "/"}
+    tags = {item["Key"]: item["ETag"] for page in pages for item in page.get("Contents", ()) if item["Key"][-1] != "/"}
     is_file = key in tags
     prefix = key[: key.rfind("/") + 1] if is_file else key and key.rstrip("/") + "/"
     wanted = {key: tags[key]} if is_file else {name: tag for name, tag in tags.items() if name.startswith(prefix)}

@@ -18,7 +18,7 @@ _TEMPLATES = "DISALLOW_CHAT_TEMPLATE"
 _KNOWN = (_SCRIPTS, _REQUIREMENTS, _PICKLES, _REMOTE_CODE, _TEMPLATES)
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-# LMI allows none of these under any controls. Each can run other code, or send requests elsewhere.
+# LMI allows none of these keys under any controls. Each key can run other code, or send requests elsewhere.
 _FORBIDDEN_KEYS = (
     "option.env",
     "option.handler",
@@ -72,7 +72,7 @@ def _refuse(findings: Iterable[tuple[Path, str]], controls: set[str]) -> None:
 
 
 def _code_in(folder: Path | None) -> Iterator[tuple[Path, str]]:
-    """Each file, with the control that is against it."""
+    """Each code file, with the control that forbids it."""
     for name, control in (("model.py", _SCRIPTS), ("requirements.txt", _REQUIREMENTS)):
         if folder and (folder / name).exists():
             yield folder / name, control

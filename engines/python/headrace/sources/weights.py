@@ -18,7 +18,7 @@ from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 from headrace.sources.hub import download
 
-_NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # An image projector, or a later shard.
+_NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # A vision projector, or a later shard.
 
 
 def find_weights(model_dir: Path | None, settings: Settings) -> Path:
@@ -60,5 +60,5 @@ def _find_gguf(folder: Path, settings: Settings) -> Path | None:
     if named or (has_pytorch_weights(folder) and settings["option.engine"] != "llama.cpp"):
         return None
     return only_file(
-        [each for each in folder.glob("*.[gG][gG][uU][fF]") if not _NOT_A_MODEL.search(each.name)], settings
+        [file for file in folder.glob("*.[gG][gG][uU][fF]") if not _NOT_A_MODEL.search(file.name)], settings
     )

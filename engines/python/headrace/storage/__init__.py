@@ -1,1 +1,1 @@
-"""The disk cache, and the identity of the files that it is made from."""
+"""The disk cache, and the identity of the model files that its entries are made from."""

@@ -1,4 +1,4 @@
-"""Where Headrace keeps what it can make again. No start depends on a cache being whole, or writable."""
+"""Locates, reads and writes the disk cache. Start-up never depends on the cache being intact or writable."""
 
 import hashlib
 import os
@@ -24,14 +24,14 @@ def entry_name(key: object) -> str:
 
 
 def make_private(folder: Path) -> None:
-    """Creates it for this user alone, since the files that it is filled from may be no more public than that."""
+    """Creates the folder for this user alone, because the files that it is filled from may be private."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(OSError):  # On a read-only volume.
         folder.chmod(0o700)
 
 
 def read_entry(file: Path) -> bytes | None:
-    """What `write_entry` stored. None if that is missing or damaged."""
+    """The data that `write_entry` stored, or None if the entry is missing or damaged."""
     with suppress(OSError):
         stored = file.read_bytes()
         checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
@@ -40,7 +40,7 @@ def read_entry(file: Path) -> bytes | None:
 
 
 def write_entry(file: Path, data: bytes) -> None:
-    """Stores all of it, or on a full or read-only disk nothing."""
+    """Stores the data atomically. On a full or read-only disk it stores nothing, and does not raise."""
     unfinished = file.with_name(f".{secrets.token_hex(8)}")
     with suppress(OSError):
         try:
@@ -52,5 +52,5 @@ def write_entry(file: Path, data: bytes) -> None:
 
 
 def source_digest(package: Path) -> str:
-    """For the key of what that code makes."""
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(package.rglob("*.py")))).hexdigest()
+    """Hashes a package's source, for the cache key of anything that the package builds."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(package.rglob("*.py")))).hexdigest()

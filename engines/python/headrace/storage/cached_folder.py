@@ -17,7 +17,7 @@ from headrace.storage.identity import file_digests
 
 log = logging.getLogger(__name__)
 
-_FULL_BYTES = 1 << 20  # A disk with less free is taken for full.
+_FULL_BYTES = 1 << 20  # A disk with less free space counts as full.
 _LARGE_FILE_BYTES = 1 << 20
 _MANY_FILES = 1000
 
@@ -39,7 +39,7 @@ def cached_folder(root: Path, key: object, fill: Callable[[Path], None]) -> Path
 
 
 def _filled(home: Path, fill: Callable[[Path], None]) -> Path:
-    if folder := _whole_copy(home):
+    if folder := _intact_copy(home):
         return folder
     from filelock import FileLock  # Slow to import, and most starts fill nothing.
 
@@ -49,11 +49,11 @@ def _filled(home: Path, fill: Callable[[Path], None]) -> Path:
     except OSError as error:
         raise _UnwritableError(error) from error
     with lock:
-        return _whole_copy(home) or _new_copy(home, fill)
+        return _intact_copy(home) or _new_copy(home, fill)
 
 
 def _new_copy(home: Path, fill: Callable[[Path], None]) -> Path:
-    """Beside the last one, which may look damaged only because a running handler writes to it."""
+    """Keeps the previous copy, which may look damaged only because a running handler writes to it."""
     last = _manifest(home).get("number", 0)
     folder = home / f"files{last + 1}"
     for unused in (home / f"files{last - 1}", folder):
@@ -74,8 +74,8 @@ def _new_copy(home: Path, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _whole_copy(home: Path) -> Path | None:
-    """Files that have been added since, as by a handler, do not count."""
+def _intact_copy(home: Path) -> Path | None:
+    """Ignores files that were added after the folder was filled, for example by a handler."""
     with suppress(OSError):
         if (manifest := _manifest(home)) and (folder := home / f"files{manifest['number']}").is_dir():
             return folder if _fingerprints(folder, manifest["names"]) == manifest["fingerprints"] else None
@@ -87,14 +87,14 @@ def _manifest(home: Path) -> dict[str, Any]:
 
 
 def _fingerprints(folder: Path, names: list[str]) -> list[int | str]:
-    """Reading all the small files of a Python environment would take longer than the rest of a start."""
+    """Reading all the small files of a Python environment would take longer than the rest of start-up."""
     sizes = {name: (folder / name).stat().st_size for name in names}
     read = [name for name in names if len(names) < _MANY_FILES or sizes[name] > _LARGE_FILE_BYTES]
     return [*sizes.values(), *(digest.hex() for digest in file_digests(folder / name for name in read))]
 
 
 def _temporary_root() -> Path:
-    """The same one each time, unless another user has taken that name."""
+    """The same folder each time, unless another user has taken that name."""
     root = Path(tempfile.gettempdir()) / f"headrace-{os.getuid()}"
     root.mkdir(mode=0o700, exist_ok=True)
     is_own = root.lstat().st_uid == os.getuid() and not root.lstat().st_mode & 0o077

@@ -1,4 +1,4 @@
-"""Identifies a model's files by their contents, for whatever must never mix two versions: caches and replay."""
+"""Identifies a model's files by their contents, so that caches and replay never mix two versions of it."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ import xxhash
 from headrace.contracts.errors import ConfigError
 from headrace.storage.cache_files import cache_dir, entry_name, read_entry, write_entry
 
-# The files that can change an answer. A log that lies beside them cannot.
+# The files that can change an answer. A log in the same folder cannot.
 _MODEL_FILE = re.compile(
     r".*\.(safetensors|bin|onnx|onnx_data|data|model|spm|tiktoken|jinja)"
     r"|(.*config|.*index|tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
@@ -38,14 +38,14 @@ def stamp(file: Path) -> Stamp:
 
 
 def model_identity(weights: Path) -> bytes:
-    """Of a folder's weights, config and tokenizer, or of a GGUF file. Every copy of them has the same."""
+    """Hashes a folder's weights, config and tokenizer, or a GGUF file. Every copy has the same hash."""
     files = _model_files(weights)
     named = zip((file.name for file in files), file_digests(files), strict=True)
     return hashlib.sha256(repr([*named]).encode()).digest()
 
 
 def check_unchanged(weights: Path, identity: bytes) -> None:
-    """For the end of a load, which may otherwise hold a part of each version."""
+    """Call this at the end of a load, which might otherwise have mixed two versions of the files."""
     if model_identity(weights) != identity:
         raise ConfigError(f"{weights}: the model's files changed while it loaded")
 

@@ -11,8 +11,8 @@ from headrace.dialects.call import HttpCall
 from headrace.dialects.djl.payloads import read_payload
 
 MAX_ITEMS = 2048  # In one request, as at OpenAI.
-MAX_CHARACTERS = 1_000_000  # In one request, for the tasks that do not cut their texts first.
-MAX_TEXT_CHARACTERS = 200_000  # In one text of those.
+MAX_CHARACTERS = 1_000_000  # In one request, for the tasks that do not truncate their texts first.
+MAX_TEXT_CHARACTERS = 200_000  # In one text of such a request.
 
 _MAX_ROWS = 32
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
@@ -20,7 +20,7 @@ _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """One request."""
+    """One parsed request, ready to be batched."""
 
     items: Sequence[Any]
     answer: Callable[[list[Any]], Any]  # From the items' results to a JSON value, or an Encoded.
@@ -46,12 +46,12 @@ class Task(Protocol):
     def read(self, call: HttpCall) -> Work: ...
 
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        """One result for each item. It calls `checkpoint` before each forward pass."""
+        """Returns one result for each item, and calls `checkpoint` before each forward pass."""
         ...
 
 
 def run_batch(task: Task, works: dict[int, Work]) -> dict[int, Any]:
-    """Each request's JSON value, or its exception. Those with equal parameters run together."""
+    """Each request's JSON value, or its exception. Requests with equal parameters run together."""
     groups: dict[str, dict[int, Work]] = defaultdict(dict)
     for request_id, work in works.items():
         groups[repr(sorted(work.parameters.items()))][request_id] = work
@@ -59,7 +59,7 @@ def run_batch(task: Task, works: dict[int, Work]) -> dict[int, Any]:
 
 
 def rows_in_a_pass(num_tokens: int, device: str) -> int:
-    """How many rows of that length go into one forward pass. Other requests get their turn only between two."""
+    """How many rows of `num_tokens` go into one forward pass. Other requests can run only between passes."""
     return max(1, min(_MAX_ROWS, (_CPU_PASS_TOKENS if device == "cpu" else _GPU_PASS_TOKENS) // max(1, num_tokens)))
 
 
@@ -69,7 +69,7 @@ def check_count(num_items: int) -> None:
 
 
 def read_inputs(call: HttpCall, limits: BodyLimits = FOR_TEXT) -> tuple[Any, dict[str, Any]]:
-    """The `inputs` and `parameters` of DJL's pipeline schema. Without the first, the whole body is the input."""
+    """The `inputs` and `parameters` of DJL's pipeline schema. Without `inputs`, the whole body is the input."""
     if call.route not in ("/invocations", "/predictions", "/"):
         raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")
     payload = read_payload(call.body, call.header("content-type"), limits)

@@ -40,7 +40,7 @@ class Embedding:
         self._always_lists = is_vllm or "vllm" in (settings["option.entryPoint"] or "")
 
     def read(self, call: HttpCall) -> Work:
-        """OpenAI's schema refuses a text that is too long. DJL's truncates it, as DJL does."""
+        """OpenAI's schema refuses a text that is too long. DJL's schema truncates it."""
         inputs, parameters = (None, {}) if call.route == "/v1/embeddings" else read_inputs(call)
         if inputs is None or (isinstance(inputs, dict) and "input" in inputs):
             request = Embeddings(call, self._input.keeps_end)
@@ -53,16 +53,16 @@ class Embedding:
         rows, count = self._rows(inputs if isinstance(inputs, list) else [inputs], "inputs", cut)
 
         def answer(vectors: list[Any]) -> Any:
-            values = [each.tolist() for each in self._scaled(vectors, parameters.get("normalize", self._normalizes))]
+            values = [row.tolist() for row in self._scaled(vectors, parameters.get("normalize", self._normalizes))]
             return values if is_list or self._always_lists else values[0]
 
         return Work(rows, answer, num_tokens=count)
 
     @torch.inference_mode()
     def run(self, items: list[_Row], parameters: dict[str, Any]) -> list[Any]:
-        # Longest first, so that a pass has rows of like lengths, which need little padding.
+        # Longest first, so that a pass has rows of similar lengths, which need little padding.
         order = sorted(range(len(items)), key=lambda number: -len(items[number].token_ids))
-        vectors, num_done = np.empty(0, np.float32), 0  # Small arrays between the passes' would fragment the heap.
+        vectors, num_done = np.empty(0, np.float32), 0  # One array, since many small ones fragment the heap.
         while numbers := order[num_done:]:
             checkpoint()
             numbers = numbers[: rows_in_a_pass(len(items[numbers[0]].token_ids), self._device)]
@@ -76,7 +76,7 @@ class Embedding:
         return [*vectors]
 
     def _rows(self, inputs: list[Any], field: str, cut: Truncation | None) -> tuple[list[_Row], int]:
-        """With the number of their tokens."""
+        """Also returns the total number of tokens."""
         check_count(len(inputs))
         rows, count = [], 0
         for given in inputs:
@@ -87,4 +87,4 @@ class Embedding:
 
     @staticmethod
     def _scaled(vectors: list[Any], normalizes: bool) -> list[Any]:
-        return [unit_length(each) for each in vectors] if normalizes else vectors
+        return [unit_length(vector) for vector in vectors] if normalizes else vectors

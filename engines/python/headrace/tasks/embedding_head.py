@@ -11,13 +11,13 @@ from headrace.checkpoints.sentence_transformers import TOKEN_STATES, VECTOR, Mod
 
 _Layer = Callable[[Tensor], Tensor]
 
-# Each takes [tokens, size], and each token's place in the text, from 1.
+# A pooling takes hidden states [tokens, size], and each token's position in the text, from 1.
 _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda states, _: states[0],
     "max": lambda states, _: states.amax(0),
     "mean": lambda states, _: states.mean(0),
     "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states, places: places @ states / places.sum(),
+    "weightedmean": lambda states, positions: positions @ states / positions.sum(),
     "lasttoken": lambda states, _: states[-1],
 }
 
@@ -26,9 +26,9 @@ class EmbeddingHead:
     """Whether the vector has unit length in the end is a setting, so a last Normalize is left out."""
 
     def __init__(self, recipe: Recipe, pooling: str | None) -> None:
-        """`pooling` takes the place of the recipe's."""
+        """`pooling` overrides the recipe's pooling mode."""
         modules = [*recipe.modules]
-        if modules and modules[-1].kind == "Normalize" and _ends(modules[-1]) == (VECTOR, VECTOR):
+        if modules and modules[-1].kind == "Normalize" and _input_and_output(modules[-1]) == (VECTOR, VECTOR):
             modules.pop()
         self._modules = [(module, _layer(module)) for module in modules]
         self._pooling = pooling
@@ -38,7 +38,7 @@ class EmbeddingHead:
         features = {TOKEN_STATES: states}
         for module, layer in self._modules:
             if layer:
-                source, target = _ends(module)
+                source, target = _input_and_output(module)
                 features[target] = layer(features[source])
             else:
                 skipped = 0 if module.config.get("include_prompt", True) else num_prompt_tokens
@@ -47,18 +47,18 @@ class EmbeddingHead:
         return vector[: self._num_dimensions]
 
     def _pool(self, states: Tensor, names: list[str], num_skipped: int) -> Tensor:
-        first, places = min(num_skipped, len(states) - 1), torch.arange(1.0, len(states) + 1)
+        first, positions = min(num_skipped, len(states) - 1), torch.arange(1.0, len(states) + 1)
         names = [self._pooling] if self._pooling else names
-        return torch.cat([_POOLINGS[name](states[first:], places[first:]) for name in names])
+        return torch.cat([_POOLINGS[name](states[first:], positions[first:]) for name in names])
 
 
-def _ends(module: Module) -> tuple[str, str]:
+def _input_and_output(module: Module) -> tuple[str, str]:
     source = module.config.get("module_input_name") or VECTOR
     return source, module.config.get("module_output_name") or source
 
 
 def _layer(module: Module) -> _Layer | None:
-    """None for a pooling."""
+    """None for a pooling module."""
     if module.kind == "Normalize":
         return partial(torch.nn.functional.normalize, dim=-1)
     return _dense(module) if module.kind == "Dense" else None

@@ -46,14 +46,14 @@ class EmbeddingInput:
 
     @property
     def num_prompt_tokens(self) -> int:
-        """Those of the default prompt, which a pooling may leave out."""
+        """The length of the default prompt, which a pooling may leave out."""
         if self._is_chat or not self._recipe.prompt:
             return 0
         token_ids = self.token_ids("", "prompts", Truncation(None, ""))
         return len(token_ids) - (token_ids[-1] in self.pretrained.all_special_ids)
 
     def token_ids(self, given: Any, field: str, cut: Truncation | None) -> list[int]:
-        """`given` is a text, or token ids. If it is too long it is `cut`, or else refused."""
+        """`given` is a text, or token ids. A long input is truncated as `cut` says, or refused if `cut` is None."""
         checkpoint()
         limit = self.max_tokens if cut is None or cut.num_tokens is None else cut.num_tokens
         if cut and not len(self._before + self._after) < limit <= self.max_tokens:
@@ -61,7 +61,9 @@ class EmbeddingInput:
             raise InvalidRequestError(message, cut.field)
         if isinstance(given, str):
             token_ids = self._encode(given, limit, field, cut)
-        elif isinstance(given, list) and all(type(each) is int and 0 <= each < len(self.pretrained) for each in given):
+        elif isinstance(given, list) and all(
+            type(token_id) is int and 0 <= token_id < len(self.pretrained) for token_id in given
+        ):
             token_ids = self._fitted(given, limit, field, cut)
         else:
             raise InvalidRequestError(f"`{field}` takes texts, or this model's token ids, not {quote(given)}.", field)
@@ -78,7 +80,7 @@ class EmbeddingInput:
         if self._is_chat and self._recipe.keeps_template_end and len(kept) < len(token_ids):
             one, other = (self._encode_whole(filler)[::-1] for filler in ("0", "1 2 3 4"))
             shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-            ending = [token_id for token_id, _ in shared][: len(kept)][::-1]  # What the template writes after the text.
+            ending = [token_id for token_id, _ in shared][: len(kept)][::-1]  # The template's suffix.
             kept[len(kept) - len(ending) :] = ending
         return [*self._before, *kept, *self._after]
 
@@ -109,7 +111,7 @@ class EmbeddingInput:
 
 
 def _lower_case(tokenizer: Any) -> None:
-    """In the normaliser, so that special tokens are still recognised."""
+    """Lower-cases in the normaliser, so that special tokens are still recognised."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     else:

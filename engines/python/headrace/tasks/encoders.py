@@ -15,7 +15,7 @@ from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 
 Encode = Callable[[Tensor, Tensor], Tensor]
-"""From padded ids and their mask to [text, token, size], in float32 on the CPU."""
+"""From padded ids and their attention mask to hidden states [text, token, size], in float32 on the CPU."""
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
@@ -34,13 +34,13 @@ def load_encoder(folder: Path, settings: Settings, share: Share) -> tuple[Any, E
 
 
 def _onnx_encoder(session: Any) -> tuple[Any, Encode]:
-    if unknown := {each.name for each in session.get_inputs()} - _INPUTS:
+    if unknown := {node.name for node in session.get_inputs()} - _INPUTS:
         raise ValueError(f"the ONNX file has an input that an encoder should not need: {min(unknown)}")
 
     def encode(ids: Tensor, mask: Tensor) -> Tensor:
         positions = torch.arange(ids.shape[1]).expand_as(ids)
         values = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids, "position_ids": positions}
-        feed = {each.name: values[each.name].numpy().astype(dtype_of(each)) for each in session.get_inputs()}
+        feed = {node.name: values[node.name].numpy().astype(dtype_of(node)) for node in session.get_inputs()}
         states = torch.from_numpy(session.run(None, feed)[0]).float()
         return states if states.dim() == 3 else states[:, None]  # A graph may have pooled already.
 

@@ -16,7 +16,7 @@ _INPUT_PARAMETERS = {"image", "images", "image_url", "audio", "video", "videos",
 
 
 def with_media_decoded(items: list[Any], parameters: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A string must be an image in base64. The file system is never asked, so a refusal tells nothing about it."""
+    """A string must be an image in base64. Paths are never opened, so a refusal reveals no file's existence."""
     further_inputs = {name: value for name, value in parameters.items() if name in _INPUT_PARAMETERS}
     items, parameters = _decoded(items, is_media=True), parameters | _decoded(further_inputs, is_media=True)
     if sum(leaf.width * leaf.height for leaf in leaves([items, parameters]) if isinstance(leaf, Image)) > MAX_PIXELS:
@@ -25,7 +25,7 @@ def with_media_decoded(items: list[Any], parameters: dict[str, Any]) -> tuple[li
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Of nested lists and objects."""
+    """Yields the scalar values in nested lists and objects."""
     if isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from leaves(member)

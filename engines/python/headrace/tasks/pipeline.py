@@ -1,4 +1,4 @@
-"""The tasks that a `transformers` pipeline does."""
+"""Runs a task through a `transformers` pipeline."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from headrace.tasks.batching import Work, check_count, limit_text, read_inputs, 
 from headrace.tasks.media import leaves, with_media_decoded
 
 _TEXT_TASKS = ("text-classification", "token-classification", "ner", "fill-mask", "zero-shot-classification")
-_SERVERS_PARAMETERS = ("batch_size", "num_workers")
+_SERVER_ONLY_PARAMETERS = ("batch_size", "num_workers")
 _MAX_PARAMETER_CHARACTERS = 32_768  # Each of a zero-shot task's labels is a forward pass.
 _MAX_FILLED_MASKS = 1000
 _TOKENS_OF_AN_IMAGE = 200
@@ -39,7 +39,7 @@ class Pipeline:
     def run(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
         if len(items) > 1:
             can_pad = self.tokenizer is None or self.tokenizer.pad_token is not None
-            num_rows = rows_in_a_pass(max(map(self._guess_tokens, items)), self._device) if can_pad else 1
+            num_rows = rows_in_a_pass(max(map(self._estimate_tokens, items)), self._device) if can_pad else 1
             return list(self._pipeline(items, **parameters, batch_size=min(len(items), num_rows)))
         result = self._pipeline(items[0], **parameters)  # Pipelines disagree on what a list of one gives.
         is_wrapped = self._task == "text-classification" and isinstance(items[0], str) and "top_k" not in parameters
@@ -49,7 +49,7 @@ class Pipeline:
         return str(settings["option.task"])
 
     def _work(self, inputs: Any, parameters: dict[str, Any]) -> Work:
-        parameters = {name: value for name, value in parameters.items() if name not in _SERVERS_PARAMETERS}
+        parameters = {name: value for name, value in parameters.items() if name not in _SERVER_ONLY_PARAMETERS}
         items = inputs if isinstance(inputs, list) else [inputs]
         check_count(len(items))
         if self._takes_media:
@@ -75,7 +75,7 @@ class Pipeline:
             )
         return isinstance(item, str)
 
-    def _guess_tokens(self, item: Any) -> int:
+    def _estimate_tokens(self, item: Any) -> int:
         if self._task not in _TEXT_TASKS:
             return _TOKENS_OF_AN_IMAGE
         return int(min(sum(map(len, _texts(item))) // 2, self.tokenizer.model_max_length))

@@ -43,11 +43,11 @@ class QuestionAnswering:
     def read(self, call: HttpCall) -> Work:
         inputs, parameters = read_inputs(call)
         objects = inputs if isinstance(inputs, list) else [inputs]
-        if not all(isinstance(each, dict) for each in objects):
+        if not all(isinstance(item, dict) for item in objects):
             raise InvalidRequestError('`inputs` must be {"question", "context"}, or a list of those.', "inputs")
         check_count(len(objects))
-        items = [read_fields(each, _Question) for each in objects]
-        limit_text(text for each in items for text in (each.question, each.context))
+        items = [read_fields(item, _Question) for item in objects]
+        limit_text(text for item in items for text in (item.question, item.context))
         return Work(items, lambda results: results if isinstance(inputs, list) else results[0], parameters)
 
     @torch.inference_mode()
@@ -61,13 +61,13 @@ class QuestionAnswering:
     def _answer(self, items: list[_Question], options: _Parameters) -> list[Any]:
         checkpoint()
         length = min(options.max_seq_len, self.tokenizer.model_max_length)
-        questions = [each.question for each in items]
+        questions = [item.question for item in items]
         room = length - max(map(len, self.tokenizer(questions, [""] * len(items), verbose=False).input_ids)) - 1
         if room < length // 4:
             raise InvalidRequestError("`question` leaves too little of `max_seq_len` for the context.", "question")
         windows = self.tokenizer(
             questions,
-            [each.context for each in items],
+            [item.context for item in items],
             truncation="only_second",
             max_length=length,
             stride=min(options.doc_stride, room // 2),
@@ -91,14 +91,14 @@ class QuestionAnswering:
 
 
 def _spans(logits: torch.Tensor, windows: Any, number: int, options: _Parameters) -> list[tuple[float, int, int]]:
-    """A window's likeliest spans, as score, first character and end. The first token stands for "no answer"."""
+    """A window's likeliest spans, as (score, start, end) in characters. The first token stands for "no answer"."""
     in_context = torch.tensor([part == 1 for part in windows.sequence_ids(number)])
     allowed = in_context | (torch.arange(len(in_context)) == 0)
     starts, ends = logits.masked_fill(~allowed, -torch.inf).softmax(-1)
     scores = torch.outer(starts * in_context, ends * in_context).triu().tril(options.max_answer_len - 1)
     best = scores.flatten().topk(min(options.top_k, scores.numel()))
     offsets = windows["offset_mapping"][number].tolist()
-    places = (divmod(each, len(scores)) for each in best.indices.tolist())
+    places = (divmod(index, len(scores)) for index in best.indices.tolist())
     spans = [
         (score, offsets[a][0], offsets[b][1])
         for score, (a, b) in zip(best.values.tolist(), places, strict=True)

@@ -11,11 +11,11 @@ from headrace.planning.task import RANKING
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs
 from headrace.tasks.pipeline import Pipeline
 
-_SHAPES = '{"query", "texts"}, {"text", "text_pair"} or {"key", "value"}, or a list of pairs'
+_PAIR_FORMS = '{"query", "texts"}, {"text", "text_pair"} or {"key", "value"}, or a list of pairs'
 
 
 class Classification(Pipeline):
-    """A model with one label may be either, so there the body decides."""
+    """A model with one label may be a classifier or a reranker, so the request's body decides."""
 
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
         super().__init__(weights_dir, settings, share)
@@ -27,20 +27,20 @@ class Classification(Pipeline):
             inputs, parameters = read_inputs(call)
             pairs = _read_pairs(inputs)
             if pairs is None and self._only_ranks:
-                raise InvalidRequestError(f"Reranking takes {_SHAPES}.")
+                raise InvalidRequestError(f"Reranking takes {_PAIR_FORMS}.")
         except InvalidRequestError as error:
             raise UntranslatableError(str(error)) if self._only_ranks else error from None
         if pairs and (self._only_ranks or self.model.config.num_labels == 1):
             return self._ranking(pairs, is_list=isinstance(inputs, list) or "texts" in inputs)
         inputs = pairs if pairs and isinstance(inputs, list) else inputs
-        if not parameters.pop("return_all_scores", False):  # What `top_k: null` was before `transformers` 5.
+        if not parameters.pop("return_all_scores", False):  # The name of `top_k: null` before `transformers` 5.
             return self._work(inputs, parameters)
         work = self._work(inputs, parameters | {"top_k": None})
         return replace(work, answer=lambda results: [self._by_label(row) for row in results])
 
     def _ranking(self, pairs: list[dict[str, str]], is_list: bool) -> Work:
         def answer(results: list[Any]) -> Any:
-            rows = [[each["score"] for each in self._by_label(row)] for row in results]
+            rows = [[entry["score"] for entry in self._by_label(row)] for row in results]
             return rows if is_list else rows[0]
 
         check_count(len(pairs))
@@ -49,7 +49,7 @@ class Classification(Pipeline):
 
     def _by_label(self, scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
         numbers = {label: number for number, label in self.model.config.id2label.items()}
-        return sorted(scores, key=lambda each: numbers[each["label"]])
+        return sorted(scores, key=lambda entry: numbers[entry["label"]])
 
     def _pipeline_task(self, settings: Settings) -> str:
         return "text-classification"
@@ -59,10 +59,10 @@ def _read_pairs(inputs: Any) -> list[dict[str, str]] | None:
     if isinstance(inputs, dict) and isinstance(inputs.get("texts"), list):
         inputs = [[inputs.get("query"), text] for text in inputs["texts"]]
     pairs = []
-    for each in inputs if isinstance(inputs, list) else [inputs]:
-        if isinstance(each, dict):
-            each = [each.get("text", each.get("key")), each.get("text_pair", each.get("value"))]
-        if not (isinstance(each, list) and len(each) == 2 and all(isinstance(text, str) for text in each)):
+    for item in inputs if isinstance(inputs, list) else [inputs]:
+        if isinstance(item, dict):
+            item = [item.get("text", item.get("key")), item.get("text_pair", item.get("value"))]
+        if not (isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item)):
             return None
-        pairs.append({"text": each[0], "text_pair": each[1]})
+        pairs.append({"text": item[0], "text_pair": item[1]})
     return pairs or None

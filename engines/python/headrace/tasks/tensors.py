@@ -1,4 +1,4 @@
-"""Runs an ONNX file that takes and gives plain tensors."""
+"""Runs an ONNX file that takes and returns plain tensors."""
 
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,8 @@ class Tensors:
 
     def __init__(self, weights: str, settings: Settings, share: Share) -> None:
         self.model = open_session(find_onnx(Path(weights), settings) or Path(weights), share)
-        self._dtypes = {each.name: dtype_of(each) for each in self.model.get_inputs()}
-        self._names = [each.name for each in self.model.get_outputs()]
+        self._dtypes = {node.name: dtype_of(node) for node in self.model.get_inputs()}
+        self._names = [node.name for node in self.model.get_outputs()]
 
     def read(self, call: HttpCall) -> Work:
         if call.route == kserve.ROUTE:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("headrace.worker")
 
-_LOADING_THRESHOLD = 100_000  # Imports make many objects and little garbage. Looking for it less often saves a tenth.
+_LOADING_GC_THRESHOLD = 100_000  # Imports make many objects and little garbage. Collecting less often saves 10%.
 
 
 class Worker:
@@ -52,12 +52,12 @@ class Worker:
 
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
-            gc.set_threshold(_LOADING_THRESHOLD)
+            gc.set_threshold(_LOADING_GC_THRESHOLD)
             self._service = _load(enter_context(first, rank, self._channel))
         except Exception as error:
             self._channel.send([_describe(error)])
             return
-        gc.freeze()  # What has been loaded stays. Collections between steps need not walk it.
+        gc.freeze()  # The loaded objects live for ever, so collections between steps need not walk them.
         gc.set_threshold(*usual)
         self._service.run(self._channel)
 
@@ -88,7 +88,7 @@ def _describe(error: Exception) -> LoadFailed:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whatever started it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent process handles Ctrl-C.
     status = 1
     try:
         if "--tethered" in sys.argv:

@@ -28,7 +28,7 @@ class WorkerContext:
 
 
 def enter_context(frame: Load, rank: int, frontend: Channel) -> WorkerContext:
-    """Only before a numerical library is imported, because they read their thread counts once."""
+    """Call this before any numerical library is imported, because those libraries read their thread counts once."""
     plan, device, count = frame.plan, frame.device, frame.plan.num_ranks or 1
     ranks = Ranks(rank, count) if plan.num_ranks else None
     if ranks and not rank:
@@ -42,7 +42,7 @@ def enter_context(frame: Load, rank: int, frontend: Channel) -> WorkerContext:
         share = pinned(share, frame.place * count + rank)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, os.environ.get("OMP_NUM_THREADS", str(share.num_threads)))
-    # As in DJL, a handler with no parallel degree sees every GPU, and is told which one is its own.
+    # As in DJL, a handler with no tensor parallel degree sees every GPU, and is told which one is its own.
     if entry and entry.handles and device.ids and not (ranks or settings["option.tensor_parallel_degree"]):
         gpus = [device.ids[0]]
     else:

@@ -19,7 +19,7 @@ from headrace.worker.context import WorkerContext
 from headrace.worker.protocol.channel import Channel
 from headrace.worker.services.formatting import Formatter, unformatted
 
-if TYPE_CHECKING:  # They bring Numba, which a handler does without.
+if TYPE_CHECKING:  # These modules import Numba, which a handler does not need.
     from headrace.contracts.runner import Runner
     from headrace.worker.services.jobs import Jobs
     from headrace.worker.services.predictions import Predictions
@@ -61,7 +61,7 @@ def load_model(
     is_repeatable: bool = False,
     load: "Callable[[LoadPlan, Settings], Runner]" = load_runner,
 ) -> "Jobs | Predictions":
-    """`formatter` is None if the process holds no code of the user's."""
+    """`formatter` is None if this process runs no user code."""
     from headrace.loading import load_generator
     from headrace.worker.services.jobs import Jobs
     from headrace.worker.services.predictions import Predictions
