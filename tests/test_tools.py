@@ -138,6 +138,7 @@ def test_bench_measures_another_kind_of_server_and_reports_its_failures(run, oth
     ("arguments", "words"),
     [
         (["bench", "127.0.0.1:1"], "did not answer"),
+        (["bench", "http://ada:hush@127.0.0.1"], "expected a plain URL"),
         (["bench", "http://[", "--streams", "1"], "expected a URL"),
         (["bench", "127.0.0.1:1", "--streams", "0"], "1 to 4096"),
         (["bench", "127.0.0.1:1", "--chart", "a.txt"], ".png"),

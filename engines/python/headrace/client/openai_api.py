@@ -68,6 +68,8 @@ class Client:
             raise GenerationError(
                 f"{place} answered {error.code}: {_message_in(error.read(1 << 16))}{advice}"
             ) from error
+        except http.client.InvalidURL:  # Its message would quote a password.
+            raise GenerationError(f"{place}: expected a plain URL; a key goes in --api-key") from None
         except (OSError, http.client.HTTPException) as error:
             raise GenerationError(f"{place} did not answer: {getattr(error, 'reason', error)}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
