@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 import headrace
 from headrace.backends.native.cpu.runner import CpuRunner
-from tiny_models import SMOLLM2, reference_model
+from headrace.text.generator import Generator
+from tiny_models import SMOLLM2, reference_model, replace_keeping_size_and_mtime
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -31,13 +32,15 @@ def test_chat_gives_the_answer_of_transformers(llm):
 
 def test_a_list_threads_and_streams_all_give_the_solo_answers(llm):
     prompts, options = ["One, two,", "🦒 森 🦒", "def add(a, b):"], {"seed": 3, "max_tokens": 12}
-    solo = [llm.generate(each, **options) for each in prompts]
+    solo = [llm.generate(prompt, **options) for prompt in prompts]
     assert llm.generate(prompts, **options) == solo
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(lambda each: llm.generate(each, **options), prompts)) == solo
-    streams = [llm.stream(each, **options) for each in prompts]
-    firsts = [next(each) for each in streams]
-    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [each.text for each in solo]
+        assert list(threads.map(lambda prompt: llm.generate(prompt, **options), prompts)) == solo
+    streams = [llm.stream(prompt, **options) for prompt in prompts]
+    firsts = [next(stream) for stream in streams]
+    assert [first + "".join(rest) for first, rest in zip(firsts, streams, strict=True)] == [
+        completion.text for completion in solo
+    ]
 
 
 def test_closing_a_stream_frees_its_place(tiny_llama):
@@ -65,8 +68,8 @@ def test_keywords_rank_above_the_directorys_file(tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, tmp_path / "weights")
     (tmp_path / "serving.properties").write_text("option.model_id=weights\noption.max_model_len=10\n")
     lengths = [
-        len(headrace.LLM(tmp_path, **each).generate("a", ignore_eos=True).token_ids)
-        for each in ({}, {"max_model_len": 20})
+        len(headrace.LLM(tmp_path, **options).generate("a", ignore_eos=True).token_ids)
+        for options in ({}, {"max_model_len": 20})
     ]
     assert lengths == [8, 18]
 
@@ -90,6 +93,7 @@ def test_numpy_numbers_are_numbers(llm):
     [
         ({"quantise": "int8"}, "Did you mean option.quantize"),
         ({"entryPoint": "my_handler"}, "a handler runs only in the server"),
+        ({"task": "embed"}, "only generates text"),
         ({"model_id": "config.json"}, "that is a file"),
         ({"model_id": '"a b" # small'}, "model_id=a b: there is no such folder"),
     ],
@@ -102,3 +106,10 @@ def test_an_option_that_cannot_be_honoured_stops_the_load(tiny_llama, options, m
 def test_a_missing_model_is_a_config_error(tmp_path):
     with pytest.raises(headrace.ConfigError, match="there is no such file or folder"):
         headrace.LLM(tmp_path / "absent")
+
+
+def test_weights_that_change_during_the_load_stop_it(tiny_llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    monkeypatch.setattr(Generator, "__init__", lambda *_: replace_keeping_size_and_mtime(folder / "model.safetensors"))
+    with pytest.raises(headrace.ConfigError, match="changed while it loaded"):
+        headrace.LLM(folder)

@@ -1,5 +1,6 @@
 """`headrace check`: says what serving a model would do."""
 
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from headrace.launch.output import as_text, exiting_on_error
 from headrace.launch.plan import read_config
 from headrace.launch.precedence import rank_settings
 from headrace.sources.locations import without_secrets
+from headrace.worker.logs import configure_log
 
 if TYPE_CHECKING:
     from headrace.planning.check import Findings
@@ -38,6 +40,8 @@ def check(
         ranked = rank_settings(
             read_config(config_file), read_flags(options, None, False), tgi.read_variables(), context.obj
         )
+    configure_log(as_text(without_secrets(model)), shows_progress=True)  # For downloads, and a cache that fails.
+    logging.getLogger("headrace.backends").setLevel(logging.ERROR)  # The report has the KV cache's size already.
     findings = examine(model, ranked.defaults, ranked.overrides)
     _print(findings, [*_rows(findings.settings, shows_all), *_rows(ranked.server, False)])
     sys.exit(1 if findings.errors else 0)
@@ -45,11 +49,11 @@ def check(
 
 def _rows(settings: Settings, shows_all: bool) -> list[tuple[str, str, str]]:
     rows = [
-        (key, "(hidden)" if _SECRET.search(key) else without_secrets(each.value), each.source)
-        for key, each in settings.entries.items()
+        (key, "(hidden)" if _SECRET.search(key) else without_secrets(setting.value), setting.source)
+        for key, setting in settings.entries.items()
     ]
-    unset = (each for each in DECLARATIONS if shows_all and each["key"] not in settings.entries)
-    return sorted(rows) + [(each["key"], each.get("default", ""), "default") for each in unset]
+    unset = (declaration for declaration in DECLARATIONS if shows_all and declaration["key"] not in settings.entries)
+    return sorted(rows) + [(declaration["key"], declaration.get("default", ""), "default") for declaration in unset]
 
 
 def _print(findings: "Findings", settings: list[tuple[str, str, str]]) -> None:
@@ -63,7 +67,7 @@ def _print(findings: "Findings", settings: list[tuple[str, str, str]]) -> None:
 
 
 def _print_columns(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[as_text(each).replace("\n", "\\n") for each in row] for row in rows]
+    cells = [[as_text(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [min(_MAX_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

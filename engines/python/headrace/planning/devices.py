@@ -1,36 +1,34 @@
 """Decides which devices a model's workers run on."""
 
-import logging
 import os
 import re
 import shutil
 
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
-
-log = logging.getLogger(__name__)
+from headrace.planning.notes import Notes
 
 _DEVICES = "load_on_devices"
 _DEGREE = "option.tensor_parallel_degree"
 
 
 def count_gpus() -> int:
-    if not shutil.which("nvidia-smi"):  # Spares every other machine the import.
+    if not shutil.which("nvidia-smi"):  # A machine without GPUs need not import PyTorch.
         return 0
     import torch
 
     return torch.cuda.device_count()
 
 
-def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list[Device]:
-    """`prefers_all` spreads one copy over all the chosen GPUs, if no degree is set."""
+def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool, notes: Notes | None = None) -> list[Device]:
+    """With `prefers_all` and no tensor parallel degree, one copy of the model is sharded over all chosen GPUs."""
     degree = settings[_DEGREE]
     if not re.fullmatch(r"max|0*[1-9]\d{0,3}", degree or "max"):
         raise settings.error(_DEGREE, "expected a whole number from 1, or max")
     gpus = _named_gpus(settings, num_gpus)
     if not gpus or not num_gpus:
         if gpus:
-            log.info("The settings ask for GPUs, and there are none. This model runs on the CPU")
+            (notes or Notes()).info("The settings ask for GPUs, and there are none. This model runs on the CPU")
         return [Device()]
     if max(gpus) >= num_gpus:
         raise settings.error(_DEVICES, f"there are only {num_gpus} GPUs, numbered from 0")
@@ -42,9 +40,9 @@ def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool) -> list
 
 
 def show_only(device: Device) -> None:
-    """Hides the other GPUs from this process. Only before CUDA starts."""
+    """Hides the other GPUs from this process. Call this before CUDA starts."""
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[each] if visible else str(each) for each in device.ids)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] if visible else str(gpu) for gpu in device.ids)
 
 
 def _named_gpus(settings: Settings, num_gpus: int) -> list[int]:

@@ -1,17 +1,14 @@
-"""Brings a path or a URL to this machine."""
+"""Resolves a path or a URL to a local file or folder, downloading it if need be."""
 
 import hashlib
-import http.client
 import logging
 import os
 import re
 import shutil
 import tempfile
-import urllib.error
-import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.sources.archives import SUFFIXES, is_archive, unpack
@@ -21,7 +18,8 @@ from headrace.storage.identity import stamp
 
 log = logging.getLogger(__name__)
 
-_SILENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
+_AS_STORED = {"Accept-Encoding": "identity"}
 
 
 def is_url(text: str) -> bool:
@@ -29,7 +27,7 @@ def is_url(text: str) -> bool:
 
 
 def fetch_folder(source: str) -> Path:
-    """The folder that `source` names, or that its archive unpacks to, without the folders that only wrap it."""
+    """The folder that `source` names, or that its archive unpacks to, below any single wrapping folders."""
     path, label = fetch(source), without_secrets(source)
     if path.is_file() and not (is_archive(path.name) or source.lower().startswith("http")):
         raise ConfigError(f"{label}: that is a file; name the model's directory, or an archive: {', '.join(SUFFIXES)}")
@@ -41,7 +39,7 @@ def fetch_folder(source: str) -> Path:
 
 
 def fetch(source: str) -> Path:
-    """A file or a folder that exists."""
+    """Returns a local file or folder that exists."""
     scheme = source.partition(":")[0].lower() if is_url(source) else None
     if scheme in ("http", "https"):
         return _download(source)
@@ -51,7 +49,7 @@ def fetch(source: str) -> Path:
         return download_s3(source)
     if scheme not in (None, "file"):
         raise ConfigError(f"{without_secrets(source)}: expected a path, or a file:, http:, https: or s3: URL")
-    path = Path(urllib.request.url2pathname(urlsplit(source).path) if scheme else source).expanduser().absolute()
+    path = Path(unquote(urlsplit(source).path) if scheme else source).expanduser().absolute()
     if not path.exists():
         raise NoModelError(f"{source}: there is no such file or folder")
     return path
@@ -63,19 +61,23 @@ def without_secrets(source: str) -> str:
 
 
 def _download(url: str) -> Path:
+    import httpx2  # Slow to import, and local models do without.
+
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # It would log the whole URL, secrets included.
     label, root = without_secrets(url), download_root()
     name = Path(urlsplit(url).path).name.lstrip(".") or "download"
     log.info("Downloading %s", label)
     with ExitStack() as stack:
         try:
-            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
-                file = stack.enter_context(tempfile.TemporaryFile(dir=_if_roomy(root, response.length)))
-                shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the connection closed early")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            is_missing = isinstance(error, urllib.error.HTTPError) and error.code == 404
-            raise (NoModelError if is_missing else ConfigError)(f"{label}: cannot be downloaded: {error}") from error
+            with httpx2.stream("GET", url, headers=_AS_STORED, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as got:
+                if not got.is_success:
+                    kind = NoModelError if got.status_code == 404 else ConfigError
+                    raise kind(f"{label}: cannot be downloaded: HTTP Error {got.status_code}: {got.reason_phrase}")
+                place = _if_roomy(root, int(got.headers.get("content-length", 0)))
+                file = stack.enter_context(tempfile.TemporaryFile(dir=place))
+                file.writelines(got.iter_raw())
+        except (OSError, ValueError, ImportError, httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise ConfigError(f"{label}: cannot be downloaded: {error}") from error
 
         def keep(folder: Path) -> None:
             file.seek(0)
@@ -86,10 +88,10 @@ def _download(url: str) -> Path:
         return cached_folder(root, (name, hashlib.file_digest(file, "sha256").digest()), keep) / name
 
 
-def _if_roomy(folder: Path, num_bytes: int | None) -> Path | None:
+def _if_roomy(folder: Path, num_bytes: int) -> Path | None:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > (num_bytes or 0) else None
+        return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > num_bytes else None
     return None
 
 
@@ -104,4 +106,4 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX", "__pycache__"))]
+    return [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX", "__pycache__"))]

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError, is_out_of_memory
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("headrace.worker")
 
-_LOADING_THRESHOLD = 100_000  # Imports make many objects and little garbage. Looking for it less often saves a tenth.
+_LOADING_GC_THRESHOLD = 100_000  # Imports make many objects and little garbage. Collecting less often saves 10%.
 
 
 class Worker:
@@ -53,12 +52,12 @@ class Worker:
 
                 self._channel.send([Prepared(*prepare(first.url, first.defaults, first.overrides, first.num_models))])
                 return
-            gc.set_threshold(_LOADING_THRESHOLD)
+            gc.set_threshold(_LOADING_GC_THRESHOLD)
             self._service = _load(enter_context(first, rank, self._channel))
         except Exception as error:
             self._channel.send([_describe(error)])
             return
-        gc.freeze()  # What has been loaded stays. Collections between steps need not walk it.
+        gc.freeze()  # The loaded objects live for ever, so collections between steps need not walk them.
         gc.set_threshold(*usual)
         self._service.run(self._channel)
 
@@ -72,8 +71,9 @@ class Worker:
 
 def _load(context: WorkerContext) -> "Service":
     if context.entry:
-        service: Service = import_module("djl_python.hosting").load(context)
-        return service
+        from djl_python.hosting import load  # The one upward import, which pyproject.toml declares.
+
+        return load(context)
     from headrace.worker.services.built_in import built_in_service
 
     return built_in_service(context)
@@ -88,7 +88,7 @@ def _describe(error: Exception) -> LoadFailed:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for whatever started it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent process handles Ctrl-C.
     status = 1
     try:
         if "--tethered" in sys.argv:
