@@ -19,11 +19,11 @@ def page() -> str:
 
 def _table(declarations: Iterable[Mapping[str, Any]]) -> str:
     rows = []
-    for each in declarations:
-        names = ", ".join(f"`{name}`" for name in (each["key"], *each.get("aliases", ())))
-        values = ", ".join(f"`{choice}`" for choice in each.get("choices", ())) or each["type"]
-        default = f"`{each['default']}`" if "default" in each else ""
-        rows.append(f"| {names} | {values} | {default} | {each['meaning']} |\n")
+    for declaration in declarations:
+        names = ", ".join(f"`{name}`" for name in (declaration["key"], *declaration.get("aliases", ())))
+        values = ", ".join(f"`{choice}`" for choice in declaration.get("choices", ())) or declaration["type"]
+        default = f"`{declaration['default']}`" if "default" in declaration else ""
+        rows.append(f"| {names} | {values} | {default} | {declaration['meaning']} |\n")
     return _HEAD + "".join(rows)
 
 

@@ -121,7 +121,7 @@ def test_a_rank_that_cannot_load_fails_the_load_with_its_message(server, tmp_pat
         (["engine=llama.cpp"], "or in option.engine one of native,"),
         (["option.engine=xla"], "needs a library: pip install torch_xla"),
         (["option.engine=llama.cpp"], "llama.cpp reads GGUF files, and no other backend does; use native"),
-        (["option.engine=transformers", "option.tensor_parallel_degree=3"], "does not divide the model's 2 key heads"),
+        (["option.engine=transformers", "option.tensor_parallel_degree=3"], "does not divide the model's 2 KV heads"),
         (["option.pythonExecutable=/no/python"], "there is no such program"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_key_in_a_malformed_header_stays_out_of_the_log(server, ending):
     assert "secret" not in server.log
 
 
-@pytest.mark.parametrize("keys", ["secret", "a=secret,b=secret", "a=secret-1,a=secret-2", '"a=secret"'])
+@pytest.mark.parametrize("keys", ["secret", "a=secret,b=secret", "a=secret-1,a=secret-2", '"a=secret"', 'a="secret"'])
 def test_a_bad_list_of_keys_stops_the_start_without_showing_them(keys):
     with Server([], variables={"SERVING_API_KEYS": keys}) as server:
         assert server.process.wait() == 1

@@ -13,7 +13,7 @@ FETCH = "([url, options]) => fetch(url, options).then(answer => answer.status)"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = model_dir(tmp_path_factory.mktemp("pages") / "m", code=saying("hello"))
-    with Server([folder, "-o", "cors_allowed_origin=https://app.example, http://lab.example:8080"]) as server:
+    with Server([folder, "-o", "cors_allowed_origin=https://App.example:443, http://lab.example:8080/"]) as server:
         yield server.ready()
 
 
@@ -22,6 +22,11 @@ class EmptyPage(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("content-type", "text/html")
         self.end_headers()
+
+
+def test_a_listed_page_may_send_json_and_a_key(server):
+    answer = server.http.options("/v1/completions", headers={"origin": "https://app.example"})
+    assert answer.headers["access-control-allow-headers"] == "*, authorization"
 
 
 @pytest.mark.parametrize(

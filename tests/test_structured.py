@@ -11,7 +11,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from harness import CHAT, TEXT, Server, assert_refused, at_once, user
-from headrace.text.tool_calls.markup import HERMES
+from headrace.text.tool_calls.syntax import HERMES
 from tiny_models import save_reciter
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}

@@ -164,7 +164,7 @@ def test_flags_outrank_variables_and_the_log_is_json(launched):
     assert all(each.keys() == {"timestamp", "level", "message"} for each in lines if each["message"] != "Request")
     assert [each["message"] for each in lines if each["level"] == "WARN"] == [
         "Warning: --kv-cache-dtype has no effect in Headrace.",
-        "tiny: --speculate: option.speculate=2: ignored; only the native backend on a CPU guesses ahead",
+        "tiny: --speculate: option.speculate=2: ignored; only the native backend on a CPU speculates",
     ]
 
 

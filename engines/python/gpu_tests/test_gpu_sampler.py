@@ -21,7 +21,7 @@ OPTIONS = {
     "frequency_penalty": [1.5],
     "presence_penalty": [-1.0],
     "no_repeat_ngram_size": [1, 2, 9],
-    "banned_runs": [[[4], [5, 6]]],
+    "bad_word_ids": [[[4], [5, 6]]],
     "allowed_token_ids": [[4, 7, 99, 260]],
     "temperature": [0, 0.3, 2.0],
     "top_k": [1, 5, 999],

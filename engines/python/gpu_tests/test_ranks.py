@@ -37,7 +37,7 @@ def run_rank(rank, count, folder, has_gpus):
 
 @pytest.mark.parametrize(("count", "is_hybrid"), [(2, False), (2, True), (3, False)])
 def test_tensor_parallelism_gives_the_logits_of_one_rank(device, count, is_hybrid, tmp_path, monkeypatch):
-    """Three ranks outnumber the key heads. Two cut through experts, and through groups of AWQ."""
+    """Three ranks outnumber the KV heads. Two cut through experts, and through groups of AWQ."""
     if is_hybrid:
         save_model(tmp_path, "qwen3_next", **ARCHITECTURES["qwen3_next"])
     elif count == 2:

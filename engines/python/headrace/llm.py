@@ -58,6 +58,8 @@ class LLM:
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
         gpus = choose_devices(settings.with_value("option.tensor_parallel_degree", "1"), count_gpus(), False)[0].ids
         share = replace(share_out(settings), device=f"cuda:{gpus[0]}" if gpus else "cpu")
+        if not settings["option.task"]:  # Even if its files say that it was tuned for embeddings.
+            settings = settings.with_value("option.task", "text-generation")
         resolved = resolve_model(model_dir, settings, Notes())
         if not resolved.generates:
             raise settings.error("option.task", f"LLM() only generates text, and this model's task is {resolved.task}")

@@ -108,7 +108,7 @@ def test_each_layout_gives_the_logits_of_transformers(tiny_llama, exported, tmp_
 
 def test_a_merged_graph_reads_prompts_whole_and_slots_are_bounded_by_the_cache(exported, tmp_path):
     merged = load(edited(exported, tmp_path / "m", as_early_optimum), max_batch_total_tokens=1000).capabilities
-    assert (merged.splits_prompts, merged.max_sequences, load(exported).capabilities.splits_prompts) == (False, 3, True)
+    assert (merged.chunks_prefill, merged.max_sequences, load(exported).capabilities.chunks_prefill) == (False, 3, True)
 
 
 def own_generation(file, prompt, count):

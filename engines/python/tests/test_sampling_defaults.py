@@ -43,7 +43,7 @@ def bodies(**fields):
 
 @pytest.mark.parametrize(("route", "body"), bodies())
 def test_a_request_that_samples_takes_the_models_values(sampling_of, route, body):
-    assert sampling_of(route, body) == Sampling(**STORED, banned_runs=[], allowed_token_ids=[])
+    assert sampling_of(route, body) == Sampling(**STORED, bad_word_ids=[], allowed_token_ids=[])
 
 
 @pytest.mark.parametrize(("route", "body"), bodies(temperature=1, top_k=0, top_p=None))
@@ -54,7 +54,7 @@ def test_a_value_that_is_given_wins_even_if_it_is_neutral(sampling_of, route, bo
 
 @pytest.mark.parametrize(("route", "body"), [*bodies(temperature=0), ("/invocations", {"inputs": "a"})])
 def test_a_greedy_request_takes_no_defaults(sampling_of, route, body):
-    assert sampling_of(route, body) == Sampling(temperature=0, banned_runs=[], allowed_token_ids=[])
+    assert sampling_of(route, body) == Sampling(temperature=0, bad_word_ids=[], allowed_token_ids=[])
 
 
 def test_settings_override_the_file_or_leave_it_out(folder):
@@ -104,4 +104,4 @@ def test_a_tasks_prefix_goes_before_the_prompt_and_not_before_bad_words(tmp_path
     jobs = load_model(model, "m", settings_of(task="summarization"), share_out(settings_of()), None)
     request = jobs.parse(submit_of({"inputs": "a", "parameters": {"bad_words": ["b"]}})).transcript.request
     assert jobs.tokenizer.decode(request.sources[0]) == "<s>sum: a"
-    assert jobs.tokenizer.batch_decode(request.sampling.banned_runs) == ["b", " b"]
+    assert jobs.tokenizer.batch_decode(request.sampling.bad_word_ids) == ["b", " b"]

@@ -22,7 +22,7 @@ PAGED = Capabilities(
     max_idle_blocks=6,
 )
 SLOTS = Capabilities(
-    48, 6, 8, 3, block_size=48, shares_blocks=False, splits_prompts=False, mixes_prompts_with_decoding=False
+    48, 6, 8, 3, block_size=48, shares_blocks=False, chunks_prefill=False, mixes_prefill_with_decode=False
 )
 ROOMY = replace(PAGED, num_blocks=1000, max_step_tokens=100, shares_blocks=False)
 LONG = replace(PAGED, num_blocks=1000, max_model_len=500, max_idle_blocks=1000)
@@ -90,11 +90,11 @@ class FakeRunner:
         can = self.capabilities
         assert 0 < len(batch) <= can.max_sequences
         assert sum(len(each.token_ids) for each in batch) <= can.max_step_tokens or (
-            len(batch) == 1 and not can.splits_prompts
+            len(batch) == 1 and not can.chunks_prefill
         )
-        if not can.splits_prompts:
+        if not can.chunks_prefill:
             assert all(each.num_logits and (each.start == 0 or len(each.token_ids) == 1) for each in batch)
-        if can.mixes_prompts_with_decoding:  # None that goes on was absent from the last batch.
+        if can.mixes_prefill_with_decode:  # None that goes on was absent from the last batch.
             ends = {(each.block_ids[0], each.end) for each in (self.batches or [[]])[-1]}
             assert can.shares_blocks or all((each.block_ids[0], each.start) in ends for each in batch if each.start)
         else:

@@ -14,7 +14,7 @@ class Backend:
     shards: bool = False  # Supports tensor parallelism through `transformers` or DeepSpeed.
     adapts: bool = False  # Takes LoRA adapters.
     needs_pytorch: bool = True
-    stretches_positions: bool = False  # Honours RoPE scaling from the settings.
+    scales_rope: bool = False  # Honours RoPE scaling from the settings.
     runs_encoders: bool = False  # As part of an encoder-decoder.
 
     @property
@@ -31,16 +31,16 @@ def other_python(settings: Settings) -> str | None:
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend(quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, stretches_positions=True),
-    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, stretches_positions=True),
-    "accelerate": Backend(adapts=True, runs_encoders=True, stretches_positions=True),
+    "native": Backend(quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, scales_rope=True),
+    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, scales_rope=True),
+    "accelerate": Backend(adapts=True, runs_encoders=True, scales_rope=True),
     "deepspeed": Backend(
         "deepspeed",
         "pip install 'headrace[deepspeed]'",
         shards=True,
         adapts=True,
         runs_encoders=True,
-        stretches_positions=True,
+        scales_rope=True,
     ),
     "llama.cpp": Backend("llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
     "onnxruntime": Backend("onnxruntime", "pip install 'headrace[onnx]'", quantizes=("int8",), needs_pytorch=False),

@@ -41,7 +41,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     neuron_config = neuronx.NeuronConfig(continuous_batching=batching)
     model = neuronx.NeuronAutoModelForCausalLM.from_pretrained(plan.weights, neuron_config=neuron_config, **options)
     _compile(model, (stamp(Path(plan.weights, "config.json")), options, neuronx.__version__))
-    capabilities = replace(capabilities, splits_prompts=False, mixes_prompts_with_decoding=False, scores_prompts=False)
+    capabilities = replace(capabilities, chunks_prefill=False, mixes_prefill_with_decode=False, scores_prompts=False)
     return NeuronRunner(model, tokenizer, config.vocab_size, capabilities)
 
 

@@ -7,7 +7,7 @@ from headrace.contracts.settings import Settings
 _FACTOR = "option.rope_factor"
 
 
-def stretches_positions(settings: Settings) -> bool:
+def scales_rope(settings: Settings) -> bool:
     return bool(settings["option.rope_type"] or settings[_FACTOR])
 
 
@@ -15,7 +15,7 @@ def load_config(weights_dir: str, settings: Settings) -> Any:
     from transformers import AutoConfig  # The import takes a second, too slow for choosing a backend.
 
     config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
-    if stretches_positions(settings):
+    if scales_rope(settings):
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         if (settings[_FACTOR] or 0) < 1:
             raise settings.error(_FACTOR, "expected 1 or more")

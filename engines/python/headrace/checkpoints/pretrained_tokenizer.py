@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 from headrace.checkpoints.control_tokens import PieceEncoder, encode_apart, find_control_tokens
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
@@ -32,10 +34,11 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or similar files")
     tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
-    has_file = (Path(directory) / "generation_config.json").exists()
+    # Not through GenerationConfig, which warns that it would ignore sampling values that Headrace does use.
+    generation = read_config(Path(directory), "generation_config.json")
     # T5 needs a task prefix before the text.
     prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
-    ends = listed_end_tokens(GenerationConfig.from_pretrained(directory) if has_file else config)
+    ends = listed_end_tokens(SimpleNamespace(**generation) if generation else config)
     return PretrainedTokenizer(tokenizer, ends, prefix)
 
 

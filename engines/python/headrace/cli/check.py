@@ -10,6 +10,7 @@ import typer
 
 from headrace.contracts.settings import DECLARATIONS, Settings
 from headrace.launch import tgi
+from headrace.launch.keys import read_api_keys
 from headrace.launch.options import ConfigFile, Options, read_flags
 from headrace.launch.output import as_text, exiting_on_error
 from headrace.launch.plan import read_config
@@ -40,6 +41,7 @@ def check(
         ranked = rank_settings(
             read_config(config_file), read_flags(options, None, False), tgi.read_variables(), context.obj
         )
+        read_api_keys(ranked.server)
     configure_log(as_text(without_secrets(model)), shows_progress=True)  # For downloads, and a cache that fails.
     logging.getLogger("headrace.backends").setLevel(logging.ERROR)  # The report has the KV cache's size already.
     findings = examine(model, ranked.defaults, ranked.overrides)

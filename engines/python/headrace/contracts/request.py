@@ -33,7 +33,7 @@ class Sampling:
     frequency_penalty: float = 0.0  # This and `presence_penalty` count output tokens only.
     presence_penalty: float = 0.0
     no_repeat_ngram_size: int = 0  # No n-gram of this size occurs twice.
-    banned_runs: Sequence[Sequence[int]] = ()  # Token sequences that must not be generated: `bad_words_ids`.
+    bad_word_ids: Sequence[Sequence[int]] = ()  # Token sequences that must not be generated: `bad_words_ids`.
     allowed_token_ids: Sequence[int] = ()  # Empty allows every token. A grammar's mask applies after this.
     temperature: float = 1.0
     top_k: int | None = None

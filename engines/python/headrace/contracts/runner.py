@@ -58,8 +58,8 @@ class Capabilities:
     window: int = 0  # The sliding window, if some layers have one.
     window_blocks: PoolSize = _NO_BLOCKS
     states: PoolSize = _NO_BLOCKS  # The pool of recurrent states, if some layers are recurrent.
-    splits_prompts: bool = True  # Chunked prefill.
-    mixes_prompts_with_decoding: bool = True  # Prefill and decode may share a batch.
+    chunks_prefill: bool = True  # Chunked prefill.
+    mixes_prefill_with_decode: bool = True  # Prefill and decode may share a batch.
     scores_prompts: bool = True  # Prompt logprobs.
     decoder_prompt: tuple[int, ...] = ()  # An encoder-decoder's start tokens. The user's prompt goes to the encoder.
     max_draft_tokens: int = 0  # Above 0 only if the Runner can roll back rejected draft tokens.

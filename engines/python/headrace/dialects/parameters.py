@@ -75,7 +75,7 @@ class Parameters(StructuredOutputFields, kw_only=True):
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
-            banned_runs=self.bad_words_ids,
+            bad_word_ids=self.bad_words_ids,
             allowed_token_ids=self.allowed_token_ids,
             **given,
         )

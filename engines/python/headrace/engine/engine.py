@@ -148,6 +148,6 @@ def _sampler_for(runner: Runner) -> Sampler:
         from headrace.engine.sampling.gpu import GpuSampler
 
         return GpuSampler(runner.vocab_size, device)
-    from headrace.engine.sampling.cpu import SharedSampler
+    from headrace.engine.sampling.cpu import ThreadedSampler
 
-    return SharedSampler(runner.vocab_size, runner.capabilities.num_idle_threads)
+    return ThreadedSampler(runner.vocab_size, runner.capabilities.num_idle_threads)

@@ -41,7 +41,7 @@ class Scheduler:
         self._rank()
         self._make_room()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        if self._capabilities.mixes_prompts_with_decoding:
+        if self._capabilities.mixes_prefill_with_decode:
             prefills = self._plan_prefill(self._capabilities.max_step_tokens - len(decoding))
         elif prefills := self._plan_prefill(self._capabilities.max_step_tokens):
             return prefills
@@ -103,7 +103,7 @@ class Scheduler:
         plan: Plan = []
         prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         prefilling.sort(key=lambda sequence: (_priority(sequence), sequence.num_pending_tokens))
-        splits, quarter, is_chunked = self._capabilities.splits_prompts, budget // 4, False
+        splits, quarter, is_chunked = self._capabilities.chunks_prefill, budget // 4, False
         while budget > 0:
             is_reserved = prefilling and budget <= max(len(prefilling), quarter)
             admitted = None if is_chunked or is_reserved else self._admit(prefilling)

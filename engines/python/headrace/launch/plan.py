@@ -11,6 +11,7 @@ from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Setting, Settings
 from headrace.launch import tgi, variables
 from headrace.launch.addresses import Address, Tls, read_address, read_tls
+from headrace.launch.cors import read_cors_headers, read_cors_origins
 from headrace.launch.keys import read_api_keys
 from headrace.launch.model_list import ModelSource, read_model
 from headrace.launch.output import warn
@@ -32,7 +33,7 @@ _STATUS_KEYS = {
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Launch.java has the same fields."""
+    """ServerConfig.java has the same fields."""
 
     python: str
     models: list[ModelSource]
@@ -102,8 +103,8 @@ def plan_launch(
         max_connections=server["max_connections"],
         client_seconds=server["client_timeout"],
         grace_seconds=server["shutdown_grace_period"],
-        cors_origins=re.findall(r"[^, ]+", _header(server, "origin")),
-        cors_headers={name: _header(server, name) for name in ("methods", "headers") if _header(server, name)},
+        cors_origins=read_cors_origins(server),
+        cors_headers=read_cors_headers(server),
         statuses={name: _status(server, key) for name, key in _STATUS_KEYS.items()},
         fails_fast=server["fail_fast"],
         ignores_failed_models=server["health_check_override"],
@@ -190,13 +191,6 @@ def _allowed_sources(server: Settings, home: Path) -> list[str] | None:
     places = filter(None, (place.strip(" \t\"'[]") for place in text.split(",")))
     starts = ("/", ".", "~")
     return [str(home / Path(place).expanduser()) if place.startswith(starts) else place.rstrip("/") for place in places]
-
-
-def _header(server: Settings, name: str) -> str:
-    value: str = server[f"cors_allowed_{name}"] or ""
-    if not re.fullmatch(r"[ -~]*", value):
-        raise server.error(f"cors_allowed_{name}", "expected one line of ASCII")
-    return value
 
 
 def _status(server: Settings, key: str) -> int:

@@ -18,7 +18,7 @@ class Tracing:
 
 @dataclass(frozen=True, slots=True)
 class Reports:
-    """Reports.java's Plan has the same fields."""
+    """Telemetry.java's Config has the same fields."""
 
     has_tgi_metrics: bool
     has_djl_metrics: bool

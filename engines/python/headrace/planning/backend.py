@@ -4,7 +4,7 @@ from pathlib import Path
 
 from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.support import why_unlike, why_unsupported
-from headrace.checkpoints.config import stretches_positions
+from headrace.checkpoints.config import scales_rope
 from headrace.checkpoints.files import is_onnx_only, read_config
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
@@ -28,10 +28,10 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         name = "transformers"  # The native backend cannot spread one process over several GPUs.
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
-    if stretches_positions(settings) and not BACKENDS[name].stretches_positions:
+    if scales_rope(settings) and not BACKENDS[name].scales_rope:
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
-        notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU guesses ahead")))
+        notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU speculates")))
     return LoadPlan(str(weights), name, _quantize(name, settings, notes), share)
 
 

@@ -15,7 +15,7 @@ from headrace.text.constraints import write_grammar
 from headrace.text.lengths import check_request_tokens
 from headrace.text.prompts import check_ids, tokenize_prompt
 from headrace.text.request import MAX_CHOICES, TextRequest
-from headrace.text.tool_calls.markup import OutputSyntax
+from headrace.text.tool_calls.syntax import OutputSyntax
 from headrace.text.transcript import Transcript
 
 MAX_PROMPT_LOGPROBS = 1 << 18
@@ -87,11 +87,14 @@ class Admission:
         check_ids(sampling.logit_bias, runner, "logit_bias")
         check_ids(sampling.allowed_token_ids, runner, "allowed_token_ids")
         spellings = (space + word.strip() for word in text.bad_words for space in ("", " ") if word.strip())
-        runs = [*sampling.banned_runs, *(runner.tokenizer.encode(word, add_special_tokens=False) for word in spellings)]
+        runs = [
+            *sampling.bad_word_ids,
+            *(runner.tokenizer.encode(word, add_special_tokens=False) for word in spellings),
+        ]
         check_ids([token_id for run in runs for token_id in run], runner, "bad_words_ids")
         watermark = self._watermark if text.has_watermark else None
         allowed = sorted(set(sampling.allowed_token_ids))
-        return replace(sampling, banned_runs=list(filter(None, runs)), allowed_token_ids=allowed, watermark=watermark)
+        return replace(sampling, bad_word_ids=list(filter(None, runs)), allowed_token_ids=allowed, watermark=watermark)
 
     def _end_token_ids(self, text: TextRequest, has_grammar: bool) -> frozenset[int]:
         """No token can follow a finished grammar, so `ignore_eos` does not apply under a grammar."""

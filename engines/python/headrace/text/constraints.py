@@ -10,7 +10,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.engine.sampling.grammar import MAX_GRAMMAR_CHARACTERS
 from headrace.text.request import Constraint, ToolDefinition
-from headrace.text.tool_calls.markup import END_THINK, THINK, OutputSyntax, Reasoning
+from headrace.text.tool_calls.syntax import END_THINK, THINK, OutputSyntax, Reasoning
 
 MAX_GBNF_RULES = 1000
 

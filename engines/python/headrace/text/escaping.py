@@ -12,7 +12,7 @@ from typing import Any
 
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat
-from headrace.text.tool_calls.markup import END_THINK, HERMES, THINK, detect_tool_format
+from headrace.text.tool_calls.syntax import END_THINK, HERMES, THINK, detect_tool_format
 
 BREAK = "\udb80"  # A lone surrogate, which no valid request can contain.
 

@@ -10,7 +10,7 @@ from headrace.text.chat import render_chat
 from headrace.text.escaping import BREAK, escaping_for, unescaped
 from headrace.text.lengths import clip
 from headrace.text.request import Chat, Prompt, TextRequest
-from headrace.text.tool_calls.markup import OutputSyntax, output_syntax_of
+from headrace.text.tool_calls.syntax import OutputSyntax, output_syntax_of
 
 
 def tokenize_prompt(

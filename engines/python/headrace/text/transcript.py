@@ -9,8 +9,8 @@ from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.detokenizer import Detokenizer, Token
 from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
-from headrace.text.tool_calls.markup import OutputSyntax
 from headrace.text.tool_calls.parser import Delta, Kind, OutputParser, Segment
+from headrace.text.tool_calls.syntax import OutputSyntax
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ class Decoder:
         self.takes_one_token = num_tokens == 1
         self.takes_rows = num_rows is None and bool(self._dtypes.keys() & _POSITIONS)
         # The cached branch of a merged graph was traced with one token, and may have no causal mask.
-        self.splits_prompts = "use_cache_branch" not in inputs
+        self.chunks_prefill = "use_cache_branch" not in inputs
         self.fixed_length = _fixed(self._pasts[0].shape[2])
         self._config = config
 

@@ -40,7 +40,7 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
         max_model_len = min(max_model_len, decoder.fixed_length + 1)
     # Every row may be padded to the longest, and a step holds both the old past and the new.
     capabilities = sizing.affordable_slots(plan.share, settings, max_model_len, 2 * decoder.token_bytes())
-    return OnnxRunner(decoder, tokenizer, replace(capabilities, splits_prompts=decoder.splits_prompts))
+    return OnnxRunner(decoder, tokenizer, replace(capabilities, chunks_prefill=decoder.chunks_prefill))
 
 
 def exported(weights: Path, flags: list[str]) -> Path:

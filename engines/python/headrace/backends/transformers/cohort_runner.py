@@ -28,7 +28,7 @@ class CohortRunner(Adapted):
             num_blocks=num_slots,
             block_size=max_len,
             shares_blocks=False,
-            splits_prompts=False,
+            chunks_prefill=False,
             scores_prompts=False,
             decoder_prompt=_decoder_prompt(model),
         )

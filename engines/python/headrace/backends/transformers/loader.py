@@ -110,5 +110,5 @@ def _sharding(plan: LoadPlan, settings: Settings) -> dict[str, Any]:
         raise settings.error(key, f"transformers has no tensor-parallel plan for {config.model_type}")
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % plan.share.num_ranks:  # The library would load the model, and fail in its first step.
-        raise settings.error(key, f"that does not divide the model's {heads} key heads; DeepSpeed can split unevenly")
+        raise settings.error(key, f"that does not divide the model's {heads} KV heads; DeepSpeed can split unevenly")
     return {"distributed_config": DistributedConfig(tp_size=plan.share.num_ranks), "device_map": None}

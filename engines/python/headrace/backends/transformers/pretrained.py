@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from headrace.checkpoints.config import load_config, stretches_positions
+from headrace.checkpoints.config import load_config, scales_rope
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share, **placement: Any) -> Any:
     """`kind` is one of the library's Auto classes."""
-    if stretches_positions(settings):
+    if scales_rope(settings):
         placement["config"] = load_config(weights_dir, settings)
     try:
         model = kind.from_pretrained(weights_dir, **loading_options(settings, share) | placement)

@@ -20,7 +20,7 @@ class SlotRunner(Adapted):
     def __init__(self, model: Any, tokenizer: Tokenizer, max_model_len: int, settings: Settings) -> None:
         self.tokenizer = tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        self.capabilities = replace(slot_capabilities(settings, max_model_len), splits_prompts=False)
+        self.capabilities = replace(slot_capabilities(settings, max_model_len), chunks_prefill=False)
         self._device = input_device(model)
         super().__init__(model)
         # Prompt logprobs split the prefill, to bound its logits. Only attention is sure to resume with several tokens.

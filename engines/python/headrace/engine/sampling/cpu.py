@@ -19,7 +19,7 @@ from headrace.kernels.cpu.memory import round_up
 _MAX_THREADS = 8  # More threads would contend for the GIL.
 
 
-class SharedSampler:
+class ThreadedSampler:
     """Splits a step's rows among threads. The kernels release the GIL, and the model's threads sleep meanwhile."""
 
     def __init__(self, vocab_size: int, num_threads: int) -> None:

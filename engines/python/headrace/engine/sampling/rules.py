@@ -63,7 +63,7 @@ def edits_of(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
         yield _edit(Change.SET, ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1), -1], -LARGEST)
     if banned := [
         last
-        for *start, last in options.banned_runs
+        for *start, last in options.bad_word_ids
         if len(start) <= sequence.num_output_tokens and token_ids[len(token_ids) - len(start) :] == start
     ]:
         yield _edit(Change.SET, banned, -LARGEST)

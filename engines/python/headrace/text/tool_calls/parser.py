@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
 
-from headrace.text.tool_calls.markup import END_THINK, MISTRAL_NAMED, THINK, OutputSyntax, Reasoning
+from headrace.text.tool_calls.syntax import END_THINK, MISTRAL_NAMED, THINK, OutputSyntax, Reasoning
 
 T = TypeVar("T")
 _Parsing = Generator[None, None, T]

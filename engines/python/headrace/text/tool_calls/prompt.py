@@ -11,7 +11,7 @@ from typing import Any
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat, ToolDefinition
-from headrace.text.tool_calls.markup import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolCallFormat, detect_tool_format
+from headrace.text.tool_calls.syntax import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolCallFormat, detect_tool_format
 
 
 def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:

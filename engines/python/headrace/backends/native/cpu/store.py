@@ -104,7 +104,7 @@ def _read(file: Path, mark: bytes) -> list[Any]:
         os.utime(file)
     log.info("The packed weights are mapped from %s", file)
     view = memoryview(pages)
-    return [pickle.loads(data, buffers=[view[each] for each in places]) for data, places in pickles]
+    return [pickle.loads(data, buffers=[view[place] for place in places]) for data, places in pickles]
 
 
 def _checksums(pages: mmap.mmap, num_bytes: int) -> list[int]:
@@ -123,8 +123,8 @@ def _evict(folder: Path) -> None:
     for file in folder.iterdir():
         with suppress(FileNotFoundError):
             statuses[file] = file.stat()
-    surplus = sum(each.st_size for each in statuses.values()) - shutil.disk_usage(folder).free
-    for file, status in sorted(statuses.items(), key=lambda each: each[1].st_mtime):
+    surplus = sum(place.st_size for place in statuses.values()) - shutil.disk_usage(folder).free
+    for file, status in sorted(statuses.items(), key=lambda place: place[1].st_mtime):
         if (surplus > 0 and file.suffix == ".packed") or status.st_mtime < time.time() - _MAX_IDLE_SECONDS:
             file.unlink(missing_ok=True)  # A worker that has it mapped keeps it.
             surplus -= 2 * status.st_size

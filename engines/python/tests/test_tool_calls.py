@@ -11,7 +11,8 @@ from headrace.contracts.events import Finish, ScoredToken, TokenSampled
 from headrace.dialects.anthropic.answer import AnthropicAnswer
 from headrace.text.generator import Generator
 from headrace.text.request import ToolDefinition, Tools
-from headrace.text.tool_calls.markup import (
+from headrace.text.tool_calls.parser import Kind, OutputParser
+from headrace.text.tool_calls.syntax import (
     HERMES,
     LLAMA,
     MISTRAL,
@@ -20,7 +21,6 @@ from headrace.text.tool_calls.markup import (
     Reasoning,
     detect_tool_format,
 )
-from headrace.text.tool_calls.parser import Kind, OutputParser
 from tiny_models import TEMPLATE
 
 FORMATS = {"<tool_call>": HERMES, "<|python_tag|>": LLAMA, "[TOOL_CALLS]": MISTRAL, "[TOOL_CALLS][ARGS]": MISTRAL_NAMED}
