@@ -123,8 +123,8 @@ def _evict(folder: Path) -> None:
     for file in folder.iterdir():
         with suppress(FileNotFoundError):
             statuses[file] = file.stat()
-    surplus = sum(place.st_size for place in statuses.values()) - shutil.disk_usage(folder).free
-    for file, status in sorted(statuses.items(), key=lambda place: place[1].st_mtime):
+    surplus = sum(status.st_size for status in statuses.values()) - shutil.disk_usage(folder).free
+    for file, status in sorted(statuses.items(), key=lambda item: item[1].st_mtime):
         if (surplus > 0 and file.suffix == ".packed") or status.st_mtime < time.time() - _MAX_IDLE_SECONDS:
             file.unlink(missing_ok=True)  # A worker that has it mapped keeps it.
             surplus -= 2 * status.st_size
