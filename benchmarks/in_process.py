@@ -17,8 +17,9 @@ from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
 from headrace.engine.sampling.rules import SampleRow
 from headrace.engine.sequence import Sequence
-from headrace.planning.backend import choose_backend
 from headrace.planning.machine import share_out
+from headrace.planning.notes import Notes
+from headrace.planning.planner import plan_load, resolve_model
 
 
 def _request(number: int, prompt: list[int]) -> Request:
@@ -30,7 +31,8 @@ class InProcess:
     def __init__(self, model_dir: Path, quantize: str) -> None:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false", "option.speculate": "0"}
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
-        self.runner: Any = load_runner(choose_backend(model_dir, settings, share_out(settings)), settings)
+        plan = plan_load(resolve_model(model_dir, settings, Notes()), share_out(settings))
+        self.runner: Any = load_runner(plan.load, settings)
         self._engine = Engine(self.runner)
         self.measure_throughput([[100]], 1)
 

@@ -12,9 +12,9 @@ from headrace.contracts.events import TokenSampled
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
-from headrace.planning.backend import choose_backend
 from headrace.planning.machine import share_out
-from headrace.sources.weights import find_weights
+from headrace.planning.notes import Notes
+from headrace.planning.planner import plan_load, resolve_model
 from headrace.text.generator import Generator
 from headrace.worker.protocol.frames import Head, Submit
 from headrace.worker.services.formatting import unformatted
@@ -27,8 +27,8 @@ def settings_of(**options):
 
 def load(source, **options):
     settings = settings_of(**options) if isinstance(source, Path) else settings_of(model_id=source, **options)
-    weights_dir = find_weights(source if isinstance(source, Path) else None, settings)
-    return load_runner(choose_backend(weights_dir, settings, share_out(settings)), settings)
+    model = resolve_model(source if isinstance(source, Path) else None, settings, Notes())
+    return load_runner(plan_load(model, share_out(settings)).load, settings)
 
 
 def engine_of(runner):

@@ -41,6 +41,12 @@ def test_the_third_chat_resumes_where_the_second_left_the_first(capabilities):
 
 
 @each_kind
+def test_a_prefix_that_is_computed_again_stays_cached_in_a_small_pool(capabilities):
+    engine = engine_of(FakeRunner(replace(capabilities, num_blocks=90)))
+    assert [num_cached(engine, SYSTEM + [number] * 20) for number in range(5)] == [0, 0, 200, 200, 200]
+
+
+@each_kind
 def test_the_samples_of_a_prompt_prefill_it_once(capabilities):
     (events,) = run(
         engine_of(FakeRunner(replace(capabilities, max_step_tokens=64))), a_request(0, SYSTEM, num_samples=4)

@@ -10,9 +10,10 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning import prepare as preparing
-from headrace.planning.backend import choose_backend
 from headrace.planning.check import examine
 from headrace.planning.devices import choose_devices, show_only
+from headrace.planning.notes import Notes
+from headrace.planning.planner import plan_load, resolve_model
 from headrace.planning.prepare import prepare
 from headrace.planning.task import choose_task
 from headrace.sources.entry_point import find_entry
@@ -55,7 +56,8 @@ def test_a_worker_sees_its_own_among_the_gpus_that_the_server_sees(monkeypatch):
 
 
 def test_one_process_with_several_gpus_gets_a_backend_that_can_spread_over_them(tiny_llama):
-    plans = [choose_backend(tiny_llama, Settings(), Share(1, 1, 1, device)) for device in ("cuda:1", "auto")]
+    model = resolve_model(tiny_llama, Settings(), Notes())
+    plans = [plan_load(model, Share(1, 1, 1, device)).load for device in ("cuda:1", "auto")]
     assert [plan.backend for plan in plans] == ["native", "transformers"]
 
 

@@ -64,9 +64,19 @@ def test_the_groups_share_one_budget_and_each_holds_one_context(spare_bytes):
     sized = size(spare_bytes, groups=(4000, 100, 500_000))
     full, window, states = sized.num_blocks * 16, sized.window_blocks.num_blocks * 16, sized.states.num_blocks
     assert full * 1000 + window * 4000 + states * 500_000 <= spare_bytes / 2
-    assert full >= sized.max_model_len > 3000
+    assert full >= sized.max_model_len >= 800
     assert window >= 100 + sized.max_step_tokens
     assert states >= 2
+
+
+@pytest.mark.parametrize("options", [{}, {"max_model_len": 8000}])
+def test_a_context_that_takes_the_whole_budget_leaves_states_for_a_batch(options):
+    assert size(16_000_000, groups=(0, 0, 100_000), **options).states.num_blocks >= 26
+
+
+def test_a_tight_budget_holds_as_many_short_sequences_as_if_no_layer_had_a_window():
+    windowed, plain = size(16_000_000, groups=(5000, 100)), size(16_000_000, token_bytes=6000)
+    assert min(windowed.num_blocks, windowed.window_blocks.num_blocks) >= plain.num_blocks
 
 
 def test_a_window_lets_a_small_cache_hold_a_long_context():

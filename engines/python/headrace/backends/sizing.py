@@ -3,10 +3,10 @@
 import logging
 import operator
 import sys
-from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from headrace.backends.cache_groups import CacheGroups
 from headrace.contracts.cache import Footprint, PoolSize
 from headrace.contracts.errors import NoMemoryError
 from headrace.contracts.plan import Share
@@ -20,7 +20,6 @@ _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
 _MOST_FOR_ONE_CONTEXT = 0.9  # Of the spare memory: an explicit max_model_len may exceed the cache's usual share.
-_NUM_CACHED_SEQUENCES = 8  # The window and recurrent groups hold this many sequences beyond the running ones.
 _LENGTH, _TOTAL_TOKENS = "option.max_model_len", "option.max_batch_total_tokens"
 
 
@@ -78,32 +77,35 @@ def paged_capabilities(
 ) -> Capabilities:
     """Divides one budget among the cache groups. `most_tokens` bounds the size that is chosen if none is set."""
     spare_bytes, max_sequences = share.memory_bytes - weight_bytes, settings["option.max_rolling_batch_size"]
-    groups = _Groups(footprint, block_size, step_budget(settings, share))
-    budget = int(spare_bytes * share.cache_share)
-    if settings[_LENGTH] and (one_context := groups.num_bytes(max_model_len)) <= spare_bytes * _MOST_FOR_ONE_CONTEXT:
-        budget = max(budget, one_context)
-    if wanted := settings[_TOTAL_TOKENS]:
-        if (needed := groups.num_bytes(wanted)) > spare_bytes:
-            problem = f"that takes {needed >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
-            raise settings.error(_TOTAL_TOKENS, problem)
-        budget = max(budget, needed)
-    most_tokens = wanted or min(most_tokens or sys.maxsize, max_sequences * groups.rounded(max_model_len))
-    length = min(max_model_len, groups.rounded(most_tokens), groups.longest_context(budget, max_model_len))
+    wanted, whole_context = settings[_TOTAL_TOKENS], -(-max_model_len // block_size) * block_size
+    most_tokens = wanted or min(most_tokens or sys.maxsize, max_sequences * whole_context)
+    groups = CacheGroups(footprint, block_size, step_budget(settings, share), max_sequences, max_model_len, most_tokens)
+    budget, most_bytes = int(spare_bytes * share.cache_share), int(spare_bytes * _MOST_FOR_ONE_CONTEXT)
+    if wanted and (needed := groups.bytes_for(wanted)) > spare_bytes:
+        problem = f"that takes {needed >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
+        raise settings.error(_TOTAL_TOKENS, problem)
+    if asked := wanted or (settings[_LENGTH] and groups.bytes_for(max_model_len) <= most_bytes and max_model_len):
+        budget = max(budget, groups.bytes_for(asked), min(groups.bytes_for(asked, budget), most_bytes))
+    length = groups.longest_context(budget, keeps_batch=not (wanted or settings[_LENGTH]))
     if length < 1:
         raise NoMemoryError("The weights leave no memory for a KV cache. Allow more, or set option.quantize=int8.")
     if length < max_model_len:
         if settings[_LENGTH]:
             raise settings.error(_LENGTH, f"the KV cache holds only {length} tokens; see {_TOTAL_TOKENS}")
         log.warning("The context is %d tokens, not %d: the KV cache holds no more", length, max_model_len)
-    counts = groups.divide(budget, wanted or length, length, most_tokens, max_sequences)
+    counts = groups.divide(budget, wanted or length)
     # A GPU's memory is all taken at the start anyway.
-    idle_bytes = budget if wanted or share.device != "cpu" else max(_MIN_IDLE_BYTES, weight_bytes // 2)
+    usual_idle = budget if share.device != "cpu" else max(_MIN_IDLE_BYTES, weight_bytes // 2)
+    idle_bytes = [budget if wanted else usual_idle] * 2 + [usual_idle]
     full, window, states = (
-        PoolSize(count, min(count, idle_bytes // size) if size else count)
-        for count, size in zip(counts, groups.block_bytes, strict=True)
+        PoolSize(count, min(count, idle // size) if size else count)
+        for count, size, idle in zip(counts, groups.block_bytes, idle_bytes, strict=True)
     )
     num_bytes = sum(map(operator.mul, counts, groups.block_bytes))
-    log.info("The KV cache holds %d tokens, and takes up to %d MiB", full.num_blocks * block_size, num_bytes >> 20)
+    held = f"{full.num_blocks * block_size} tokens" + (
+        f" and {states.num_blocks} recurrent states" if states.num_blocks else ""
+    )
+    log.info("The KV cache holds %s, and takes up to %d MiB", held, num_bytes >> 20)
     return Capabilities(
         max_model_len=length,
         max_sequences=max_sequences,
@@ -116,46 +118,3 @@ def paged_capabilities(
         window_blocks=window,
         states=states,
     )
-
-
-@dataclass(frozen=True, slots=True)
-class _Groups:
-    """Sizes the cache groups. Each list has an entry for each group: full, window, recurrent."""
-
-    footprint: Footprint
-    block_size: int
-    max_step_tokens: int
-
-    @property
-    def block_bytes(self) -> list[int]:
-        full, window, _, state = self.footprint
-        return [full * self.block_size, window * self.block_size, state]
-
-    def rounded(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size) * self.block_size
-
-    def num_blocks(self, length: int) -> list[int]:
-        """The blocks that one sequence needs. A recurrent model needs two states: its own, and a snapshot."""
-        window, has_state = self.footprint.window, self.footprint.state_bytes > 0
-        in_window = min(length, self.rounded(window) + self.max_step_tokens + self.block_size) if window else 0
-        return [self.rounded(length) // self.block_size, self.rounded(in_window) // self.block_size, 2 * has_state]
-
-    def num_bytes(self, length: int) -> int:
-        return sum(map(operator.mul, self.num_blocks(length), self.block_bytes))
-
-    def longest_context(self, budget: int, limit: int) -> int:
-        return bisect_right(range(1, limit + 1), budget, key=self.num_bytes)
-
-    def divide(self, budget: int, least_tokens: int, length: int, most_tokens: int, max_sequences: int) -> list[int]:
-        """Each group gets what `least_tokens` need. The rest is shared equally, up to what each group can use."""
-        counts, most_blocks = self.num_blocks(least_tokens), self.rounded(most_tokens) // self.block_size
-        _, in_window, num_states = self.num_blocks(length)
-        num_sequences = max_sequences + _NUM_CACHED_SEQUENCES
-        most = [most_blocks, min(most_blocks, num_sequences * in_window), num_sequences * num_states]
-        sizes, left = self.block_bytes, budget - self.num_bytes(least_tokens)
-        by_want = sorted(range(3), key=lambda group: (most[group] - counts[group]) * sizes[group])
-        for number, group in enumerate(by_want):
-            extra = max(0, most[group] - counts[group])
-            extra = min(extra, left // (3 - number) // sizes[group]) if sizes[group] else extra
-            counts[group], left = counts[group] + extra, left - extra * sizes[group]
-        return counts

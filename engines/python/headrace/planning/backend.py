@@ -18,10 +18,6 @@ _BY_DJL_NAME = {
 }
 
 
-def choose_backend(weights: Path, settings: Settings, share: Share) -> LoadPlan:
-    return fit_backend(name_backend(weights, settings), weights, settings, share, Notes())
-
-
 def fit_backend(name: str, weights: Path, settings: Settings, share: Share, notes: Notes) -> LoadPlan:
     """Checks the named backend against this Python, the device and the settings, and picks the quantisation."""
     if name == "native" and share.device == "auto" and settings[_ENGINE] == "auto":

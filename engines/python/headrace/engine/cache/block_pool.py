@@ -52,6 +52,9 @@ class BlockPool:
         self._num_references[block_id] = self._num_references.get(block_id, 0) + 1
 
     def publish(self, block_id: int, key: bytes) -> None:
+        """It takes the place of an idle block with that key, which would otherwise be evicted from under it."""
+        if key in self._by_key:
+            self.evict(key, self._by_key[key])
         if self._by_key.setdefault(key, block_id) == block_id:
             self._keys[block_id] = key
 

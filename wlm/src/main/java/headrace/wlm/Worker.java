@@ -39,7 +39,7 @@ public final class Worker {
         void onRoom();
 
         /** {@code failure} is null if the worker was retired. The {@code survivors} need another worker. */
-        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culprjobsCrashes, long now);
+        void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now);
     }
 
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
