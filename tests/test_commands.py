@@ -94,7 +94,6 @@ def test_a_merged_adapter_serves_as_a_model(tmp_path):
     assert scores["token_logprobs"][1:] == pytest.approx(logits.log_softmax(-1)[range(27), ids[1:]].tolist(), abs=1e-3)
 
 
-@pytest.mark.slow_install
 def test_a_frontend_attaches_to_a_sharded_worker(zoo, tiny_dir, address, tmp_path):
     front = model_dir(tmp_path, f"option.worker_address={address}")
     arguments = [tiny_dir, "--uds-path", address, "--sharded", "--max-input-tokens", 10, "--dtype", "float32"]

@@ -56,14 +56,12 @@ def test_a_damaged_kernel_is_compiled_again(cache):
     assert [run_in(cache, KERNELS) for _ in range(2)] == [f"{RESULTS} 0", f"{RESULTS} 2"]
 
 
-@pytest.mark.slow_install  # It needs user namespaces.
 def test_kernels_run_with_a_full_disk_and_load_from_a_read_only_one(cache):
     assert run_in(cache, KERNELS, FULL) == f"{RESULTS} 0"
     run_in(cache, KERNELS)
     assert run_in(cache, KERNELS, READ_ONLY) == f"{RESULTS} 2"
 
 
-@pytest.mark.slow_install  # It needs user namespaces.
 def test_a_folder_is_found_in_a_read_only_cache(cache):
     code = f"""
 from pathlib import Path
@@ -112,7 +110,6 @@ def test_a_folder_is_made_elsewhere_once_if_the_cache_cannot_be_written(cache, m
     assert (cached_folder(cache / "file", "key", None) / "small").exists()
 
 
-@pytest.mark.slow_install  # It needs user namespaces.
 def test_a_folder_is_made_elsewhere_if_the_disk_fills(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = f"""
