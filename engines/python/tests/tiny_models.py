@@ -1,5 +1,6 @@
 """Builds small random models on disk, and asks `transformers` what they compute."""
 
+import copy
 import json
 import os
 import pydoc_data.topics
@@ -49,7 +50,30 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 24,
 }
-ARCHITECTURES = {  # By type, with what sets each apart from Llama.
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 40,
+    "sliding_window": 9,
+    "final_logit_softcapping": 2.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+_GRANITE4 = {
+    **_GRANITE,
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 6,
+    "mamba_d_head": 24,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 40,
+}
+_LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_SIGMOID_ROUTER = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "routed_scaling_factor": 1.5}
+_LATENT = {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 64, "num_key_value_heads": 6, **_SIGMOID_ROUTER}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 32}
+ARCHITECTURES = {  # By type, and after a comma its variant, with what sets each apart from Llama.
     "qwen3": {"head_dim": 24},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5},
     "gemma3_text": {
@@ -59,12 +83,7 @@ ARCHITECTURES = {  # By type, with what sets each apart from Llama.
     },
     "phi3": {"sliding_window": 20},
     "smollm3": {"no_rope_layer_interval": 2},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 1.5,
-    },
+    "granite": _GRANITE,
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     "qwen3_5_text": _HYBRID,
@@ -76,6 +95,62 @@ ARCHITECTURES = {  # By type, with what sets each apart from Llama.
         "mlp_only_layers": [1],
         "norm_topk_prob": False,
         "linear_conv_kernel_dim": 3,
+    },
+    "gemma4_text": {  # As the E sizes are.
+        **_GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 24,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "gemma4_text, with experts": {
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 40,
+    },
+    "gemma4_unified_text": {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": 9,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {**_YARN, "truncate": False},
+    },
+    "ministral": {"head_dim": 16, "sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {"head_dim": 16, "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.3}},
+    "lfm2": {**_LFM2, "block_multiple_of": 16, "conv_bias": True},
+    "lfm2_moe": {**_LFM2, "num_dense_layers": 1, "num_experts": 6, "moe_intermediate_size": 40},
+    "granitemoehybrid": {**_GRANITE4, "num_local_experts": 4},
+    "granitemoehybrid, dense, with RoPE": {**_GRANITE4, "num_local_experts": 0, "position_embedding_type": "rope"},
+    "nemotron_h": {
+        **_SIGMOID_ROUTER,
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M*E-M",
+        "head_dim": 16,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 40,
+        "ssm_state_size": 12,
+        "n_groups": 2,
+        "chunk_size": 32,
+        "moe_shared_expert_intermediate_size": 24,
+        "moe_latent_size": 40,
+        "time_step_limit": [0.002, 0.3],
+    },
+    "glm4_moe_lite": {**_LATENT, "q_lora_rank": 40},
+    "deepseek_v3": {
+        **_LATENT,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
     },
 }
 QUANTIZED = {
@@ -90,7 +165,8 @@ QUANTIZED = {
 def save_model(directory, model_type="llama", dtype=torch.float32, shard_size="1GB", **overrides):
     shape = {**SHAPE, **({} if model_type in ("bloom", "mamba") else LLAMA_SHAPE), **overrides}
     torch.manual_seed(0)
-    model = _shaken(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape)))
+    config = AutoConfig.for_model(model_type.split(",")[0], **copy.deepcopy(shape))
+    model = _shaken(AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(directory, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(directory)
     return directory
@@ -297,4 +373,7 @@ def _shaken(model):
         parameter += torch.randn_like(parameter) * 0.15
         if name.endswith("A_log"):  # By default most heads forget within a token or two.
             parameter -= 5
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_bias", "layer_scalar")):
+            buffer += torch.randn_like(buffer) * 0.15
     return model

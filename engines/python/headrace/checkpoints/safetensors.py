@@ -18,8 +18,10 @@ _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 def canonical_name(name: str) -> str:
-    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's expert names to Qwen's."""
+    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's and Nemotron's to the usual."""
     name = name.replace("language_model.", "").replace("block_sparse_moe", "mlp")
+    name = name.replace("backbone.embeddings.", "model.embed_tokens.").replace("backbone.", "model.")
+    name = name.replace("model.embeddings.", "model.embed_tokens.")
     return re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _MIXTRAL_NAMES[match[0]], name)
 
 
@@ -44,6 +46,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._tensors[name][2]["shape"]) if name in self else None
+
     def shapes(self) -> dict[str, list[int]]:
         return {name: entry["shape"] for name, (_, _, entry) in self._tensors.items() if name != "__metadata__"}
 
@@ -53,6 +58,10 @@ class Checkpoint:
 
     def read_integers(self, name: str, *shape: int) -> NDArray[np.int32]:
         return self._map(name, shape, {"I32": np.dtype(np.int32)}, "I32")
+
+    def read_bytes(self, name: str, dtype: str, *shape: int) -> NDArray[np.uint8]:
+        """A tensor of a one-byte type, such as F8_E4M3, as its bits."""
+        return self._map(name, shape, {dtype: np.dtype(np.uint8)}, dtype)
 
     def _map(self, name: str, shape: tuple[int, ...], dtypes: dict[str, np.dtype[Any]], kind: str) -> NDArray[Any]:
         if name not in self._tensors:

@@ -36,6 +36,11 @@ class Recurrent:
     value_size: int
     conv_width: int
 
+    @classmethod
+    def of_convolution(cls, num_channels: int, conv_width: int) -> "Recurrent":
+        """With no matrix."""
+        return cls(0, 1, 0, num_channels, conv_width)
+
     def padded(self, multiple: int) -> "Recurrent":
         key_size, value_size = (_round_up(size, multiple) for size in (self.key_size, self.value_size))
         return replace(self, key_size=key_size, value_size=value_size)

@@ -13,7 +13,7 @@ from functools import cached_property
 from headrace.layers.cache import Recurrent
 from headrace.layers.layer import Layer
 from headrace.layers.ops import Ops, Rows
-from headrace.layers.weights import Linear, Part, Role, Vector, head_rows
+from headrace.layers.weights import Linear, Part, Role, Vector, Weights, head_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class GatedDeltaNet(Layer):
         return ops.matmul(self.output, ops.delta_rule(self, ops.matmul(self.qkvz, x), ops.matmul(self.ba, x)))
 
     @property
-    def weights(self) -> list[Linear | Vector]:
+    def weights(self) -> Weights:
         return [self.qkvz, self.ba, self.conv, self.decay, self.norm_weight, self.output]
 
     @cached_property

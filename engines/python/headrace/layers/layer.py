@@ -1,12 +1,13 @@
 """What attention, an MLP and every other layer have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import ClassVar, Self
 
 from headrace.layers.cache import Cache
 from headrace.layers.ops import Ops, Rows
 from headrace.layers.rank import ONLY_RANK, Rank
-from headrace.layers.weights import Linear, Vector
+from headrace.layers.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +21,16 @@ class Layer(ABC):
     hidden_size: int
     rank: Rank = field(default=ONLY_RANK, kw_only=True)
 
+    needs_all_reduce: ClassVar[bool] = True  # If not, `forward` gives every rank the whole update.
+
+    def on_rank(self, rank: Rank) -> Self:
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        inner = {name: value.on_rank(rank) for name, value in values.items() if isinstance(value, Layer)}
+        return replace(self, rank=rank, **inner)  # type: ignore[arg-type]
+
     @property
     @abstractmethod
-    def weights(self) -> list[Linear | Vector]: ...
+    def weights(self) -> Weights: ...
 
     @property
     def cache(self) -> Cache | None:

@@ -6,19 +6,25 @@ from functools import cached_property
 from headrace.layers.cache import Cache
 from headrace.layers.layer import Layer
 from headrace.layers.norm import RMSNorm
-from headrace.layers.ops import Ops, Rows
+from headrace.layers.ops import Ops, Residual, Rows
 from headrace.layers.rank import ONLY_RANK, Rank
-from headrace.layers.weights import Linear, Part, Role, Vector
+from headrace.layers.weights import Linear, Part, Role, Table, Vector, Weights
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """hidden += post_norm(layer(norm(hidden))) * scale. A transformer's layer is two of these."""
+    """hidden = (hidden + post_norm(layer(norm(hidden))) * scale) * gain. A transformer's layer is two of these."""
 
-    norm: RMSNorm
+    norm: RMSNorm | None
     layer: Layer
     post_norm: RMSNorm | None = None
     scale: float = 1.0
+    gain: Vector | None = None  # One number.
+
+    @property
+    def weights(self) -> Weights:
+        vectors = self.norm and self.norm.weight, self.post_norm and self.post_norm.weight, self.gain
+        return [*filter(None, vectors), *self.layer.weights]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +39,18 @@ class Model:
 
     def forward(self, ops: Ops) -> Rows:
         """The hidden states. Each block's update is added by the next norm, in one fused operation."""
-        update, post_norm, scale = ops.all_reduce(ops.embed(self.embedding)), None, self.embedding_scale
+        update, residual = ops.embed(self.embedding), Residual(None, self.embedding_scale, None)
         for block in self.blocks:
-            x = ops.add_and_norm(update, post_norm, scale, block.norm)
-            update, post_norm, scale = ops.all_reduce(block.layer.forward(ops, x)), block.post_norm, block.scale
-        return ops.add_and_norm(update, post_norm, scale, self.norm)
+            update = block.layer.forward(ops, ops.add_and_norm(update, residual, block.norm))
+            update = ops.all_reduce(update) if block.layer.needs_all_reduce else update
+            residual = Residual(block.post_norm, block.scale, block.gain)
+        return ops.add_and_norm(update, residual, self.norm)
 
     def logits(self, ops: Ops, hidden_states: Rows) -> Rows:
         return ops.all_reduce(ops.logits(self.lm_head, hidden_states, self.logit_softcap))
 
     def on_rank(self, rank: Rank) -> "Model":
-        blocks = [replace(block, layer=replace(block.layer, rank=rank)) for block in self.blocks]
+        blocks = [replace(block, layer=block.layer.on_rank(rank)) for block in self.blocks]
         return replace(self, blocks=blocks, rank=rank)
 
     @cached_property
@@ -56,11 +63,14 @@ class Model:
         return Linear(self._vocabulary("lm_head"), self.norm.size, role=Role.LM_HEAD, tied_to=tied_to)
 
     @cached_property
-    def weights(self) -> list[Linear | Vector]:
-        weights: list[Linear | Vector] = [self.embedding, self.lm_head, self.norm.weight]
-        for block in self.blocks:
-            weights += [*(norm.weight for norm in (block.norm, block.post_norm) if norm), *block.layer.weights]
-        return weights
+    def weights(self) -> Weights:
+        """Each once, though layers may share some."""
+        in_blocks = dict.fromkeys(weight for block in self.blocks for weight in block.weights)
+        return [self.embedding, self.lm_head, self.norm.weight, *in_blocks]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [weight for weight in self.weights if isinstance(weight, Table)]
 
     @property
     def linears(self) -> list[Linear]:
@@ -71,8 +81,9 @@ class Model:
         return [linear for linear in self.linears if linear.is_lora_target]
 
     @property
-    def caches(self) -> dict[Layer, Cache]:
-        return {block.layer: block.layer.cache for block in self.blocks if block.layer.cache}
+    def caches(self) -> dict[str, Cache]:
+        """By the layer's name."""
+        return {block.layer.name: block.layer.cache for block in self.blocks if block.layer.cache}
 
     @property
     def max_world_size(self) -> int:

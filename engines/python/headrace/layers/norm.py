@@ -13,7 +13,9 @@ class RMSNorm:
     epsilon: float
     offset: float = 0.0  # 1 in the families that multiply by 1 + weight.
     scale: float = 1.0  # A constant factor of its output, which is folded into the weight.
+    weight_name: str = "weight"
 
     @cached_property
     def weight(self) -> Vector:
-        return Vector((Part.whole(f"{self.name}.weight", self.size),), offset=self.offset, scale=self.scale)
+        part = Part.whole(f"{self.name}.{self.weight_name}", self.size)
+        return Vector((part,), offset=self.offset, scale=self.scale)

@@ -1,53 +1,85 @@
 """What a layer's forward pass is written in."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from headrace.layers.weights import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.weights import Linear, Table, Vector
 
 if TYPE_CHECKING:
     from headrace.layers.attention import Attention
+    from headrace.layers.convolution import GatedConvolution
     from headrace.layers.delta_net import GatedDeltaNet
+    from headrace.layers.latent_attention import LatentAttention
+    from headrace.layers.mamba import Mamba2
     from headrace.layers.mlp import Activation
     from headrace.layers.moe import MixtureOfExperts
-    from headrace.layers.norm import RMSNorm
 
 Rows = Any
 """A row for each token of the batch. Only the Ops that made it may look inside."""
 
 
+class Residual(NamedTuple):
+    """How an update joins the residual stream: hidden = (hidden + norm(update) * scale) * gain."""
+
+    norm: RMSNorm | None
+    scale: float
+    gain: Vector | None
+
+
 class Ops(Protocol):
     """The CPU's records the pass once, as a program of kernels. The GPU's launches kernels at every step.
 
-    The results of `add_and_norm`, `gated_matmul`, `attend`, `delta_rule` and `dispatch` may only go into matmuls,
-    and a router's must come first. The CPU writes them straight into the format that the matmul reads.
+    The CPU writes some results straight into the format that a matmul reads, so these may only go into matmuls: those
+    of `add_and_norm`, `gated_matmul`, `activate`, `squared_relu`, `attend`, `delta_rule` and `dispatch`. A layer begins
+    with a matmul of its input, which is the router's if it has one.
     """
+
+    hidden: Rows  # The residual stream.
+    embedded: Rows  # What `embed` gave.
 
     def embed(self, embedding: Linear) -> Rows:
         """Also sets the residual stream to zero."""
 
-    def add_and_norm(self, update: Rows, update_norm: "RMSNorm | None", update_scale: float, norm: "RMSNorm") -> Rows:
-        """Adds update_norm(update) * update_scale to the residual stream, and returns the stream's norm."""
+    def look_up(self, table: Table, number: int) -> Rows:
+        """One slice of each token's row."""
+
+    def add_and_norm(self, update: Rows, residual: Residual, norm: RMSNorm | None) -> Rows:
+        """Adds the update to the residual stream, and returns the stream's norm, or else the stream itself."""
+
+    def norm(self, rows: Rows, norm: RMSNorm) -> Rows: ...
+
+    def add(self, total: Rows, addend: Rows, scale: float = 1.0, gate: Rows | None = None) -> Rows:
+        """total + addend * scale * sigmoid(gate), with one gate for each row. It overwrites `total`."""
 
     def matmul(self, linear: Linear, x: Rows) -> Rows:
         """With the bias, and each row's LoRA adapter."""
 
     def gated_matmul(self, linear: Linear, x: Rows, activation: "Activation") -> Rows:
-        """activation(gate(x)) * up(x)"""
+        """`activate`, fused with the matmul that gives its gate and its up."""
+
+    def activate(self, gate: Rows, up: Rows, activation: "Activation") -> Rows:
+        """activation(gate) * up"""
+
+    def squared_relu(self, rows: Rows) -> Rows: ...
 
     def attend(self, layer: "Attention", qkv: Rows, gate: Rows | None) -> Rows:
-        """Applies the QK norm and RoPE, caches keys and values, attends, and multiplies by sigmoid(gate)."""
+        """Applies the norms and RoPE, caches keys and values, attends, and multiplies by sigmoid(gate)."""
+
+    def join_latents(self, layer: "LatentAttention", queries: tuple[Rows, Rows], key: tuple[Rows, Rows]) -> Rows:
+        """The `qkv` for `attend`. Each head is given as its latent part and its rotary part."""
 
     def delta_rule(self, layer: "GatedDeltaNet", qkvz: Rows, ba: Rows) -> Rows:
-        """All that lies between the layer's input projections and its output projection."""
+        """All that lies between the layer's input projections and its output projection. So do the next two."""
+
+    def selective_scan(self, layer: "Mamba2", projected: Rows) -> Rows: ...
+
+    def gated_convolution(self, layer: "GatedConvolution", projected: Rows) -> Rows: ...
 
     def dispatch(self, layer: "MixtureOfExperts", scores: Rows, x: Rows) -> Rows:
         """Copies each row to its top experts. Until `combine`, a matmul with experts uses each copy's own."""
 
     def combine(self, results: Rows) -> Rows:
         """Sums each row's results, weighted by the router."""
-
-    def add_gated(self, total: Rows, addend: Rows, gate: Rows) -> Rows:
-        """total + sigmoid(gate) * addend, with one gate for each row."""
 
     def all_reduce(self, part: Rows) -> Rows:
         """The sum over all ranks."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,9 @@ def _frequencies(
     match rope["rope_type"]:
         case "linear":
             frequencies = plain / factor
+        case "proportional":
+            num_rotating = int(rope.get("partial_rotary_factor", 1) * rotary_size // 2)
+            frequencies = plain / factor * (np.arange(len(plain)) < num_rotating)
         case "dynamic":
             stretch = 1 + factor * max(0, max_model_len / stated - 1)
             frequencies = plain * stretch ** (-exponents * rotary_size / (rotary_size - 2))

@@ -29,8 +29,8 @@ class Part:
     @property
     def index(self) -> Any:
         """For NumPy. A slice where possible, since that copies nothing."""
-        if all(first.stop == second.start for first, second in pairwise(self.rows)):
-            return slice(self.rows[0].start, self.rows[-1].stop)
+        if all(first.stop == second.start and first.step == second.step == 1 for first, second in pairwise(self.rows)):
+            return slice(self.rows[0].start, self.rows[-1].stop, self.rows[0].step)
         return np.fromiter(chain(*self.rows), np.int64)
 
 
@@ -38,8 +38,8 @@ class Role(Enum):
     """Decides how far a matrix may be quantised."""
 
     BLOCK = auto()
-    GATE = auto()  # A few outputs that scale much else, so it is not worth making int4.
-    ROUTER = auto()  # Stays float32, since a small error can pick another expert.
+    GATE = auto()  # A small matrix that steers much else, so it is not worth making int4.
+    ROUTER = auto()  # Is multiplied in float32, since a small error can pick another expert.
     EMBEDDING = auto()
     LM_HEAD = auto()
 
@@ -55,6 +55,8 @@ class Linear:
     role: Role = Role.BLOCK
     is_gated: bool = False  # The two parts are a gate and an up projection.
     num_experts: int = 0  # If set, there is a matrix for each, and "{}" in the names stands for its number.
+    num_heads: int = 0  # If set, the matrix is block-diagonal: each head's rows multiply only that head's inputs.
+    is_transposed: bool = False  # Each head's block is used transposed.
     tied_to: "Linear | None" = None
 
     @property
@@ -68,7 +70,7 @@ class Linear:
 
     @property
     def is_lora_target(self) -> bool:
-        return self.role in (Role.BLOCK, Role.GATE) and not self.num_experts
+        return self.role in (Role.BLOCK, Role.GATE) and not (self.num_experts or self.num_heads)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -80,8 +82,29 @@ class Vector:
     offset: float = 0.0
     scale: float = 1.0
 
+    @classmethod
+    def whole(cls, name: str, size: int) -> "Vector":
+        return cls((Part.whole(name, size),))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Table:
+    """An embedding that is only looked up, never multiplied. Each token's row is a slice for each layer."""
+
+    name: str
+    num_rows: int
+    num_slices: int
+    slice_size: int
+
+    @property
+    def num_weights(self) -> int:
+        return self.num_rows * self.num_slices * self.slice_size
+
+
+Weights = list[Linear | Vector | Table]
+
 
 def head_rows(heads: range, stride: int, within: Iterable[range], first: int = 0) -> tuple[range, ...]:
     """The rows `within` each of those heads, in a tensor that has a head at every `stride` rows from `first` on."""
     starts, within = (first + head * stride for head in heads), tuple(within)
-    return tuple(range(start + rows.start, start + rows.stop) for start in starts for rows in within)
+    return tuple(range(start + rows.start, start + rows.stop, rows.step) for start in starts for rows in within)

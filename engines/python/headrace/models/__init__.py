@@ -4,23 +4,50 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.layers.model import Model
-from headrace.models import gemma, granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
+from headrace.models import (
+    deepseek,
+    gemma,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    nemotron,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 
 FAMILIES: dict[str, Callable[[Any], Model]] = {
     "llama": llama.build,
-    **dict.fromkeys(("mistral", "mixtral"), mistral.build),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), qwen.build),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), qwen3_5.build),
-    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), gemma.build),
+    **dict.fromkeys(("mistral", "ministral", "ministral3", "mixtral"), mistral.build),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"), qwen.build),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), qwen3_5.build),
+    **dict.fromkeys(("gemma2", "gemma3_text"), gemma.build),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), gemma4.build),
+    **dict.fromkeys(("granite", "granitemoehybrid"), granite.build),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), lfm2.build),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), deepseek.build),
+    "gpt_oss": gpt_oss.build,
+    "nemotron_h": nemotron.build,
     "phi3": phi3.build,
     "smollm3": smollm3.build,
-    "granite": granite.build,
 }
-"""By `model_type`. Each takes the config of the text model."""
+"""By the `model_type` of the text model, whose config each takes."""
+
+WRAPPERS = {
+    **{name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified")},
+    **{name: f"{name}_text" for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
+    "mistral3": "mistral",
+}
+"""The vision-language models that pass text straight to their text model, with its type if its config names none."""
 
 
 def build_model(config: Any) -> Model:
     """From a `transformers` config. Of a vision-language model it builds the text model."""
     text = config.get_text_config()
-    text.tie_word_embeddings |= getattr(config, "tie_word_embeddings", False)
-    return FAMILIES[config.model_type](text)
+    is_tied = any(getattr(own, "tie_word_embeddings", False) for own in (config, text))
+    text.tie_word_embeddings = is_tied
+    return FAMILIES[text.model_type](text)

@@ -7,6 +7,7 @@ from headrace.layers.attention import Attention
 from headrace.layers.layer import Layer
 from headrace.layers.mlp import ACTIVATIONS, Activation, GatedMLP
 from headrace.layers.model import Block, Model
+from headrace.layers.moe import MixtureOfExperts, Routing
 from headrace.layers.norm import RMSNorm
 from headrace.layers.rope import Rope
 
@@ -21,7 +22,7 @@ def build(config: Any) -> Model:
 def attention(config: Any, number: int, **changes: Any) -> Attention:
     size = head_size(config)
     heads = config.num_attention_heads, config.num_key_value_heads, size
-    rope = Rope(config.rope_parameters, size, size, config.max_position_embeddings)
+    rope = Rope(getattr(config, "rope_parameters", {}), size, size, config.max_position_embeddings)
     layer = Attention(f"model.layers.{number}.self_attn", config.hidden_size, *heads, rope, scale=size**-0.5)
     return replace(layer, **changes)
 
@@ -29,6 +30,12 @@ def attention(config: Any, number: int, **changes: Any) -> Attention:
 def mlp(config: Any, number: int, **changes: Any) -> GatedMLP:
     sizes = config.hidden_size, config.intermediate_size
     return GatedMLP(f"model.layers.{number}.mlp", *sizes, activation(config), **changes)
+
+
+def experts(config: Any, name: str, size: int, routing: Routing, **changes: Any) -> MixtureOfExperts:
+    """A mixture of MLPs like `mlp`'s, each of that intermediate size."""
+    stack = GatedMLP(f"{name}.experts.{{}}", config.hidden_size, size, activation(config), num_experts=routing.num_experts)
+    return MixtureOfExperts(name, config.hidden_size, routing, stack, **changes)
 
 
 def pre_norm(config: Any, number: int, mixer: Layer, feed_forward: Layer, norm_offset: float = 0.0) -> list[Block]:
@@ -54,7 +61,8 @@ def qk_norms(config: Any, number: int, offset: float = 0.0) -> tuple[RMSNorm, RM
 def window(config: Any, number: int) -> int | None:
     """For a family with a sliding window: in the layers that `layer_types` names, or else in all."""
     layer_types = getattr(config, "layer_types", None)
-    return None if layer_types and layer_types[number] != "sliding_attention" else config.sliding_window
+    is_full = layer_types and layer_types[number] != "sliding_attention"
+    return None if is_full else getattr(config, "sliding_window", None)
 
 
 def head_size(config: Any) -> int:

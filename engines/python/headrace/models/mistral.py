@@ -1,23 +1,27 @@
-"""Mistral, which may have a sliding window in every layer, and Mixtral, which has experts too."""
+"""Mistral, which may have sliding windows; Ministral 3, whose queries grow with position; and Mixtral, with experts."""
 
 from typing import Any
 
+from headrace.layers.attention import QueryGrowth
+from headrace.layers.layer import Layer
 from headrace.layers.model import Model
-from headrace.layers.moe import MixtureOfExperts
+from headrace.layers.moe import Routing
 from headrace.models import llama
 
 
 def build(config: Any) -> Model:
-    blocks, feed_forward = [], _experts if config.model_type == "mixtral" else llama.mlp
+    blocks, rope, growth = [], config.rope_parameters, None
+    if config.model_type == "ministral3":
+        growth = QueryGrowth(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
     for number in range(config.num_hidden_layers):
-        attention = llama.attention(config, number, window=config.sliding_window)
-        blocks += llama.pre_norm(config, number, attention, feed_forward(config, number))
+        window = llama.window(config, number) if config.model_type == "ministral" else config.sliding_window
+        attention = llama.attention(config, number, window=window, query_growth=growth)
+        blocks += llama.pre_norm(config, number, attention, _feed_forward(config, number))
     return llama.decoder(config, blocks)
 
 
-def _experts(config: Any, number: int) -> MixtureOfExperts:
-    sizes, counts = (
-        (config.hidden_size, config.intermediate_size),
-        (config.num_local_experts, config.num_experts_per_tok),
-    )
-    return MixtureOfExperts(f"model.layers.{number}.mlp", *sizes, llama.activation(config), *counts)
+def _feed_forward(config: Any, number: int) -> Layer:
+    if config.model_type != "mixtral":
+        return llama.mlp(config, number)
+    routing = Routing(config.num_local_experts, config.num_experts_per_tok)
+    return llama.experts(config, f"model.layers.{number}.mlp", config.intermediate_size, routing)

@@ -6,33 +6,45 @@ from typing import Any
 
 from headrace.checkpoints.quantization import int4_layout
 from headrace.contracts.settings import Settings
+from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
 from headrace.layers.rope import ROPE_TYPES
-from headrace.models import FAMILIES
+from headrace.models import FAMILIES, WRAPPERS
 
-_WITH_PARTIAL_ROPE = ("phi3", "qwen3_5", "qwen3_next")
+_WITH_PARTIAL_ROPE = ("phi3", "qwen3_5", "qwen3_next", "gemma4")
+_WITHOUT_PLAIN_ROPE = ("nemotron_h", "glm4_moe_lite")  # They ignore `partial_rotary_factor`.
+_WITH_OLD_CODE = ("phi3", "nemotron_h", "deepseek_v3")  # Their repositories keep code from before `transformers` had it.
+_LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
 def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
-    config = {**stored, **(stored.get("text_config") or {})}
+    text, kind = stored.get("text_config") or {}, str(stored.get("model_type"))
+    config, kind = {**stored, **text}, text.get("model_type", WRAPPERS[kind]) if kind in WRAPPERS else kind
     rope, head = _rope(config), (stored.get("architectures") or ["CausalLM"])[0]
-    activation = config.get("hidden_activation") or config.get("hidden_act") or "silu"
+    activation = next(filter(None, map(config.get, ("hidden_activation", "hidden_act", "mamba_hidden_act"))), "silu")
     quantization = stored.get("quantization_config") or {}
-    layout = int4_layout(quantization)
+    layout, method = int4_layout(quantization), quantization.get("quant_method")
+    is_readable = layout or method == "fp8" or (method == "mxfp4" and kind == "gpt_oss")
     obstacles = {
-        f"the model type {stored.get('model_type')}": stored.get("model_type") not in FAMILIES,
+        f"the model type {kind}": kind not in FAMILIES,
         "heads other than a language model's": not head.endswith(("CausalLM", "ForConditionalGeneration")),
         f"the activation {activation}": activation not in ACTIVATIONS,
+        f"the activation {config.get('mlp_hidden_act')}": config.get("mlp_hidden_act") not in (None, "relu2"),
+        f"Mamba layers with {activation}": activation != "silu" and {"mamba_n_heads", "mamba_num_heads"} & {*config},
+        "latent experts with biases": config.get("moe_latent_size") and config.get("mlp_bias"),
+        f"latent attention in sizes that {SIZE_MULTIPLE} does not divide": any(
+            (config.get(size) or 0) % SIZE_MULTIPLE for size in _LATENT_SIZES
+        ),
         f"the RoPE scaling {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
         "this family with partial RoPE": {**config, **rope}.get("partial_rotary_factor") not in (None, 1)
-        and not str(stored.get("model_type")).startswith(_WITH_PARTIAL_ROPE),
-        "attention in both directions": config.get("use_bidirectional_attention"),
-        "quantised checkpoints other than AWQ and GPTQ of 4 bits": quantization and not layout,
+        and not kind.startswith(_WITH_PARTIAL_ROPE + _WITHOUT_PLAIN_ROPE),
+        "attention in both directions": config.get("use_bidirectional_attention") not in (None, False, "vision"),
+        "quantised checkpoints other than FP8, MXFP4, and AWQ and GPTQ of 4 bits": quantization and not is_readable,
         f"the quantised layout {layout}": layout not in (None, "gemm", "gptq", "gptq_v2"),
         "layers that are quantised each in its own way": any((quantization.get("dynamic") or {}).values()),
-        "experts that GPTQ has reordered": quantization.get("desc_act") and "num_experts_per_tok" in config,
-        # Phi-3's repositories keep the code from before `transformers` had it.
-        "a model with code of its own": _has_code(config) and stored.get("model_type") != "phi3",
+        "experts that GPTQ has reordered": quantization.get("desc_act")
+        and (config.get("num_experts_per_tok") or config.get("top_k_experts")),
+        "a model with code of its own": _has_code(config) and kind not in _WITH_OLD_CODE,
         "weights other than safetensors": not any(weights_dir.glob("model*.safetensors")),
     }
     return next((f"the native backend does not run {what}" for what, present in obstacles.items() if present), None)

@@ -5,6 +5,7 @@ softmax after each span: _SPAN consecutive blocks. Spans start at fixed position
 zero, so a query's result does not depend on the rest of the batch.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -35,8 +36,9 @@ from headrace.kernels.cpu.vectors import (
 )
 
 _BUFFERS = ("seen", "sums", "queries", "mixed", "scores", "wide")  # Scratch buffers, after the streams.
-_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, "qkv", "gates", "window", "zeros", "out")
-_ARGUMENTS = record(*_FIELDS, floats=["scale", "cap"])
+_OPTIONS = ("gates", "window", "sinks", "growth_period")
+_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, *_OPTIONS, "qkv", "qkv_width", "zeros", "out")
+_ARGUMENTS = record(*_FIELDS, floats=["scale", "cap", "growth_rate"])
 _SPAN = NUM_STREAMS
 _ROWS = FP32.tile_rows
 _ROW_BYTES = GROUP * 4
@@ -53,9 +55,13 @@ def attend(
     window: int | None,
     cap: float | None,
     out: Inputs,
+    sinks: NDArray[np.float32] | None = None,
+    query_growth: tuple[float, int] | None = None,
 ) -> Operation:
     """`window` is the sliding window and `cap` the scores' softcap. The output is multiplied by sigmoid(gates)."""
     arguments = {**kv_cache.arguments(), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
+    arguments |= {"qkv_width": qkv.shape[1], "sinks": sinks}
+    arguments["growth_rate"], arguments["growth_period"] = query_growth or (0, 0)
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(2 * _TILE_BYTES, np.uint8)}
     num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, _ROWS)
     head_size, arguments["gates"] = kv_cache.padded_head_size, gates
@@ -108,9 +114,14 @@ def _init_query(op: Any, scratch: int, q: int, row: int, head: int) -> None:
     seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), position
     store(scratch + op.sums, q * GROUP, 0.0)
     as_floats(scratch + op.sums)[q * GROUP + LANES] = _LOWEST
-    query = op.qkv + (row * (op.num_query_heads + 2 * op.num_kv_heads) + head) * op.head_size * 4
+    if op.sinks:
+        sums = as_floats(scratch + op.sums + q * _ROW_BYTES)
+        sums[0], sums[LANES] = 1, as_floats(op.sinks)[head]
+    query, scale = op.qkv + (row * op.qkv_width + head * op.head_size) * 4, op.scale
+    if op.growth_period:
+        scale *= np.float32(1 + op.growth_rate * math.log1p(position // op.growth_period))
     for i in range(0, op.head_size, LANES):
-        store(_address(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * op.scale)
+        store(_address(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * scale)
         store(_address(scratch + op.mixed, num_groups, q, i // GROUP), i % GROUP, 0.0)
 
 

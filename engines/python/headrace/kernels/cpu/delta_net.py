@@ -13,20 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.contracts.runner import Chunk
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.memory import allocate, as_floats, as_ints, round_up
 from headrace.kernels.cpu.norm import inverse_rms
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
+from headrace.kernels.cpu.states import STATE_FIELDS, StateTable
 from headrace.kernels.cpu.streams import LINE_BYTES, prefetch
 from headrace.kernels.cpu.vectors import filled, load, multiply_add, sigmoid, store
 
-_TABLES = ("first_rows", "sources", "targets")
 _SIZES = ("num_key_heads", "group_size", "key_size", "value_size", "true_value_size", "conv_width", "num_channels")
 _ARRAYS = ("qkvz", "qkvz_width", "ba", "ba_width", "conv", "decay", "norm_weight", "states", "head_bytes", "out")
-_ARGUMENTS = record(*_TABLES, *_SIZES, *_ARRAYS, floats=["query_scale", "epsilon"])
+_ARGUMENTS = record(*STATE_FIELDS, *_SIZES, *_ARRAYS, floats=["query_scale", "epsilon"])
 _TILE_ROWS = 16
 _L2_EPSILON = np.float32(1e-6)
 
@@ -37,22 +36,6 @@ class Shape(NamedTuple):
     key_size: int
     value_size: int
     conv_width: int
-
-
-class StateTable:
-    """Which state each chunk starts from, and which each row updates. It is filled anew for each step."""
-
-    def __init__(self, max_rows: int, num_states: int) -> None:
-        self.num_states = num_states  # Also the id of one more, which stays zero.
-        self.first_rows, self.sources, self.targets = np.zeros((3, max_rows + 1), np.int32)
-
-    def fill(self, batch: Sequence[Chunk]) -> None:
-        row = 0
-        for number, chunk in enumerate(batch):
-            self.sources[number], position = chunk.state_id if chunk.start else self.num_states, chunk.start
-            for end, state_id in chunk.saved_states:
-                self.targets[row + position - chunk.start : row + end - chunk.start], position = state_id, end
-            self.first_rows[number + 1] = row = row + len(chunk.token_ids)
 
 
 def delta_rule(
@@ -74,7 +57,7 @@ def delta_rule(
     taps = np.hstack([part.reshape(shape.num_key_heads, -1, shape.conv_width) for part in by_head]).transpose(0, 2, 1)
     sizes = shape.num_key_heads, group_size, key_size, value_size, shape.value_size, shape.conv_width, num_channels
     arrays = qkvz, qkvz.shape[1], ba, ba.shape[1], taps.copy(), decay, norm_weight, states, 4 * head_floats, out.data
-    values = *(getattr(table, name) for name in _TABLES), *sizes, *arrays, shape.key_size**-0.5, epsilon
+    values = *table.arguments().values(), *sizes, *arrays, shape.key_size**-0.5, epsilon
     arguments = dict(zip(_ARGUMENTS.names or (), values, strict=True))
     scratch_bytes = 4 * _TILE_ROWS * (num_channels + 2)
     return Operation(_delta_rule(out.form.name), arguments, shape.num_key_heads, Per.CHUNK, scratch_bytes)

@@ -5,6 +5,7 @@ meet one group of GROUP inputs. A square is [step][column][input within the step
 weights share a word, as VNNI needs them. A quantised square begins with a float16 scale for each column, followed by:
 - int8: the values.
 - int4: an offset byte for each column (the ISA's bias less the zero point); then the values, two steps to a byte.
+- mxfp4: the values, as in int4. Each is an index into FP4_LEVELS.
 - pruned: a bitmask of the int8 square's nonzero values; then those values.
 
 Activations (`Inputs`) are [row tile][group][row within the tile][the group's values]. An int8 group ends with its
@@ -50,6 +51,10 @@ class WeightFormat:
         return self.input_bytes == 1
 
     @property
+    def has_nibbles(self) -> bool:
+        return self.step_inputs == 8
+
+    @property
     def group_bytes(self) -> int:
         return GROUP * self.input_bytes + (12 if self.is_integer else 0)
 
@@ -69,8 +74,9 @@ BF16 = WeightFormat("bf16", 0, 2 * SQUARE, step_inputs=2, input_bytes=4)
 BF16_DOT = WeightFormat("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
 INT8 = WeightFormat("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
 INT4 = WeightFormat("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
+MXFP4 = WeightFormat("mxfp4", SCALES_BYTES, SQUARE // 2, step_inputs=8, input_bytes=1)
 PRUNED = WeightFormat("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
-FORMATS = {form.name: form for form in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, PRUNED)}
+FORMATS = {form.name: form for form in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, MXFP4, PRUNED)}
 
 
 class Inputs:

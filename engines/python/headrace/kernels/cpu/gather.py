@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
+from headrace.kernels.cpu.experts import rows_of_task
 from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
-from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs
-from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task, record
+from headrace.kernels.cpu.memory import as_floats, as_ints
+from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.vectors import load
 
 _ARGUMENTS = record("given", "given_groups", "out", "num_groups", "order", "spans", "sources")
@@ -33,10 +34,8 @@ def gather(
 def _gather(name: str) -> Any:
     @compile_task(_ARGUMENTS)
     def gather_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        first, count = task * BAND_ROWS, min(BAND_ROWS, num_rows - task * BAND_ROWS)
-        if op.spans:
-            first, count = as_longs(op.spans)[3 * task + 1], as_longs(op.spans)[3 * task + 2]
-        for row in range(first, first + count):
+        first, end = rows_of_task(op.spans, task, num_rows)
+        for row in range(first, end):
             tile, within = divmod(as_ints(op.sources)[row] if op.sources else row, _ROWS)
             source = op.given + (tile * op.given_groups * _ROWS + within) * GROUP * 4
             for group in range(op.num_groups):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.kernels.cpu.activation import ACTIVATION_FIELDS, activated, activation_arguments
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
@@ -19,11 +20,12 @@ from headrace.kernels.cpu.memory import as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
-from headrace.kernels.cpu.vectors import exp, load
+from headrace.kernels.cpu.vectors import load
 
 _MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "num_slabs", "slab_groups")
-_FIELDS = (*_MATRIX_FIELDS, *TILE_FIELDS, *SITE_FIELDS, "inputs", "out", "bounds", "num_parts", "spans")
-_ARGUMENTS = record(*_FIELDS, floats=["slope", "cube"])
+_INPUT_FIELDS = ("inputs", "input_groups", "head_groups", "head_panels")
+_FIELDS = (*_MATRIX_FIELDS, *TILE_FIELDS, *SITE_FIELDS, *_INPUT_FIELDS, "out", "bounds", "num_parts", "spans")
+_ARGUMENTS = record(*_FIELDS, floats=ACTIVATION_FIELDS)
 _OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
 _MAX_INPUT_BYTES = 384 << 10  # Larger activations would not stay in L2 from one panel to the next.
 _L2_PANELS = 8  # With larger activations, this many panels reuse each slab's activations.
@@ -44,7 +46,7 @@ def linear(
     With `spans` the matrix is a stack of experts, and `spans` gives each expert's rows.
     """
     bounds = first_panel + _task_bounds(matrix.num_panels - first_panel, num_threads)
-    return _operation(_linear(), matrix, inputs, bounds, spans, {**site, "out": out, "slope": 0, "cube": 0}, 0)
+    return _operation(_linear(), matrix, inputs, bounds, spans, {**site, "out": out, **activation_arguments(None)}, 0)
 
 
 def gated_linear(
@@ -55,10 +57,10 @@ def gated_linear(
     site: Site = NO_SITE,
     spans: NDArray[np.int64] | None = None,
     *,
-    activation: tuple[float, float],
+    activation: tuple[float, ...],
 ) -> Operation:
     """activation(gate) * up, packed for the next matmul. Gate and up panels alternate, as `interleave` lays them."""
-    arguments = {**site, "out": out.data, "slope": activation[0], "cube": activation[1]}
+    arguments = {**site, "out": out.data, **activation_arguments(activation)}
     bounds, scratch_bytes = _task_bounds(matrix.num_panels, num_threads), out.max_rows * _L2_PANELS * _PANEL_BYTES
     return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
 
@@ -77,6 +79,8 @@ def _operation(
 ) -> Operation:
     arguments = {name: getattr(matrix, name) for name in _MATRIX_FIELDS} | tile_arguments(matrix.form)
     arguments |= {"spans": spans, "inputs": inputs.data, "bounds": bounds, "num_parts": len(bounds) - 1, **given}
+    arguments |= {"input_groups": inputs.num_groups, "head_panels": matrix.num_panels // matrix.num_heads}
+    arguments["head_groups"] = inputs.num_groups // matrix.num_heads if matrix.num_heads > 1 else 0
     per = Per.STEP if spans is None else Per.EXPERT
     return Operation(task, arguments, len(bounds) - 1, per, _OWN_BYTES + scratch_bytes)
 
@@ -152,7 +156,9 @@ def _multiply(op: Any, work: _Work, first: int, end: int, out: int, stride: int)
 def _multiply_slabs(op: Any, work: _Work, panel: int, slab: int, out: int, stride: int, length: int) -> None:
     """Multiplies `reach` slabs of a pair of panels. Each tile does a share of the prefetching, to keep memory busy."""
     group, streams, width = slab * op.slab_groups, work.scratch, min(2, work.end - panel)
-    num_groups, row_bytes = min(work.reach * op.slab_groups, op.num_groups - group), op.num_groups * op.group_bytes
+    num_groups, row_bytes = min(work.reach * op.slab_groups, op.num_groups - group), op.input_groups * op.group_bytes
+    if op.head_groups:
+        group += panel // op.head_panels * op.head_groups
     starts, is_pair = (
         as_longs(op.starts + 8 * (panel * op.num_slabs + slab)),
         width == 2 and work.num_rows >= op.many_rows,
@@ -202,8 +208,7 @@ def _linear() -> Any:
 
 @helper
 def _gate(op: Any, pair: int, index: int) -> Any:
-    gate = load(pair, index)
-    return gate / (1.0 + exp(gate * (gate * gate * -op.cube - op.slope))) * load(pair, index + GROUP)
+    return activated(op, load(pair, index), load(pair, index + GROUP))
 
 
 @cache

@@ -17,6 +17,7 @@ from headrace.kernels.cpu.formats import (
     GROUP,
     INT4,
     INT8,
+    MXFP4,
     PRUNED,
     SCALES_BYTES,
     WeightFormat,
@@ -44,6 +45,7 @@ class Matrix:
     starts: NDArray[np.int64]  # The byte offset of each slab in `squares`, then the end of the last.
     bias: NDArray[np.float32]
     order: NDArray[np.int32] | None = None  # The input of each column, if permuted. Negative for padding.
+    num_heads: int = 1  # If block-diagonal: each head has an even number of panels, and inputs of its own.
 
     @property
     def num_columns(self) -> int:
@@ -68,10 +70,10 @@ class Matrix:
 
 
 def pack(form: WeightFormat, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
-    """A checkpoint's int4 weights stay int4, whatever `form` is."""
+    """A checkpoint's 4-bit weights stay as they are, whatever `form` is."""
     order = None
     if isinstance(weights, Int4):
-        form, (weights, order) = INT4, weights.in_runs()
+        form, (weights, order) = MXFP4 if weights.is_fp4 else INT4, weights.in_runs()
     num_panels, num_groups = (round_up(size, GROUP) // GROUP for size in weights.shape)
     squares = allocate((num_panels, num_groups, form.square_bytes), np.uint8)
     for first in range(0, num_panels, _PANELS_AT_ONCE):
@@ -140,9 +142,11 @@ def _fill(form: WeightFormat, squares: NDArray[np.uint8], weights: Weight) -> No
     def by_column(array: NDArray[Any]) -> NDArray[Any]:
         return padded(array, num_groups).reshape(num_panels, GROUP, num_groups).transpose(0, 2, 1)
 
-    if form == INT4:
+    if form.has_nibbles:
         weights = weights if isinstance(weights, Int4) else quantizing.to_int4(padded(to_float32(weights)))
-        scales[:], offsets[:] = by_column(weights.scales), by_column(np.uint8(ISA.int4_bias) - weights.zeros)
+        scales[:] = by_column(weights.scales)
+        if form == INT4:
+            offsets[:] = by_column(np.uint8(ISA.int4_bias) - weights.zeros)
         steps = padded(weights.values).view(np.uint32)
         stored: Any = steps[:, 0::2] | steps[:, 1::2] << 4
     elif isinstance(weights, Int4):

@@ -1,4 +1,4 @@
-"""RMSNorm, fused with the addition to the residual stream."""
+"""RMSNorm: alone, or fused with the addition to the residual stream."""
 
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task
 from headrace.kernels.cpu.vectors import filled, load, multiply_add, store, total
 
 _FIELDS = ("hidden", "update", "update_weight", "weight", "width", "padded_width", "out")
-_ARGUMENTS = record(*_FIELDS, floats=["update_scale", "epsilon"])
+_ARGUMENTS = record(*_FIELDS, floats=["update_scale", "gain", "epsilon"])
 
 
 def add_and_norm(
@@ -21,21 +21,39 @@ def add_and_norm(
     update: NDArray[np.float32],
     update_weight: NDArray[np.float32] | None,
     update_scale: float,
-    weight: NDArray[np.float32],
+    gain: float,
+    weight: NDArray[np.float32] | None,
+    width: int,
     epsilon: float,
     out: Inputs,
 ) -> Operation:
-    """hidden += update * update_scale; then RMSNorm of `hidden`, packed into `out` for the next matmul.
+    """hidden = (hidden + update * update_scale) * gain; then its RMSNorm, packed into `out` for the next matmul.
 
-    With an `update_weight`, `update` first goes through an RMSNorm with that norm weight.
+    With an `update_weight`, `update` first goes through an RMSNorm with that norm weight. With no `weight`, `hidden` is
+    packed as it is.
     """
-
-    def padded(weight: NDArray[np.float32] | None) -> Any:
-        return None if weight is None else np.pad(weight, (0, hidden.shape[1] - len(weight)))
-
-    values = (hidden, update, padded(update_weight), padded(weight), len(weight), hidden.shape[1], out.data)
-    arguments = {**dict(zip(_FIELDS, values, strict=True)), "update_scale": update_scale, "epsilon": epsilon}
+    weights = (None if own is None else _padded(own, hidden) for own in (update_weight, weight))
+    arguments = dict(zip(_FIELDS, (hidden, update, *weights, width, hidden.shape[1], out.data), strict=True))
+    arguments |= {"update_scale": update_scale, "gain": gain, "epsilon": epsilon}
     return Operation(_add_and_norm(out.form.name), arguments, 1, Per.BAND)
+
+
+def rms_norm(
+    rows: NDArray[np.float32],
+    weight: NDArray[np.float32],
+    width: int,
+    epsilon: float,
+    out: NDArray[np.float32],
+    num_parts: int = 1,
+) -> Operation:
+    """`width` leaves out the padding. Each of a row's parts is normalised by itself."""
+    arguments = {"rows": rows, "weight": _padded(weight, rows), "out": out, "epsilon": epsilon, "num_parts": num_parts}
+    arguments |= {"width": width // num_parts, "padded_width": rows.shape[1] // num_parts}
+    return Operation(_rms_norm(), arguments, 1, Per.BAND)
+
+
+def _padded(weight: NDArray[np.float32], rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.pad(weight, (0, rows.shape[1] - len(weight)))
 
 
 @helper
@@ -57,11 +75,25 @@ def _add_and_norm(name: str) -> Any:
                 scale *= inverse_rms(update, op.padded_width, op.width, op.epsilon)
             for i in range(0, op.padded_width, LANES):
                 change = load(update, i) * load(op.update_weight, i) if op.update_weight else load(update, i)
-                store(hidden, i, multiply_add(change, scale, load(hidden, i)))
+                store(hidden, i, multiply_add(change, scale, load(hidden, i)) * op.gain)
             scale = inverse_rms(hidden, op.padded_width, op.width, op.epsilon)
             for i in range(0, op.padded_width, GROUP):
-                low = load(hidden, i) * scale * load(op.weight, i)
-                high = load(hidden, i + LANES) * scale * load(op.weight, i + LANES)
+                low, high = load(hidden, i), load(hidden, i + LANES)
+                if op.weight:
+                    low, high = low * scale * load(op.weight, i), high * scale * load(op.weight, i + LANES)
                 put_inputs(name, op.out, op.padded_width // GROUP, row, i // GROUP, low, high)
 
     return norm_task
+
+
+@cache
+def _rms_norm() -> Any:
+    @compile_task(record("rows", "weight", "out", "num_parts", "width", "padded_width", floats=["epsilon"]))
+    def rms_norm_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
+        for part in range(task * BAND_ROWS * op.num_parts, min(num_rows, (task + 1) * BAND_ROWS) * op.num_parts):
+            first, weight = part * op.padded_width, op.weight + part % op.num_parts * op.padded_width * 4
+            scale = inverse_rms(op.rows + first * 4, op.padded_width, op.width, op.epsilon)
+            for i in range(0, op.padded_width, LANES):
+                store(op.out, first + i, load(op.rows, first + i) * scale * load(weight, i))
+
+    return rms_norm_task

@@ -18,9 +18,8 @@ from headrace.kernels.cpu.program import BAND_ROWS, Operation, Per, compile_task
 from headrace.kernels.cpu.vectors import load, store
 
 _ANGLE_ARGUMENTS = record("positions", "table", "num_pairs", "out", "head_size")
-_ARGUMENTS = record(
-    *CACHE_FIELDS, *LAYOUT_FIELDS, "qkv", "angles", "norm_weights", "true_head_size", floats=["epsilon"]
-)
+_FIELDS = ("qkv", "qkv_width", "angles", "norm_weights", "norms_values", "true_head_size")
+_ARGUMENTS = record(*CACHE_FIELDS, *LAYOUT_FIELDS, *_FIELDS, floats=["epsilon"])
 
 
 def rope_angles(layout: Layout, table: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
@@ -36,10 +35,15 @@ def rope_and_store(
     kv_cache: KvCache,
     norm_weights: NDArray[np.float32] | None,
     epsilon: float,
+    norms_values: bool = False,
 ) -> Operation:
-    """Applies QK norm (given `norm_weights`) and RoPE in place, then writes keys and values to the KV cache."""
+    """Applies QK norm (given `norm_weights`) and RoPE in place, then writes keys and values to the KV cache.
+
+    If `qkv` holds only queries, the cache is left alone.
+    """
     arguments = {**kv_cache.arguments(), **layout.arguments(), "qkv": qkv, "angles": angles, "epsilon": epsilon}
     arguments |= {"norm_weights": norm_weights, "true_head_size": kv_cache.head_size}
+    arguments |= {"norms_values": norms_values, "qkv_width": qkv.shape[1]}
     return Operation(_rope_and_store(kv_cache.form.name), arguments, kv_cache.num_kv_heads, Per.BAND)
 
 
@@ -78,19 +82,22 @@ def _rope_and_store(name: str) -> Any:
         band, kv_head = divmod(task, op.num_kv_heads)
         group_size, head_stride = op.num_query_heads // op.num_kv_heads, op.head_size * 4
         for row in range(band * BAND_ROWS, min(num_rows, (band + 1) * BAND_ROWS)):
-            queries = op.qkv + row * (op.num_query_heads + 2 * op.num_kv_heads) * head_stride
+            queries = op.qkv + row * op.qkv_width * 4
             key = queries + (op.num_query_heads + kv_head) * head_stride
             value = key + op.num_kv_heads * head_stride
             angles = op.angles + row * head_stride
             for head in range(kv_head * group_size, (kv_head + 1) * group_size):
                 _norm_and_rope(op, queries + head * head_stride, angles, 0)
+            if op.qkv_width == op.num_query_heads * op.head_size:
+                continue
             _norm_and_rope(op, key, angles, op.head_size)
+            scale = inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
             index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
             block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
             block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes
             for i in range(0, op.head_size, LANES):
                 put_cached(name, block, i * BLOCK_SIZE + slot, BLOCK_SIZE, load(key, i))
                 within_values = (i // GROUP * BLOCK_SIZE + slot) * GROUP + i % GROUP
-                put_cached(name, block + op.block_bytes // 2, within_values, 1, load(value, i))
+                put_cached(name, block + op.block_bytes // 2, within_values, 1, load(value, i) * scale)
 
     return rope_task

@@ -7,8 +7,9 @@ from numba.core import cgutils
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import BYTES, FLOATS, I8, I64, INTS, LANES, SHORTS, Builder, Value, constant, vector
-from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, PRUNED, SCALES_BYTES, WeightFormat
+from headrace.kernels.cpu.formats import BF16, FP16, GROUP, INT4, MXFP4, PRUNED, SCALES_BYTES, WeightFormat
 from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.int4 import FP4_LEVELS
 
 VECTOR_BYTES = 4 * LANES
 TURN_STEPS = 8  # The loop over a square is unrolled by this many steps. A turn is one iteration.
@@ -70,8 +71,10 @@ class Squares:
         lanes = emit.load(b, INTS, emit.offset(b, self.address, half // 2, self._second), half % 2 * VECTOR_BYTES)
         if form is BF16:
             lanes = b.and_(lanes, constant(INTS, -0x10000)) if part else b.shl(lanes, constant(INTS, 16))
-        if form is INT4:
+        if form.has_nibbles:
             nibbles = b.and_(b.lshr(lanes, constant(INTS, 4 * part)), constant(INTS, 0x0F0F0F0F))
+            if form is MXFP4:
+                return ISA.look_up(b, [level + ISA.int4_bias for level in FP4_LEVELS], nibbles)
             lanes = b.bitcast(b.add(b.bitcast(nibbles, BYTES), offsets), INTS)
         return lanes if form.is_integer else b.bitcast(lanes, FLOATS)
 

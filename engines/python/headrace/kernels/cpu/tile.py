@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit, formats
 from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, INT4, SHIFTER, WeightFormat
+from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, SHIFTER, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
 from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turns_in
@@ -66,7 +66,7 @@ widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
 
 def tile_arguments(form: WeightFormat) -> dict[str, int]:
     """The values of TILE_FIELDS."""
-    is_quickest = form == INT4 and ISA.sums_in_pairs
+    is_quickest = form.has_nibbles and ISA.sums_in_pairs
     many_rows = 1 << 30 if is_quickest else _FEW_TILES * form.tile_rows + 1
     widener = 0 if form == form.wide else _widener(form.name).address
     values = _tile(form.name).address, _pair_tile(form.wide.name).address, widener, many_rows
@@ -210,8 +210,8 @@ def _add_integer_square(b: Builder, form: WeightFormat, inputs: Value, scales: A
     def field(kind: Any, row: int, place: int) -> Value:
         return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
 
-    stays_in_pairs = form is INT4 and ISA.sums_in_pairs  # With int4 weights, a whole square's sums fit 16 bits.
-    start = formats.INT4_START if form is INT4 else formats.INT8_START
+    stays_in_pairs = form.has_nibbles and ISA.sums_in_pairs  # With int4 weights, a whole square's sums fit 16 bits.
+    start = formats.INT4_START if form.has_nibbles else formats.INT8_START
     whole = {
         (row, half): cgutils.alloca_once_value(b, constant(INTS, 0) if stays_in_pairs else field(I32, row, start))
         for row, half in sums

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from headrace.contracts.runner import Capabilities, Chunk
-from headrace.kernels.cpu.delta_net import StateTable
-from headrace.kernels.cpu.experts import Routing
+from headrace.kernels.cpu.experts import RoutingTables
 from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.layout import Layout
 from headrace.kernels.cpu.lora import Segments
 from headrace.kernels.cpu.program import Counts
+from headrace.kernels.cpu.states import StateTable
 
 
 class CpuBatch:
@@ -16,7 +16,7 @@ class CpuBatch:
         limits = sizes.max_step_tokens, sizes.max_sequences, sizes.max_model_len
         self.segments = Segments(input_format, sizes.max_step_tokens)
         self.states = StateTable(sizes.max_step_tokens, sizes.states.num_blocks)
-        self.routings: set[Routing] = set()
+        self.routings: set[RoutingTables] = set()
         self._full, self._windowed = Layout(*limits), Layout(*limits)
         self._sizes = sizes
 

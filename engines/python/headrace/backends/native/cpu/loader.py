@@ -61,8 +61,10 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     name = folder.resolve(), form.name, TARGET
     made_by = kernels_key(), *(source_digest(Path(package.__path__[0])) for package in (native, checkpoints))
     version = identity, model.weights, reader.quantization, made_by
-    square_bytes = (formats.INT4 if reader.quantization else form).square_bytes
-    num_bytes = sum(linear.num_weights for linear in model.linears) * square_bytes // formats.SQUARE
+    square_bytes = (formats.INT4 if reader.is_int4 else form).square_bytes
+    num_weights = sum(weight.num_weights for weight in model.linears) + sum(table.num_weights for table in model.tables)
+    num_bytes = num_weights * square_bytes // formats.SQUARE
+    num_bytes = min(num_bytes, 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors")))  # Few bits stay few.
     packed = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     weights = PackedWeights(model, packed)
     names = [matrix.form.name for matrix in weights.block_matrices]

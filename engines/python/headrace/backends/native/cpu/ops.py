@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,26 +12,32 @@ from numpy.typing import NDArray
 from headrace.backends.native.cpu.batch import CpuBatch
 from headrace.backends.native.cpu.weights import PackedWeights
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities
-from headrace.kernels.cpu import attention, delta_net, elementwise
-from headrace.kernels.cpu.experts import Routing
+from headrace.kernels.cpu import attention, delta_net, elementwise, mamba
+from headrace.kernels.cpu.activation import pack_rows
+from headrace.kernels.cpu.convolution import convolve
+from headrace.kernels.cpu.experts import RoutingTables
 from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, WeightFormat
 from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.kv_cache import KvCache
 from headrace.kernels.cpu.linear import gated_linear, linear
 from headrace.kernels.cpu.lora import NO_SITE, Site
 from headrace.kernels.cpu.matrix import Matrix
-from headrace.kernels.cpu.memory import allocate
-from headrace.kernels.cpu.norm import add_and_norm
+from headrace.kernels.cpu.memory import allocate, round_up
+from headrace.kernels.cpu.norm import add_and_norm, rms_norm
 from headrace.kernels.cpu.program import Operation
 from headrace.kernels.cpu.rope import rope_and_store, rope_angles
 from headrace.layers.attention import Attention
+from headrace.layers.convolution import GatedConvolution
 from headrace.layers.delta_net import GatedDeltaNet
+from headrace.layers.latent_attention import LatentAttention
+from headrace.layers.mamba import Mamba2
 from headrace.layers.mlp import Activation
 from headrace.layers.model import Model
 from headrace.layers.moe import MixtureOfExperts
 from headrace.layers.norm import RMSNorm
+from headrace.layers.ops import Residual
 from headrace.layers.rope import Rope
-from headrace.layers.weights import Linear
+from headrace.layers.weights import Linear, Table
 
 Floats = NDArray[np.float32]
 
@@ -61,28 +67,55 @@ class CpuOps:
         self.operations: list[Operation] = []
         self.cuts: list[Cut] = []  # The cuts since the last write to a cache.
         self.batch = CpuBatch(sizes, weights.input_format)
-        self.hidden, self.embedded = allocate((2, sizes.max_step_tokens, weights.matrix(model.embedding).num_columns))
+        self._embedding, self._hidden_size = weights.matrix(model.embedding), model.norm.size
+        self.hidden, self.embedded = allocate((2, sizes.max_step_tokens, self._embedding.num_columns))
+        self._looked_up = {  # [row, slice, dimension], with each slice's rows together in memory.
+            table: allocate((table.num_slices, len(self.hidden), round_up(table.slice_size, GROUP))).swapaxes(0, 1)
+            for table in model.tables
+        }
         self._weights, self._sizes, self._cache_format, self._num_threads = weights, sizes, cache_format, num_threads
         self._sites = {target: self.batch.segments.site(number) for number, target in enumerate(model.lora_targets)}
-        self._angles: dict[Rope, Floats] = {}
-        self._routing: Routing | None = None
+        self._kv_caches: dict[str, KvCache] = {}
+        self._angles: dict[tuple[Rope, int], Floats] = {}
+        self._routing: RoutingTables | None = None
         self._buffers: dict[object, Any] = {}
         self._num_in_use: Counter[object] = Counter()  # How many buffers of each kind the current block uses.
 
+    def set_tokens(self, token_ids: NDArray[np.int32]) -> None:
+        """Does the lookups, before a run."""
+        count = len(token_ids)
+        self.embedded[:count], self.hidden[:count] = self._embedding.rows(token_ids), 0
+        for table, slices in self._looked_up.items():
+            rows = self._weights.table(table).rows(token_ids)
+            slices[:count, :, : table.slice_size] = rows.reshape(count, -1, table.slice_size)
+
     def embed(self, embedding: Linear) -> Floats:
-        """The runner fills these rows, and clears `hidden`, before each run."""
         return np.asarray(self.embedded)
 
-    def add_and_norm(self, update: Floats, update_norm: RMSNorm | None, update_scale: float, norm: RMSNorm) -> Any:
-        self.cuts.append(Cut(len(self.operations), [self.hidden, update]))
+    def look_up(self, table: Table, number: int) -> Floats:
+        return self._looked_up[table][:, number]
+
+    def add_and_norm(self, update: Floats, residual: Residual, norm: RMSNorm | None) -> _Deferred:
+        self.cuts.append(self._cut(update))
         self._num_in_use.clear()  # This runs before any of the block's operations can overwrite `update`.
-        update_weight = self._weights.vector(update_norm.weight) if update_norm else None
-        arguments = self.hidden, update, update_weight, update_scale, self._weights.vector(norm.weight), norm.epsilon
+        vector, norms = self._weights.vector, (residual.norm, norm)
+        update_weight, weight = (vector(own and own.weight) for own in norms)
+        gain, epsilon = vector(residual.gain)[0] if residual.gain else 1, next((own.epsilon for own in norms if own), 0)
+        arguments = self.hidden, update, update_weight, residual.scale, gain, weight, self._hidden_size, epsilon
         return _Deferred(self.hidden.shape[1] // GROUP, partial(add_and_norm, *arguments))
 
-    def matmul(self, weight: Linear, x: _Deferred) -> Floats:
+    def norm(self, rows: Floats, norm: RMSNorm) -> Floats:
+        out = self._floats(rows.shape[1])
+        self.operations.append(rms_norm(rows, self._weights.vector(norm.weight), norm.size, norm.epsilon, out))
+        return out
+
+    def add(self, total: Floats, addend: Floats, scale: float = 1.0, gate: Floats | None = None) -> Floats:
+        self.operations.append(elementwise.add(total, addend, scale, gate))
+        return total
+
+    def matmul(self, weight: Linear, x: _Deferred | Floats) -> Floats:
         matrix, inputs, site = self._operands(weight, x)
-        out: Floats = self._buffer(allocate, (self._max_rows, matrix.num_panels * GROUP))
+        out = self._floats(matrix.num_panels * GROUP)
         self.operations.append(linear(matrix, inputs, out, self._num_threads, site, self._spans))
         return out
 
@@ -91,18 +124,41 @@ class CpuOps:
         options = {"num_threads": self._num_threads, "site": site, "spans": self._spans, "activation": activation}
         return _Deferred(matrix.num_panels // 2, partial(gated_linear, matrix, inputs, **options))
 
+    def activate(self, gate: Floats, up: Floats, activation: Activation) -> _Deferred:
+        return self._deferred(gate, up=up, activation=activation)
+
+    def squared_relu(self, rows: Floats) -> _Deferred:
+        return self._deferred(rows, is_squared_relu=True)
+
     def attend(self, layer: Attention, qkv: Floats, gate: Floats | None) -> _Deferred:
-        layout, pool = self.batch.layout_for(layer.window)
-        cache = KvCache(self._cache_format, layer.cache.num_heads, layer.cache.num_kv_heads, layer.head_size, pool)
-        if layer.rope not in self._angles:
-            self._angles[layer.rope] = angles = allocate((self._max_rows, cache.padded_head_size))
+        (layout, pool), heads = self.batch.layout_for(layer.window), layer.heads
+        if layer.cache:
+            sizes = heads.num_heads, heads.num_kv_heads, heads.head_size
+            self._kv_caches[layer.name] = KvCache(self._cache_format, *sizes, pool)
+        cache = self._kv_caches[layer.kv_source or layer.name]
+        # Rows may have been dropped since the last write, so a layer that only reads needs new angles.
+        if (key := (layer.rope, 0 if layer.cache else len(self._kv_caches))) not in self._angles:
+            self._angles[key] = angles = allocate((self._max_rows, cache.padded_head_size))
             self.operations.append(rope_angles(layout, layer.rope.table(self._sizes.max_model_len), angles))
-        norm_weights = self._weights.vector(layer.qk_norm_weights) if layer.qk_norm_weights else None
-        epsilon = layer.qk_norms[0].epsilon if layer.qk_norms else 0
-        self.operations.append(rope_and_store(qkv, self._angles[layer.rope], layout, cache, norm_weights, epsilon))
-        self.cuts = [Cut(len(self.operations), [self.hidden, qkv, *([] if gate is None else [gate])])]
-        write = partial(attention.attend, qkv, gate, layout, cache, layer.scale, layer.window, layer.softcap)
-        return _Deferred(layer.cache.num_heads * cache.padded_head_size // GROUP, write)
+        norms = self._weights.vector(layer.qk_norm_weights), layer.qk_norms[0].epsilon if layer.qk_norms else 0
+        self.operations.append(rope_and_store(qkv, self._angles[key], layout, cache, *norms, layer.norms_values))
+        if layer.cache:
+            self.cuts = [self._cut(qkv, *([] if gate is None else [gate]))]
+        options = {"sinks": self._weights.vector(layer.sinks), "query_growth": layer.query_growth}
+        write = partial(attention.attend, qkv, gate, layout, cache, layer.scale, layer.window, layer.softcap, **options)
+        return _Deferred(heads.num_heads * cache.padded_head_size // GROUP, write)
+
+    def join_latents(self, layer: LatentAttention, queries: tuple[Floats, Floats], key: tuple[Floats, Floats]) -> Floats:
+        """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
+        sizes, pieces = (layer.rope.rotary_size // 2, layer.latent_size // 2), []
+        for (latents, rotaries), count in ((queries, layer.heads.num_heads), (key, 1)):
+            for half in range(2 * count):
+                sources = zip((rotaries, latents), sizes, strict=True)
+                pieces += [(array, range(half * size, (half + 1) * size)) for array, size in sources]
+        out = self._floats((layer.heads.num_heads + 2) * layer.head_size)
+        value = [(array, range(array.shape[1])) for array in key]
+        self.operations.append(elementwise.copy_columns(out, pieces + value))
+        return out
 
     def delta_rule(self, layer: GatedDeltaNet, qkvz: Floats, ba: Floats) -> _Deferred:
         self.cuts, own = [], layer.cache
@@ -111,24 +167,35 @@ class CpuOps:
         write = partial(delta_net.delta_rule, qkvz, ba, self.batch.states, shape, weights, layer.epsilon)
         return _Deferred(own.num_value_heads * own.padded(GROUP).value_size // GROUP, write)
 
-    def dispatch(self, layer: MixtureOfExperts, scores: Floats, x: _Deferred) -> _Deferred:
-        counts = layer.num_experts, layer.num_active, layer.renormalises
-        routing = self._routing = self._buffer(Routing, self._weights.input_format, self._max_rows, *counts)
+    def selective_scan(self, layer: Mamba2, projected: Floats) -> Floats:
+        own, vector = layer.cache.padded(GROUP), self._weights.vector
+        convolved, out = self._convolve(layer, projected), self._floats(own.num_value_heads * own.value_size)
+        sizes = own.num_key_heads, own.num_value_heads, own.key_size, own.value_size
+        arguments = self.batch.states, sizes, vector(layer.scalars), layer.dt_limits
+        self.operations.append(mamba.selective_scan(convolved, projected, *arguments, out))
+        weight, width = vector(layer.norm_weight), layer.num_heads * layer.head_size
+        self.operations.append(rms_norm(out, weight, width, layer.epsilon, out, layer.num_norm_groups))
+        return out
+
+    def gated_convolution(self, layer: GatedConvolution, projected: Floats) -> Floats:
+        return self._convolve(layer, projected)
+
+    def dispatch(self, layer: MixtureOfExperts, scores: Floats, x: _Deferred | Floats) -> _Deferred:
+        normed, vector = self._written(x, FP32), self._weights.vector
+        form, rules = self._weights.matrix(layer.experts.down).form.wide, asdict(layer.routing)
+        counts = layer.routing.num_experts, layer.routing.num_active
+        routing = self._routing = self._buffer(RoutingTables, form, self._max_rows, *counts)
         self.batch.routings.add(routing)
-        self.operations += routing.choose(scores)
-        normed = self._written(x, FP32)
-        return _Deferred(x.num_groups, partial(gather, normed, spans=routing.spans, sources=routing.sources))
+        rules |= {"choice_bias": vector(layer.choice_bias), "expert_scales": vector(layer.expert_scales)}
+        self.operations += routing.choose(scores, rules)
+        return _Deferred(normed.num_groups, partial(gather, normed, spans=routing.spans, sources=routing.sources))
 
     def combine(self, results: Floats) -> Floats:
         routing, self._routing = self._routing, None
         assert routing
-        out: Floats = self._buffer(allocate, self.hidden.shape)
+        out = self._floats(results.shape[1])
         self.operations.append(routing.combine(results, out))
         return out
-
-    def add_gated(self, total: Floats, addend: Floats, gate: Floats) -> Floats:
-        self.operations.append(elementwise.add_gated(total, addend, gate))
-        return total
 
     def all_reduce(self, part: Floats) -> Floats:
         return part
@@ -148,7 +215,20 @@ class CpuOps:
     def _spans(self) -> Any:
         return self._routing.spans if self._routing else None
 
-    def _operands(self, weight: Linear, x: _Deferred) -> tuple[Matrix, Inputs, Site]:
+    def _cut(self, *arrays: Floats) -> Cut:
+        lasting = [self.embedded, *self._looked_up.values()] if self._looked_up else []
+        return Cut(len(self.operations), [self.hidden, *arrays, *lasting])
+
+    def _convolve(self, layer: Mamba2 | GatedConvolution, rows: Floats) -> Floats:
+        self.cuts, weight, bias = [], self._weights.vector(layer.conv), self._weights.vector(layer.conv_bias)
+        out, is_gated = self._floats(len(weight)), isinstance(layer, GatedConvolution)
+        self.operations.append(convolve(rows, self.batch.states, weight, bias, is_gated, out))
+        return out
+
+    def _deferred(self, rows: Floats, **options: Any) -> _Deferred:
+        return _Deferred(rows.shape[1] // GROUP, partial(pack_rows, rows, spans=self._spans, **options))
+
+    def _operands(self, weight: Linear, x: _Deferred | Floats) -> tuple[Matrix, Inputs, Site]:
         """Records what precedes a matmul: packing its activations, and LoRA's shrink."""
         matrix = self._weights.matrix(weight)
         inputs = self._written(x, matrix.form if matrix.order is None else FP32)
@@ -161,13 +241,18 @@ class CpuOps:
             self.operations.append(self.batch.segments.shrink(site, inputs))
         return matrix, inputs, site or NO_SITE
 
-    def _written(self, x: _Deferred, form: WeightFormat) -> Inputs:
+    def _written(self, x: _Deferred | Floats, form: WeightFormat) -> Inputs:
         """The activations, packed for `form` unless an earlier matmul has already had them packed."""
+        x = x if isinstance(x, _Deferred) else self._deferred(x)
         if x.written is None:
             x.written = inputs = self._buffer(Inputs, form.wide, self._max_rows, x.num_groups)
             self.operations.append(x.write(inputs))
         assert x.written
         return x.written
+
+    def _floats(self, width: int) -> Floats:
+        rows: Floats = self._buffer(allocate, (self._max_rows, width))
+        return rows
 
     def _buffer(self, make: Callable[..., Any], *arguments: Any) -> Any:
         """A buffer that nothing else in the current block uses."""

@@ -33,7 +33,6 @@ class CpuRunner:
         self.capabilities = capabilities
         self.vocab_size = model.vocab_size
         self.weights = weights
-        self._embedding = weights.matrix(model.embedding)
         self._ops = ops = CpuOps(model, weights, capabilities, cache_format, threads.count)
         self._logits = model.logits(ops, model.forward(ops))[:, : model.vocab_size]
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
@@ -49,7 +48,7 @@ class CpuRunner:
         token_ids = np.array([token_id for chunk in batch for token_id in chunk.token_ids], np.int32)
         num_rows, ends = len(token_ids), accumulate(len(chunk.token_ids) for chunk in batch)
         wanted = [row for chunk, end in zip(batch, ends, strict=True) for row in range(end - chunk.num_logits, end)]
-        self._ops.embedded[:num_rows], self._ops.hidden[:num_rows] = self._embedding.rows(token_ids), 0
+        self._ops.set_tokens(token_ids)
         if len(wanted) == num_rows <= MAX_LOGIT_ROWS:
             self.run_program(self.whole, batch)
             yield self._logits[:num_rows]

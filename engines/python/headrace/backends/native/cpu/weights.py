@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,16 @@ from headrace.backends.native.lora import fuse_factors
 from headrace.backends.native.weights import WeightReader
 from headrace.contracts.adapter import Factors
 from headrace.contracts.errors import ConfigError
-from headrace.kernels.cpu.formats import FP32, INT4, INT8, WeightFormat
+from headrace.kernels.bfloat16 import BFLOAT16
+from headrace.kernels.cpu.formats import BF16, FP32, INT4, INT8, WeightFormat
 from headrace.kernels.cpu.kv_cache import pad_heads
 from headrace.kernels.cpu.linear import interleave
 from headrace.kernels.cpu.lora import MAX_RANK, PackedAdapter
 from headrace.kernels.cpu.matrix import Matrix, compressed, pack, stack
+from headrace.kernels.cpu.table import PackedTable, pack_table
 from headrace.kernels.int4 import as_floats, in_order, join_outputs, pad_inputs
 from headrace.layers.model import Model
-from headrace.layers.weights import Linear, Role, Vector
+from headrace.layers.weights import Linear, Role, Table, Vector
 
 _MAX_PACKERS = 4  # Each packing thread holds one unpacked matrix in memory.
 
@@ -36,9 +39,13 @@ class PackedWeights:
         matrix: Matrix = self._packed[linear]
         return matrix
 
-    def vector(self, vector: Vector) -> NDArray[np.float32]:
-        """The vector's parts, concatenated, with their heads padded."""
-        return np.asarray(self._packed[vector])
+    def vector(self, vector: Vector | None) -> Any:
+        """The vector's parts, concatenated, with their heads padded. None for None."""
+        return vector and self._packed[vector]
+
+    def table(self, table: Table) -> PackedTable:
+        packed: PackedTable = self._packed[table]
+        return packed
 
     @property
     def block_matrices(self) -> list[Matrix]:
@@ -51,6 +58,7 @@ class PackedWeights:
 
     @property
     def num_bytes(self) -> int:
+        """Without the tables, of which only the rows in use need be in memory."""
         return sum(matrix.squares.nbytes for matrix in set(map(self.matrix, self._model.linears)))
 
     def pack_adapter(self, factors: Factors) -> PackedAdapter:
@@ -85,20 +93,25 @@ def format_for(role: Role, form: WeightFormat, is_quantized: bool) -> WeightForm
     return INT8 if is_quantized and not form.is_integer and role in (Role.BLOCK, Role.GATE) else form
 
 
-def _pack(weight: Linear | Vector, reader: WeightReader, form: WeightFormat) -> Matrix | NDArray[np.float32] | None:
+def _pack(weight: Linear | Vector | Table, reader: WeightReader, form: WeightFormat) -> Any:
+    if isinstance(weight, Table):
+        return pack_table(partial(reader.table, weight), quantizes=form.is_integer)
     if isinstance(weight, Vector):
         return _join(weight, *reader.vectors(weight))
     if reader.is_tied(weight):
         return None
-    form = format_for(weight.role, form, bool(reader.quantization))
+    form = format_for(weight.role, form, reader.is_int4)
     matrix = stack([_pack_matrix(weight, reader, form, expert) for expert in range(weight.num_experts or 1)])
+    matrix = replace(matrix, num_heads=weight.num_heads or 1)
     return compressed(matrix) if weight.role in (Role.BLOCK, Role.LM_HEAD) else matrix
 
 
 def _pack_matrix(linear: Linear, reader: WeightReader, form: WeightFormat, expert: int) -> Matrix:
     weights, biases = zip(*reader.projections(linear, expert), strict=True)
     joined = join_outputs(partial(_join, linear), *weights)
-    joined = as_floats(joined) if linear.role is Role.ROUTER else joined
+    if linear.role is Role.ROUTER:  # BF16 is as exact as FP32 for what is stored so, and half as much to read.
+        is_bfloat16 = isinstance(joined, np.ndarray) and joined.dtype == BFLOAT16
+        joined, form = (joined, BF16) if is_bfloat16 else (as_floats(joined), form)
     return pack(form, pad_inputs(partial(pad_heads, linear.input_head_size), joined), _join(linear, *biases))
 
 

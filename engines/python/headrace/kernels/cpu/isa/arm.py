@@ -1,5 +1,7 @@
 """64-bit Arm with `sdot`: Graviton 2 and later, Ampere, Apple."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from headrace.kernels.cpu import emit
@@ -20,6 +22,13 @@ class Arm(NativeHalves):
             return emit.call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
 
         return emit.by_registers(b, 4, dot, weights, inputs, total)
+
+    def look_up(self, b: Builder, table: Sequence[int], indices: Value) -> Value:
+        def shuffle(part: Value) -> Value:
+            operands = ir.Constant(_BYTES, [*table]), b.bitcast(part, _BYTES)
+            return b.bitcast(emit.call(b, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, *operands), part.type)
+
+        return emit.by_registers(b, 4, shuffle, indices)
 
     def pause(self, b: Builder) -> None:
         emit.call(b, "llvm.aarch64.hint", ir.VoidType(), _YIELD)

@@ -1,5 +1,6 @@
 """x86 with sixteen 256-bit registers."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from llvmlite import ir
@@ -35,6 +36,13 @@ class Avx2(NativeHalves):
             return _add(b, sums, emit.call(b, "llvm.x86.avx2.pmadd.wd", _WORDS, b.bitcast(part, _PAIRS), ones))
 
         return emit.by_registers(b, 8, add, pairs, total)
+
+    def look_up(self, b: Builder, table: Sequence[int], indices: Value) -> Value:
+        def shuffle(part: Value) -> Value:
+            operands = ir.Constant(_BYTES, [*table] * 2), b.bitcast(part, _BYTES)
+            return b.bitcast(emit.call(b, "llvm.x86.avx2.pshuf.b", _BYTES, *operands), _WORDS)
+
+        return emit.by_registers(b, 8, shuffle, indices)
 
     def pause(self, b: Builder) -> None:
         emit.call(b, "llvm.x86.sse2.pause", ir.VoidType())

@@ -1,5 +1,7 @@
 """x86 with thirty-two 512-bit registers and VNNI."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from headrace.kernels.cpu import emit
@@ -31,6 +33,10 @@ class Avx512(Avx2):
     def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
         operands = b.bitcast(weights, BYTES), b.bitcast(inputs, BYTES)
         return emit.call(b, "llvm.x86.avx512.vpdpbusd.512", INTS, total, *operands)
+
+    def look_up(self, b: Builder, table: Sequence[int], indices: Value) -> Value:
+        operands = ir.Constant(BYTES, [*table] * 4), b.bitcast(indices, BYTES)
+        return b.bitcast(emit.call(b, "llvm.x86.avx512.pshuf.b.512", BYTES, *operands), INTS)
 
     def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
         operands = b.bitcast(weights, _BFLOATS), b.bitcast(inputs, _BFLOATS)

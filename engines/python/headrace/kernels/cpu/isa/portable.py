@@ -1,9 +1,11 @@
 """Plain vector code, for any CPU that LLVM knows. The other instruction sets override parts of it."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import FLOATS, I8, I16, I32, INTS, LANES, SHORTS, Builder, Value, constant, vector
+from headrace.kernels.cpu.emit import BYTES, FLOATS, I8, I16, I32, INTS, LANES, SHORTS, Builder, Value, constant, vector
 
 _REBIAS = 2.0**112  # Between the exponents of float16 and of float32.
 
@@ -41,6 +43,13 @@ class Portable:
     def add_pairs(self, b: Builder, pairs: Value, total: Value) -> Value:
         """Adds both halves of each lane to `total`."""
         raise NotImplementedError
+
+    def look_up(self, b: Builder, table: Sequence[int], indices: Value) -> Value:
+        """Replaces each byte, which is below 16, with that entry of the table."""
+        indices, found = b.bitcast(indices, BYTES), constant(BYTES, table[0])
+        for index, entry in enumerate(table[1:], start=1):
+            found = b.select(b.icmp_unsigned("==", indices, constant(BYTES, index)), constant(BYTES, entry), found)
+        return b.bitcast(found, INTS)
 
     def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
         """As `dot_int8`, for each lane's two bfloat16 values. Only where `has_bfloat16_dot`."""

@@ -1,0 +1,53 @@
+"""Reads one expert out of a tensor in which all of a layer's experts are stacked."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.checkpoints.safetensors import Checkpoint
+from headrace.kernels.int4 import RUN, Int4, Weight
+
+_MXFP4_EXPONENT_BIAS = 128  # The format's 127, and one more because `FP4_LEVELS` are doubled.
+
+
+def read_stacked(checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int, int]) -> Weight | None:
+    """`name` has "{}" for the expert's number, and `shape` is [experts, outputs, inputs]. None if there is no stack."""
+    prefix, leaf = name.split(".{}.")
+    stack, (num_experts, num_outputs, num_inputs) = f"{prefix}.{leaf}", shape
+    if f"{stack}_blocks" in checkpoint:
+        return _mxfp4(checkpoint, stack, expert, shape)
+    if f"{stack}.weight" in checkpoint:
+        return np.asarray(checkpoint.read(f"{stack}.weight", *shape)[expert])
+    if stack in checkpoint and _is_transposed(checkpoint, prefix):
+        return np.asarray(checkpoint.read(stack, num_experts, num_inputs, num_outputs)[expert]).T
+    if stack in checkpoint:
+        return np.asarray(checkpoint.read(stack, *shape)[expert])
+    if leaf not in ("gate_proj", "up_proj"):
+        return None
+    both = read_stacked(checkpoint, f"{prefix}.{{}}.gate_up_proj", expert, (num_experts, 2 * num_outputs, num_inputs))
+    first = num_outputs if leaf == "up_proj" else 0
+    return None if both is None else both[first : first + num_outputs, :]
+
+
+def read_stacked_bias(checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int]) -> NDArray[Any] | None:
+    stack = name.replace(".{}", "") + "_bias"
+    return checkpoint.read(stack, *shape)[expert] if stack in checkpoint else None
+
+
+def _is_transposed(checkpoint: Checkpoint, prefix: str) -> bool:
+    """gpt-oss and Qwen3-VL store [inputs, outputs]. One tensor may be square, but the two together always tell."""
+    gate_up, down = checkpoint.shape(f"{prefix}.gate_up_proj"), checkpoint.shape(f"{prefix}.down_proj")
+    return bool(gate_up and down and gate_up[1:] == (down[-1], 2 * down[1]))
+
+
+def _mxfp4(checkpoint: Checkpoint, stack: str, expert: int, shape: tuple[int, int, int]) -> Int4:
+    """Each block of 32 weights has a power of two as its scale. A byte's low nibble is the earlier weight."""
+    num_experts, num_outputs, num_inputs = shape
+    by_block = num_experts, num_outputs, num_inputs // RUN
+    pairs = checkpoint.read_bytes(f"{stack}_blocks", "U8", *by_block, RUN // 2)[expert].reshape(num_outputs, -1)
+    wide = pairs.astype(np.uint16)
+    values = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+    exponents = checkpoint.read_bytes(f"{stack}_scales", "U8", *by_block)[expert]
+    scales = np.ldexp(np.float32(1), exponents.astype(np.int32) - _MXFP4_EXPONENT_BIAS).astype(np.float16)
+    return Int4(values, scales, np.zeros(scales.shape, np.uint8), np.arange(num_inputs) // RUN, is_fp4=True)
