@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -27,18 +28,21 @@ def build(kernel, grid, *arguments, **constants):
 for module in checks.MODULES.values():
     import_module(f"headrace.kernels.gpu.{module}").launch = build
 CASES = [(torch.bfloat16, Heads(32, 8, 128, 128), None), (torch.float16, Heads(2, 1, 256, 256), 50.0)]
+CASES += [(torch.bfloat16, Heads(8, 1, 512, 512), None), (torch.bfloat16, Heads(20, 1, 576, 576), None)]
 for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
     trials = Trials(torch.device("cpu"), dtype)
     every = {
-        "attend": trials.attend(heads, dtype, cap),
-        "add_and_norm": trials.add_and_norm(4096),
-        "rope_and_store": trials.rope_and_store(heads, bool(cap)),
+        "attend": trials.attend(heads, dtype, cap, has_sinks=bool(cap)),
+        "add_and_norm": trials.of("add_and_norm", [(4096,), (1536, True, False)]),
+        "norm": trials.norm(2816),
+        "rope_and_store": trials.of("rope_and_store", [(heads, bool(cap), bool(cap)), (replace(heads, num_kv=0), True)]),
         "gate": trials.gate(14336),
-        "convolve": trials.convolve(6144, 4),
+        "convolve": trials.of("convolve", [(6144, 4), (2048, 3, True, False)]),
+        "selective_scan": trials.selective_scan(8, 64, 128, 64),
         "delta_rule": trials.delta_rule(16, 32, 128, 128),
         "gated_norm": trials.gated_norm(32, 128),
         "matmul": trials.of(
-            "matmul", [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 1024), dtype)]
+            "matmul", [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 512), torch.uint8, True), ((4, 256, 1024), dtype)]
         ),
         "perturb": trials.perturb(128256),
     }

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"_attend", "_merge", "_add_and_norm", "_rotate_and_store", "_gate", "_multiply", "_perturb"}
+from headrace.kernels.gpu import checks
+
 SHARED_BYTES = 99 << 10  # Of an A10G or an L4.
 
 
@@ -17,4 +18,5 @@ def test_every_kernel_compiles_and_fits_the_smaller_cards(architecture):
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     needs = json.loads(done.stdout)
-    assert (needs.keys(), max(needs.values()) <= SHARED_BYTES) == (KERNELS, True), needs
+    assert needs.keys() == {"_merge", *(f"_{name}" for name in checks.MODULES)}
+    assert max(needs.values()) <= SHARED_BYTES, needs

@@ -28,7 +28,7 @@ def test_attention(device, dtype, seed):
     mixed = [(draw.choice([0, 16, draw.randint(1, 90)]), draw.choice([1, 2, 17, 33])) for _ in range(3)]
     cache_dtype = torch.float16 if dtype == torch.float32 and seed % 2 else dtype
     trials = Trials(device, dtype, seed).attend(
-        random_heads(draw), cache_dtype, draw.choice([None, 3.0]), [decoding, mixed]
+        random_heads(draw), cache_dtype, draw.choice([None, 3.0]), [decoding, mixed], has_sinks=seed >= 3
     )
     compare_all("attend", trials)
 
@@ -42,19 +42,22 @@ def test_attention_over_more_chunks_than_one_search_takes(device, dtype, monkeyp
 @pytest.mark.parametrize("seed", range(4))
 def test_the_kernels_of_rows(device, dtype, seed):
     draw, trials = random.Random(f"{dtype} {seed}"), Trials(device, dtype, seed)
-    compare_all("add_and_norm", trials.add_and_norm(draw.randint(1, 5000)))
-    compare_all("rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2)))
+    compare_all("add_and_norm", trials.add_and_norm(draw.randint(1, 5000), seed >= 2, seed % 2 == 0))
+    compare_all("norm", trials.norm(draw.randint(1, 5000)))
+    compare_all("rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2), norms_values=seed == 3))
     compare_all("gate", trials.gate(draw.randint(1, 3000)))
     stored, width = [(torch.int8, draw.randint(1, 600)), (torch.uint8, 16 * draw.randint(1, 19))][seed % 2]
     kinds = [((1 + seed // 2, draw.randint(1, 200), width), each) for each in [stored, dtype][: 1 + seed // 3]]
     compare_all("matmul", trials.of("matmul", kinds))
+    compare_all("matmul", trials.matmul((2, draw.randint(1, 200), 16 * draw.randint(1, 19)), torch.uint8, is_fp4=True))
     compare_all("perturb", trials.perturb(draw.randint(1, 3000)))
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_the_kernels_of_the_delta_net(device, dtype, seed):
+def test_the_recurrent_kernels(device, dtype, seed):
     draw, trials = random.Random(f"{dtype} {seed}"), Trials(device, dtype, seed)
-    compare_all("convolve", trials.convolve(draw.randint(1, 700), draw.randint(2, 5)))
+    compare_all("convolve", trials.convolve(draw.randint(1, 700), draw.randint(2, 5), bool(seed), not seed))
+    compare_all("selective_scan", trials.selective_scan(1 + seed, 4, draw.choice([12, 128]), draw.choice([40, 64])))
     compare_all("delta_rule", trials.delta_rule(2, 2 + 4 * seed, draw.choice([12, 128]), draw.choice([40, 128])))
     compare_all("gated_norm", trials.gated_norm(3, draw.randint(1, 200)))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
 _FACTOR = "option.rope_factor"
@@ -14,7 +15,10 @@ def scales_rope(settings: Settings) -> bool:
 def load_config(weights_dir: str, settings: Settings) -> Any:
     from transformers import AutoConfig  # The import takes a second, too slow for choosing a backend.
 
-    config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    try:
+        config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+    except Exception as error:  # Each config class validates its fields in its own way.
+        raise ConfigError(f"config.json: {_cause(error)}") from error
     if scales_rope(settings):
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         if (settings[_FACTOR] or 0) < 1:
@@ -23,3 +27,9 @@ def load_config(weights_dir: str, settings: Settings) -> Any:
             raise settings.error(_FACTOR, "the model has no plain RoPE to scale")
         rope |= {"rope_type": settings["option.rope_type"] or "linear", "factor": settings[_FACTOR]}
     return config
+
+
+def _cause(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "the model has code of its own, which runs only with option.trust_remote_code=true"
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:300]

@@ -66,3 +66,9 @@ def only_file(files: list[Path], settings: Settings) -> Path | None:
     if len(files) > 1:
         raise settings.error(FILE_KEY, f"set it to one of {', '.join(sorted(file.name for file in files))}")
     return next(iter(files), None)
+
+
+def stored_dtype(config: dict[str, Any]) -> str:
+    """The type of the weights by PyTorch's name, such as bfloat16."""
+    sources = config, config.get("text_config") or {}
+    return str(next((own[key] for own in sources for key in ("dtype", "torch_dtype") if own.get(key)), "float32"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,15 @@ class Runner(Protocol):
         The caller drains the iterator, and is done with each slice before it asks for the next.
         If prefill mixes with decode, every started sequence is in every batch, so an absent sequence has ended.
         """
+        ...
+
+
+@runtime_checkable
+class GrowsCaches(Protocol):
+    """A Runner that allocates each sequence's cache as it runs, and learns from the next batch that one has ended."""
+
+    def free_caches(self) -> None:
+        """Every sequence has ended, so no next batch is due. May be called during a step."""
         ...
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PrefillDone, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
-from headrace.contracts.runner import Chunk, Runner
+from headrace.contracts.runner import GrowsCaches, Chunk, Runner
 from headrace.engine.sampling.rules import Sampler, SampleRow
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
@@ -68,6 +68,8 @@ class Engine:
             self._scheduler.remove(sequences.pop(number))
         if not sequences:
             self._live.pop(request_id, None)
+        if self.is_idle and isinstance(self._runner, GrowsCaches):
+            self._runner.free_caches()
 
     def step(self) -> list[Event]:
         plan = self._scheduler.plan()

@@ -77,6 +77,10 @@ class Model:
         return [weight for weight in self.weights if isinstance(weight, Linear)]
 
     @property
+    def num_weights(self) -> int:
+        return sum(weight.num_weights for weight in self.weights if not isinstance(weight, Vector))
+
+    @property
     def lora_targets(self) -> list[Linear]:
         return [linear for linear in self.linears if linear.is_lora_target]
 

@@ -14,6 +14,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.estimate import estimate
+from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
 from headrace.planning.memory import check_memory
 from headrace.planning.notes import Notes
@@ -64,7 +65,8 @@ def _examine_model(findings: Findings, model_dir: Path | None, settings: Setting
         findings.warnings += settings.warnings()
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            _examine_built_in(findings.facts, model_dir, _outlined(model_dir, settings, Path(scratch)), notes)
+            given = _outlined(model_dir, settings, Path(scratch))
+            _examine_built_in(findings.facts, model_dir, given, notes, has_contents=given is settings)
 
 
 def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Settings:
@@ -74,7 +76,7 @@ def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Sett
     return settings.with_value("option.model_id", str(outline(model_id, settings, scratch)))
 
 
-def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes) -> None:
+def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes, has_contents: bool) -> None:
     workers, pool, model = plan_workers(model_dir, given, 1, notes, installs=False)
     assert model
     settings, gpus = model.pinned_settings(), pool.devices[0].ids
@@ -86,6 +88,8 @@ def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Sett
         listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
         facts["Sampling defaults"] = listed or "none of its own"
     needs = estimate(plan.load, settings, has_cache=model.generates)
+    if model.generates and not other_python(settings):
+        check_loadable(plan.load, settings, has_contents)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
     if needs.footprint and needs.max_model_len:
         context = needs.footprint.sequence_bytes(needs.max_model_len)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from headrace.backends.sizing import context_length
+from headrace.backends.transformers.precision import widens
 from headrace.checkpoints.config import load_config
-from headrace.checkpoints.files import find_onnx, read_config
+from headrace.checkpoints.files import find_onnx, read_config, stored_dtype
 from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
@@ -33,16 +34,14 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
         settings["option.trust_remote_code"] and "auto_map" in read_config(weights)  # Check runs no remote code.
     ):
         return Estimate(weight_bytes)
-    try:
-        config = load_config(plan.weights, settings)
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"config.json: {str(error).strip().splitlines()[0]}") from error
+    config = load_config(plan.weights, settings)
     text, kv_item_bytes = config.get_text_config(), 4 if settings["option.dtype"] == "fp32" else 2
     if plan.backend != "native":
         return Estimate(weight_bytes, _plain_footprint(text, kv_item_bytes), context_length(text, settings))
     model = build_model(config)
-    if not hasattr(config, "quantization_config"):  # The files may also hold a vision tower, which is not loaded.
-        weight_bytes = int(sum(linear.num_weights for linear in model.linears) * _bytes_per_weight(plan, settings))
+    # The files may also hold a vision tower, which is not loaded. FP8 is dequantised, but four bits stay.
+    if getattr(config, "quantization_config", {"quant_method": "fp8"}).get("quant_method") == "fp8":
+        weight_bytes = int(model.num_weights * _bytes_per_weight(plan, settings))
     return Estimate(weight_bytes, footprint_of(model.caches.values(), kv_item_bytes), context_length(text, settings))
 
 
@@ -68,14 +67,14 @@ def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
 def _bytes_per_weight(plan: LoadPlan, settings: Settings) -> float:
     stored = _stored_bytes(plan)
     asked = {"fp32": 4, "bf16": 2}.get(settings["option.dtype"], stored)
+    if plan.backend == "transformers" and widens(Path(plan.weights), settings, plan.share):
+        return 4
     is_never_widened = plan.backend == "native" and plan.share.device == "cpu"
     return _QUANTIZED_BYTES.get(plan.quantize or "", min(asked, stored) if is_never_widened else asked)
 
 
 def _stored_bytes(plan: LoadPlan) -> int:
-    config = read_config(Path(plan.weights))
-    config = (config.get("text_config") or {}) | config
-    return _STORED_BYTES.get(str(config.get("dtype") or config.get("torch_dtype")), 4)
+    return _STORED_BYTES.get(stored_dtype(read_config(Path(plan.weights))), 4)
 
 
 def _plain_footprint(config: Any, kv_item_bytes: int) -> Footprint | None:

@@ -28,7 +28,7 @@ class Pipeline:
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
         self._task, self._device = self._pipeline_task(settings), share.device
         check_pipeline_task(self._task, settings)
-        self._pipeline = pipeline(self._task, weights_dir, **loading_options(settings, share))
+        self._pipeline = pipeline(self._task, weights_dir, **loading_options(weights_dir, settings, share))
         self._takes_media = SUPPORTED_TASKS.get(self._task, {"type": "text"})["type"] != "text"
         self.model, self.tokenizer = detach_from_files(self._pipeline.model), self._pipeline.tokenizer
         self.model.register_forward_pre_hook(lambda *_: checkpoint())

@@ -45,6 +45,10 @@ class WeightReader:
         own, other = (np.asarray(self.projections(matrix)[0].weight) for matrix in (linear, linear.tied_to))
         return all(map(np.array_equal, own, other))
 
+    def is_quantized(self, linear: Linear) -> bool:
+        """Whether it is stored as AWQ, GPTQ or FP8, which take time to unpack."""
+        return any(f"{linear.parts[0].name.format(0)}.{key}" in self._checkpoint for key in ("qweight", "weight_scale_inv"))
+
     def projections(self, linear: Linear, expert: int = 0) -> list[Projection]:
         """This rank's slice of each part."""
         if linear.role is Role.EMBEDDING and self._model.ties_embeddings and not self._is_stored(linear):

@@ -8,19 +8,18 @@ from itertools import chain
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from headrace.backends import sizing
 from headrace.backends.gpu_memory import gpu_capabilities, least_of_ranks
 from headrace.backends.transformers.cohort_runner import CohortRunner
 from headrace.backends.transformers.layers import input_device
+from headrace.backends.transformers.model_class import check_quantization, generating_class
 from headrace.backends.transformers.paged_runner import PagedRunner, measure_token_bytes
 from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.backends.transformers.slot_runner import SlotRunner
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.cache import Footprint
-from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.runner import Chunk, Runner
 from headrace.contracts.settings import Settings
@@ -41,12 +40,12 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
 def runner_around(load_model: Callable[[Any], Any], plan: LoadPlan, settings: Settings) -> Runner:
     """`load_model` takes one of the library's Auto classes."""
     config = load_config(plan.weights, settings)
-    if not _generates(config):
-        raise ConfigError(f"{plan.weights}: {config.architectures or config.model_type} does not generate text")
+    kind = generating_class(config)
+    check_quantization(config, plan.share.device)
     text_config = config if config.is_encoder_decoder else config.get_text_config()
     max_model_len = sizing.context_length(text_config, settings)
     tokenizer = load_tokenizer(plan.weights, text_config, settings)
-    model = load_model(AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
+    model = load_model(kind)
     if config.is_encoder_decoder:
         num_slots = max(settings["option.max_rolling_batch_size"], settings["batch_size"])
         vocab_size = config.get_text_config(decoder=True).vocab_size
@@ -93,12 +92,6 @@ def _paged_runner(
     if is_on_gpu:  # The first step allocates the KV cache, and running out of memory should fail the load.
         deque(runner.run([Chunk([0], 0, [0], 1)]), maxlen=0)
     return runner
-
-
-def _generates(config: Any) -> bool:
-    """AutoModelForCausalLM would also load an encoder or a classifier, under a head of random weights."""
-    suffixes = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "BloomModel", "MTModel", "EncoderDecoderModel")
-    return not config.architectures or config.architectures[0].endswith(suffixes)
 
 
 def _sharding(plan: LoadPlan, settings: Settings) -> dict[str, Any]:

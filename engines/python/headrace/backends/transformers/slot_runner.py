@@ -15,6 +15,8 @@ from headrace.contracts.runner import MAX_LOGIT_ROWS, Chunk, Logits, bounded_bat
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 
+_CACHE_NAMES = ("cache", "cache_params", "state")  # What recurrent models call their `past_key_values`.
+
 
 class SlotRunner(Adapted):
     def __init__(self, model: Any, tokenizer: Tokenizer, max_model_len: int, settings: Settings) -> None:
@@ -26,19 +28,24 @@ class SlotRunner(Adapted):
         # Prompt logprobs split the prefill, to bound its logits. Only attention is sure to resume with several tokens.
         self._scoring_length = MAX_LOGIT_ROWS if has_plain_layers(model) else 1
         self._parameters = inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"  # Remote code has the second.
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), "past_key_values")
         self._caches: dict[int, Any] = {}
-        self._forward(Chunk([0], 0, [0], 1))  # So that a model that cannot run stops the load.
+        self._forward(Chunk([0], 0, [0], 1), {})  # So that a model that cannot run stops the load.
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
+        going_on = (chunk.block_ids[0] for chunk in batch if chunk.start)
+        caches = self._caches = {slot: self._caches[slot] for slot in going_on}
         for chunk in batch:
             for (part,) in bounded_batches([chunk], self._scoring_length):
-                yield self._forward(part)[-part.num_logits :].float().cpu().numpy()
+                yield self._forward(part, caches)[-part.num_logits :].float().cpu().numpy()
+
+    def free_caches(self) -> None:
+        self._caches = {}
 
     @torch.inference_mode()
-    def _forward(self, chunk: Chunk) -> Any:
+    def _forward(self, chunk: Chunk, caches: dict[int, Any]) -> Any:
         (slot,) = chunk.block_ids
-        arguments = {self._cache_name: self._caches[slot] if chunk.start else None}
+        arguments = {self._cache_name: caches[slot] if chunk.start else None}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = chunk.num_logits
         with self._adapting([chunk]):
@@ -47,5 +54,5 @@ class SlotRunner(Adapted):
             )
         if self._cache_name not in output:
             raise ConfigError(f"{type(self._model).__name__} returns no cache, so it cannot generate step by step")
-        self._caches[slot] = output[self._cache_name]
+        caches[slot] = output[self._cache_name]
         return output.logits[0]

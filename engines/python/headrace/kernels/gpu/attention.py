@@ -18,7 +18,7 @@ _MAX_SPLITS = 32
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None
+    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None, sinks: Tensor | None = None
 ) -> Tensor:
     """The launch depends only on the numbers of rows and of chunks, so a CUDA graph can replay it."""
     (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2], len(step.batch)
@@ -44,7 +44,7 @@ def attend(
         _attend,
         (num_tiles, len(keys), num_splits),
         *tensors,
-        *(query.stride(0), num_chunks, keys.shape[1], window or 1 << 30, float(scale)),
+        *(sinks, query.stride(0), num_chunks, keys.shape[1], window or 1 << 30, float(scale)),
         **{"CAP": float(cap or 0), "GROUP": group, "TILE": tile, "SPAN": span, "BLOCK": BLOCK_SIZE, **sizes},
         num_stages=2,
     )
@@ -71,6 +71,7 @@ def _attend(
     first_rows: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     row_stride: tl.tensor,
     num_chunks: tl.tensor,
     num_slots: tl.tensor,
@@ -114,6 +115,9 @@ def _attend(
     table = tables + tl.load(table_starts + chunk)
     peak = tl.full((TILE,), -1e30, tl.float32)  # Finite, in case a lane's whole span is masked.
     total, result = tl.zeros((TILE,), tl.float32), tl.zeros((TILE, VALUE_WIDTH), tl.float32)
+    if sinks is not None:  # A sink is like a key that the first split has already seen.
+        peak = tl.where(split == 0, tl.load(sinks + heads), peak)
+        total = tl.where(split == 0, 1.0, total)
     for first_seen in range(low, high, SPAN):
         seen = first_seen + tl.arange(0, SPAN)
         is_seen = seen < high

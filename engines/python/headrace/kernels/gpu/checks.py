@@ -15,8 +15,10 @@ log = logging.getLogger(__name__)
 
 MODULES = {
     "attend": "attention",
-    **dict.fromkeys(("add_and_norm", "rope_and_store", "gate"), "rows"),
-    **dict.fromkeys(("convolve", "delta_rule", "gated_norm"), "delta_net"),
+    **dict.fromkeys(("add_and_norm", "norm", "rope_and_store", "gate"), "rows"),
+    **dict.fromkeys(("delta_rule", "gated_norm"), "delta_net"),
+    "convolve": "convolution",
+    "selective_scan": "mamba",
     "matmul": "matmul",
     "perturb": "noise",
 }

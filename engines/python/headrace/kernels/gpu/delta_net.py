@@ -1,4 +1,4 @@
-"""The gated delta rule, with its convolution before and its gated norm after. `plain.py` says what each computes.
+"""The gated delta rule, with its gated norm. `plain.py` says what each computes.
 
 A program scans one chunk token by token, with its part of the state in registers.
 """
@@ -11,24 +11,7 @@ from torch import Tensor
 from headrace.kernels.gpu.launching import launch
 from headrace.kernels.gpu.step import GpuStep
 
-_CHANNELS_AT_ONCE = 256
 _VALUES_AT_ONCE = 32  # A state's columns are independent, and narrow strips make more programs.
-
-
-def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> Tensor:
-    (num_rows, num_channels), width = inputs.shape, weight.shape[1]
-    out = inputs.new_empty((num_rows, num_channels))
-    launch(
-        _convolve,
-        (len(step.batch), triton.cdiv(num_channels, _CHANNELS_AT_ONCE)),
-        *(inputs, weight, states, out, step.positions, step.first_rows, step.state_ids, step.saved_state_ids),
-        inputs.stride(0),
-        NUM_CHANNELS=num_channels,
-        CHANNELS=_CHANNELS_AT_ONCE,
-        WIDTH=width,
-        TAPS=triton.next_power_of_2(width),
-    )
-    return out
 
 
 def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: GpuStep) -> Tensor:
@@ -55,40 +38,6 @@ def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> T
     sizes = {"SIZE": size, "WIDTH": triton.next_power_of_2(size)}
     launch(_gated_norm, (num_rows, num_heads), heads, gate, weight, out, gate.stride(0), epsilon, **sizes, num_warps=1)
     return out
-
-
-@triton.jit
-def _convolve(
-    inputs: tl.tensor,
-    weight: tl.tensor,
-    states: tl.tensor,
-    out: tl.tensor,
-    positions: tl.tensor,
-    first_rows: tl.tensor,
-    state_ids: tl.tensor,
-    saved_state_ids: tl.tensor,
-    row_stride: tl.tensor,
-    NUM_CHANNELS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> None:
-    chunk, channels = tl.program_id(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    taps, is_channel = tl.arange(0, TAPS)[:, None], channels < NUM_CHANNELS
-    places, is_place = taps * NUM_CHANNELS + channels[None, :], (taps < WIDTH) & is_channel[None, :]
-    sources = tl.load(state_ids + chunk) * WIDTH * NUM_CHANNELS + places  # Negative for NOWHERE.
-    ring = tl.load(states + sources, is_place & (sources >= 0), 0.0)
-    tl.debug_barrier()  # Every warp must have read the state before one overwrites it.
-    for row in range(tl.load(first_rows + chunk), tl.load(first_rows + chunk + 1)):
-        newest = tl.load(positions + row) % WIDTH
-        given = tl.load(inputs + row * row_stride + channels, is_channel, 0.0).to(tl.float32)
-        ring = tl.where(taps == newest, given[None, :], ring)
-        weights = tl.load(weight + channels[None, :] * WIDTH + (taps + WIDTH - 1 - newest) % WIDTH, is_place, 0.0)
-        total = tl.sum(ring * weights, 0)
-        tl.store(out + row * NUM_CHANNELS + channels, total * tl.sigmoid(total), is_channel)
-        saved_id = tl.load(saved_state_ids + row)
-        if saved_id >= 0:
-            tl.store(states + saved_id * WIDTH * NUM_CHANNELS + places, ring, is_place)
 
 
 @triton.jit

@@ -53,7 +53,7 @@ def _matmul(
     columns, sums = expert * NUM_OUTPUTS + outputs, tl.zeros((ROWS, OUTPUTS), tl.float32)
     if expert < NUM_EXPERTS:
         for first in range(0, NUM_INPUTS, DEPTH):
-            if zeros is None:
+            if weight.dtype.element_ty != tl.uint8:
                 dims = first + tl.arange(0, DEPTH)
                 left = tl.load(inputs + rows * NUM_INPUTS + dims[None, :], is_row & (dims < NUM_INPUTS)[None, :], 0.0)
                 right = tl.load(
@@ -68,12 +68,22 @@ def _matmul(
                 )
                 pairs = tl.reshape(pairs, (DEPTH // RUN, RUN // 2, OUTPUTS))
                 scale = tl.load(scales + columns * (NUM_INPUTS // RUN) + runs, is_run, 0.0).to(tl.float32)[:, None, :]
-                zero = tl.load(zeros + columns * (NUM_INPUTS // RUN) + runs, is_run, 0).to(tl.float32)[:, None, :]
+                if zeros is not None:
+                    zero = tl.load(zeros + columns * (NUM_INPUTS // RUN) + runs, is_run, 0).to(tl.float32)[:, None, :]
                 for half in tl.static_range(2):
                     own = places // (RUN // 2) * RUN + places % (RUN // 2) + half * (RUN // 2)
                     part = tl.load(inputs + rows * NUM_INPUTS + own[None, :], is_row & is_place[None, :], 0.0)
-                    wide = tl.reshape((((pairs >> 4 * half) & 15).to(tl.float32) - zero) * scale, (DEPTH // 2, OUTPUTS))
+                    nibbles = (pairs >> 4 * half) & 15
+                    levels = _fp4_levels(nibbles) if zeros is None else nibbles.to(tl.float32) - zero
+                    wide = tl.reshape(levels * scale, (DEPTH // 2, OUTPUTS))
                     sums = tl.dot(part, wide.to(part.dtype), sums, input_precision="ieee")
-        if scales is not None and zeros is None:
+        if weight.dtype.element_ty == tl.int8:
             sums *= tl.load(scales + columns, is_output, 0.0)
     tl.store(out + rows * NUM_OUTPUTS + outputs, sums, is_row & is_output)
+
+
+@triton.jit
+def _fp4_levels(nibbles: tl.tensor) -> tl.tensor:
+    """FP4_LEVELS[nibbles]. A nibble's sign, exponent and mantissa, placed in a float16, are the level times 2**-15."""
+    bits = nibbles.to(tl.uint16)
+    return (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32) * 32768.0

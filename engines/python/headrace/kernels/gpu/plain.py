@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.gpu.step import GpuStep
-from headrace.kernels.int4 import RUN
+from headrace.kernels.int4 import FP4_LEVELS, RUN
 
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 MAX_NOISE = 40.0  # Above any noise from 52 random bits. It replaces the infinity that float32 may round to.
@@ -14,7 +14,7 @@ _MAX_SCORES = 1 << 25  # Held at once. Memory profiling runs no long context, so
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None
+    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None, sinks: Tensor | None = None
 ) -> Tensor:
     """The query and the result are [row, head, dimension]. The step's own keys are in the cache already."""
     results = []
@@ -22,16 +22,21 @@ def attend(
     for own, (slots, visible) in zip(chunks, step.views(window), strict=True):
         key, value = (store.index_select(1, slots).to(query.dtype)[None] for store in (keys, values))
         if visible is None or (most := max(1, _MAX_SCORES // (own.shape[1] * len(slots)))) >= len(visible):
-            results.append(_attend_to(own, key, value, visible, scale, cap))
+            results.append(_attend_to(own, key, value, visible, scale, cap, sinks))
         else:
             parts = zip(torch.split(own, most, 2), torch.split(visible, most), strict=True)
-            results += [_attend_to(rows, key, value, mask, scale, cap) for rows, mask in parts]
+            results += [_attend_to(rows, key, value, mask, scale, cap, sinks) for rows, mask in parts]
     return (torch.cat(results, 1) if results[1:] else results[0]).transpose(0, 1).contiguous()
 
 
-def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Adds `update` to `hidden`, which is float32. The result has the type of `update`."""
-    return (_normed(hidden.add_(update), epsilon) * weight).to(update.dtype)
+def add_and_norm(hidden: Tensor, update: Tensor, gain: Tensor | None, weight: Tensor | None, epsilon: float) -> Tensor:
+    """Adds `update` to `hidden`, which is float32, and multiplies by `gain`. The result has the type of `update`."""
+    hidden = hidden.add_(update) if gain is None else hidden.add_(update).mul_(gain)
+    return (hidden.clone() if weight is None else norm(hidden, weight, epsilon)).to(update.dtype)
+
+
+def norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return (_normed(rows.float(), epsilon) * weight).to(rows.dtype)
 
 
 def rope_and_store(
@@ -42,11 +47,12 @@ def rope_and_store(
     step: GpuStep,
     norm_weights: Tensor | None,
     epsilon: float,
+    norms_values: bool,
 ) -> None:
     """Applies RoPE to the queries in place and to the keys, then writes keys and values to the KV cache.
 
     `qkv` is [row, head, dimension], and `cos_sin` has each row's cosines and then its sines.
-    `norm_weights` are the QK norm's: for the queries, then for the keys.
+    `norm_weights` are the QK norm's: for the queries, then for the keys, if there are any. The values' norm has none.
     """
     query, key, value = qkv.split_with_sizes([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
     cos, sin = cos_sin[:, None].chunk(2, -1)
@@ -58,14 +64,16 @@ def rope_and_store(
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
 
     query.copy_(with_rope(query, 0))
+    value = _normed(value.float(), epsilon).to(qkv.dtype) if norms_values else value
     is_real = step.slots >= 0
-    for store, new in ((keys, with_rope(key, 1)), (values, value)):
+    for store, new in ((keys, with_rope(key, -1)), (values, value)):
         store[:, step.slots[is_real]] = new[is_real].transpose(0, 1)
 
 
-def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
+def gate(gate_up: Tensor, slope: float, cube: float, limit: float, up_offset: float) -> Tensor:
     """The activation of each row's first half, times its second."""
     first, second = gate_up.float().chunk(2, -1)
+    first, second = first.clamp(max=limit), second.clamp(-limit, limit) + up_offset
     return (first * torch.sigmoid(first * (slope + cube * first * first)) * second).to(gate_up.dtype)
 
 
@@ -75,17 +83,18 @@ def matmul(
     """`weight` is [expert, output, input]. With `experts`, each tile of rows uses its own expert, or none.
 
     Int8 has a float32 scale for each output. Int4 has a float16 scale and a zero point for each RUN of inputs.
-    A run's first half is in the low nibbles of its bytes.
+    MXFP4 has no zero points. A run's first half is in the low nibbles of its bytes.
     """
 
     def expert_matmul(rows: Tensor, expert: int) -> Tensor:
         if expert == len(weight):
             return rows.new_zeros((len(rows), weight.shape[1]))
         own = weight[expert]
-        if scales is not None and zeros is not None:
+        if scales is not None and own.dtype == torch.uint8:
             pairs = own.view(len(own), -1, RUN // 2)
-            levels = torch.cat([pairs & 15, pairs >> 4], 2).float()
-            own = ((levels - zeros[expert, :, :, None]) * scales[expert, :, :, None]).flatten(1)
+            nibbles = torch.cat([pairs & 15, pairs >> 4], 2).long()
+            levels = nibbles.new_tensor(FP4_LEVELS)[nibbles] if zeros is None else nibbles - zeros[expert, :, :, None]
+            own = (levels * scales[expert, :, :, None].float()).flatten(1)
         elif scales is not None:
             own = own * scales[expert, :, None]
         return rows @ own.to(rows.dtype).T
@@ -95,8 +104,8 @@ def matmul(
     return torch.cat([*map(expert_matmul, inputs.chunk(len(experts)), experts.tolist())])
 
 
-def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> Tensor:
-    """SiLU of a causal convolution of each channel. A state has the input of position p in its row p % width."""
+def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, step: GpuStep, applies_silu: bool) -> Tensor:
+    """A causal convolution of each channel. A state has the input of position p in its row p % width."""
     results, width = [], weight.shape[1]
     for chunk, rows in zip(step.batch, inputs.split_with_sizes(step.lengths), strict=True):
         ring, saved = (
@@ -105,10 +114,11 @@ def convolve(inputs: Tensor, weight: Tensor, states: Tensor, step: GpuStep) -> T
         )
         for position, row in enumerate(rows, chunk.start):
             ring[position % width] = row
-            results.append(functional.silu((ring.roll(-1 - position % width, 0) * weight.T).sum(0)))
+            results.append((ring.roll(-1 - position % width, 0) * weight.T).sum(0))
             if position + 1 in saved:
                 states[saved[position + 1]] = ring
-    return torch.stack(results).to(inputs.dtype)
+    out = torch.stack(results) if bias is None else torch.stack(results) + bias
+    return (functional.silu(out) if applies_silu else out).to(inputs.dtype)
 
 
 def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: GpuStep) -> Tensor:
@@ -135,6 +145,28 @@ def delta_rule(qkv: Tensor, ba: Tensor, decay: Tensor, states: Tensor, step: Gpu
     return torch.stack(results)
 
 
+def selective_scan(
+    convolved: Tensor, z_dt: Tensor, scalars: Tensor, states: Tensor, step: GpuStep, min_dt: float, max_dt: float
+) -> Tensor:
+    """`layers/mamba.py` up to its norm, as [row, head, dimension] in float32. `scalars` are A_log, dt_bias and D."""
+    _, num_heads, state_size, head_size = states.shape
+    width, (a_log, dt_bias, skip) = num_heads * head_size, scalars.chunk(3)
+    x, z = (rows[:, :width].float().unflatten(1, (num_heads, -1)) for rows in (convolved, z_dt))
+    groups = convolved[:, width:].float().unflatten(1, (2, -1, state_size))
+    b, c = groups.repeat_interleave(num_heads // groups.shape[2], 2).unbind(1)
+    dt, results = functional.softplus(z_dt[:, width:].float() + dt_bias).clamp(min_dt, max_dt), list[Tensor]()
+    decays, inputs = torch.exp(-a_log.exp() * dt), x * dt[:, :, None]
+    for chunk in step.batch:
+        state, saved = states[chunk.state_id] if chunk.start else torch.zeros_like(states[0]), dict(chunk.saved_states)
+        for position in range(chunk.start, chunk.end):
+            row = len(results)
+            state = state * decays[row, :, None, None] + b[row, :, :, None] * inputs[row, :, None]
+            results.append((state * c[row, :, :, None]).sum(1))
+            if position + 1 in saved:
+                states[saved[position + 1]] = state
+    return (torch.stack(results) + x * skip[:, None]) * functional.silu(z)
+
+
 def gated_norm(heads: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """The RMSNorm of each head, times SiLU of its gate, in the gate's shape and type."""
     return ((_normed(heads, epsilon) * weight).flatten(1) * functional.silu(gate.float())).to(gate.dtype)
@@ -149,13 +181,17 @@ def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def _attend_to(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, cap: float | None
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    if cap:
+    if cap or sinks is not None:
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))
-        scores = cap * torch.tanh(query.float() @ key.float().mT * (scale / cap))
+        scores = query.float() @ key.float().mT * scale
+        scores = cap * torch.tanh(scores / cap) if cap else scores
         scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
-        return (scores.softmax(-1).to(value.dtype) @ value)[0]
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+        return (weights.to(value.dtype) @ value)[0]
     # A decode token's query heads become rows under their KV head, so that no key has to be repeated.
     rows = query.reshape(1, key.shape[1], -1, query.shape[3]) if visible is None else query
     result = functional.scaled_dot_product_attention(rows, key, value, visible, scale=scale, enable_gqa=rows is query)

@@ -1,6 +1,6 @@
 """Routes rows to experts. Tensor shapes depend only on the number of rows, so a CUDA graph can replay the routing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.kernels.gpu.launching import takes_large_tiles
 
 
-class Routing(NamedTuple):
+class Routes(NamedTuple):
     """A slot is one row sent to one expert. Slots are grouped in tiles, and each tile has one expert."""
 
     shares: Tensor  # The routing weights, as [row, choice].
@@ -24,14 +24,28 @@ class Routing(NamedTuple):
         return (results[self.slots] * self.shares[:, :, None]).sum(1).to(results.dtype)
 
 
-def route(scores: Tensor, num_active: int, renormalises: bool) -> Routing:
-    shares, chosen = scores.softmax(-1).topk(num_active)
-    num_pairs, num_experts, device = chosen.numel(), scores.shape[1], scores.device
+def choose(scores: Tensor, rules: Any, choice_bias: Tensor | None, expert_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights. `rules` is a `layers.moe.Routing`."""
+    scores = scores.sigmoid() if rules.uses_sigmoid else scores.softmax(-1)
+    keys = scores if choice_bias is None else scores + choice_bias
+    if rules.num_groups > 1:
+        groups = keys.unflatten(1, (rules.num_groups, -1))
+        left_out = groups.topk(2).values.sum(-1).topk(rules.num_groups - rules.num_active_groups, largest=False).indices
+        keys = groups.scatter(1, left_out[:, :, None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    chosen = keys.topk(rules.num_active).indices
+    shares = scores.gather(1, chosen)
+    shares = shares / (shares.sum(-1, keepdim=True) + 1e-20) if rules.renormalises else shares
+    shares = shares if rules.scale == 1 else shares * rules.scale
+    return chosen, shares if expert_scales is None else shares * expert_scales[chosen]
+
+
+def route(chosen: Tensor, shares: Tensor, num_experts: int) -> Routes:
+    num_pairs, device = chosen.numel(), chosen.device
     size = 64 if num_pairs > 32 * num_experts and takes_large_tiles(device) else 16
-    counts = (chosen.view(-1, 1) == torch.arange(num_experts, device=device)).cumsum(0)  # Running count by expert.
-    num_tiles = (counts[-1] + size - 1) // size
+    # Each expert's running count, as [expert, pair]: PyTorch scans only the last dimension in parallel.
+    counts = (torch.arange(num_experts, device=device)[:, None] == chosen.view(1, -1)).cumsum(1)
+    num_tiles = (counts[:, -1] + size - 1) // size
     ends = num_tiles.cumsum(0)
-    slots = (ends - num_tiles)[chosen] * size + counts.gather(1, chosen.view(-1, 1)).view_as(chosen) - 1
+    slots = (ends - num_tiles)[chosen] * size + counts.gather(0, chosen.view(1, -1)).view_as(chosen) - 1
     tiles = torch.arange(min(num_pairs, num_experts + num_pairs // size), device=device)
-    shares = shares / shares.sum(-1, keepdim=True) if renormalises else shares
-    return Routing(shares, slots, torch.searchsorted(ends, tiles, right=True), size)
+    return Routes(shares, slots, torch.searchsorted(ends, tiles, right=True), size)

@@ -12,10 +12,16 @@ _HEADS_AT_ONCE = 8
 _GATES_AT_ONCE = 1024
 
 
-def add_and_norm(hidden: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def add_and_norm(hidden: Tensor, update: Tensor, gain: Tensor | None, weight: Tensor | None, epsilon: float) -> Tensor:
     out, (num_rows, size) = torch.empty_like(update), hidden.shape
-    width = triton.next_power_of_2(size)
-    launch(_add_and_norm, (num_rows,), hidden, update, weight, out, epsilon, SIZE=size, WIDTH=width, num_warps=8)
+    sizes = {"SIZE": size, "WIDTH": triton.next_power_of_2(size)}
+    launch(_add_and_norm, (num_rows,), hidden, update, gain, weight, out, epsilon, **sizes, num_warps=8)
+    return out
+
+
+def norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    out, (num_rows, size) = torch.empty_like(rows), rows.shape
+    launch(_norm, (num_rows,), rows, weight, out, epsilon, SIZE=size, WIDTH=triton.next_power_of_2(size), num_warps=8)
     return out
 
 
@@ -27,6 +33,7 @@ def rope_and_store(
     step: GpuStep,
     norm_weights: Tensor | None,
     epsilon: float,
+    norms_values: bool,
 ) -> None:
     num_rows, num_heads, size = qkv.shape
     launch(
@@ -38,15 +45,14 @@ def rope_and_store(
         HALF=size // 2,
         WIDTH=triton.next_power_of_2(size // 2),
         HEADS=_HEADS_AT_ONCE,
+        NORMS_VALUES=norms_values,
     )
 
 
-def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
+def gate(gate_up: Tensor, slope: float, cube: float, limit: float, up_offset: float) -> Tensor:
     num_rows, size = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty((num_rows, size))
-    launch(
-        _gate, (num_rows, triton.cdiv(size, _GATES_AT_ONCE)), gate_up, out, slope, cube, SIZE=size, WIDTH=_GATES_AT_ONCE
-    )
+    out, grid = gate_up.new_empty((num_rows, size)), (num_rows, triton.cdiv(size, _GATES_AT_ONCE))
+    launch(_gate, grid, gate_up, out, slope, cube, limit, up_offset, SIZE=size, WIDTH=_GATES_AT_ONCE)
     return out
 
 
@@ -54,6 +60,7 @@ def gate(gate_up: Tensor, slope: float, cube: float) -> Tensor:
 def _add_and_norm(
     hidden: tl.tensor,
     update: tl.tensor,
+    gain: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
@@ -63,8 +70,23 @@ def _add_and_norm(
     dims = tl.arange(0, WIDTH)
     places, is_dim = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
     row = tl.load(hidden + places, is_dim, 0.0) + tl.load(update + places, is_dim, 0.0).to(tl.float32)
+    if gain is not None:
+        row *= tl.load(gain)
+    tl.debug_barrier()  # Small rows are held by several warps, which must all have read before one writes.
+    tl.store(hidden + places, row, is_dim)
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon) * tl.load(weight + dims, is_dim, 0.0)
+    tl.store(out + places, row, is_dim)
+
+
+@triton.jit
+def _norm(
+    rows: tl.tensor, weight: tl.tensor, out: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    dims = tl.arange(0, WIDTH)
+    places, is_dim = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
+    row = tl.load(rows + places, is_dim, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon)
-    tl.store(hidden + places, row, is_dim)  # The sum was a barrier, so every warp has read `hidden`.
     tl.store(out + places, row * scale * tl.load(weight + dims, is_dim, 0.0), is_dim)
 
 
@@ -83,6 +105,7 @@ def _rope_and_store(
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
@@ -93,6 +116,8 @@ def _rope_and_store(
     low, high = given_low.to(tl.float32), given_high.to(tl.float32)
     if norm_weights is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        if NORMS_VALUES:
+            given_low, given_high = low * scale, high * scale
         own_weights = norm_weights + tl.where(is_query, 0, 2 * HALF) + dims
         low, high = (
             low * scale * tl.load(own_weights, is_dim, 0.0),
@@ -115,9 +140,11 @@ def _rope_and_store(
 
 @triton.jit
 def _gate(
-    gate_up: tl.tensor, out: tl.tensor, slope: tl.tensor, cube: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    gate_up: tl.tensor, out: tl.tensor, slope: tl.tensor, cube: tl.tensor, limit: tl.tensor, up_offset: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     first = tl.load(gate_up + row * 2 * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
     second = tl.load(gate_up + row * 2 * SIZE + SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+    first = tl.where(first > limit, limit, first)
+    second = tl.where(second > limit, limit, tl.where(second < -limit, -limit, second)) + up_offset
     tl.store(out + row * SIZE + dims, first * tl.sigmoid(first * (slope + cube * first * first)) * second, dims < SIZE)

@@ -45,7 +45,7 @@ class Trials:
             yield from getattr(self, kernel)(*sizes)
 
     def attend(
-        self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = ()
+        self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = (), has_sinks: bool = False
     ) -> Iterator[Arguments]:
         crowd = [(n % 20, 1) for n in range(_UNSPLIT_PROGRAMS // heads.num_kv)]
         large = [[(3000, 1)], [(500, 1), *crowd], [(30, 70), *crowd]]
@@ -56,22 +56,29 @@ class Trials:
             keys, values = (self._normal(heads.num_kv, num_slots, n) for n in (heads.key_size, heads.value_size))
             stores = (self._written(store.to(cache_dtype), step) for store in (keys, values))
             arguments = (query[:, : heads.num_query], *stores, step, 2 * heads.key_size**-0.5)
-            yield from ((*arguments, window, cap) for window in (None, self._random.randint(1, 40)))
+            sinks = self._normal(heads.num_query).float() if has_sinks else None
+            yield from ((*arguments, window, cap, sinks) for window in (None, self._random.randint(1, 40)))
 
-    def add_and_norm(self, size: int) -> Iterator[Arguments]:
-        yield self._normal(3, size).float(), self._normal(3, size), self._normal(size).float(), _EPSILON
+    def add_and_norm(self, size: int, has_gain: bool = False, has_norm: bool = True) -> Iterator[Arguments]:
+        gain, weight = (self._normal(n).float() if has else None for n, has in ((1, has_gain), (size, has_norm)))
+        yield self._normal(3, size).float(), self._normal(3, size), gain, weight, _EPSILON
 
-    def rope_and_store(self, heads: Heads, has_qk_norm: bool) -> Iterator[Arguments]:
+    def norm(self, size: int) -> Iterator[Arguments]:
+        for rows in (self._normal(3, size), self._normal(3, size).float()):
+            yield rows, self._normal(size).float(), _EPSILON
+
+    def rope_and_store(self, heads: Heads, has_qk_norm: bool, norms_values: bool = False) -> Iterator[Arguments]:
         (step, num_slots), size = self._step([(14, 3), (40, 1)], num_padding=1), heads.key_size
         qkv, cos_sin = self._normal(5, heads.num_query + 2 * heads.num_kv, size), self._normal(5, size).float()
         keys, values = (self._normal(heads.num_kv, num_slots, size) for _ in range(2))
-        yield qkv, cos_sin, keys, values, step, self._normal(2, size).float() if has_qk_norm else None, _EPSILON
+        norm_weights = self._normal(2 if heads.num_kv else 1, size).float() if has_qk_norm else None
+        yield qkv, cos_sin, keys, values, step, norm_weights, _EPSILON, norms_values
 
     def gate(self, size: int) -> Iterator[Arguments]:
-        yield self._normal(3, 2 * size), 1.5, 0.1
+        yield self._normal(3, 2 * size), 1.5, 0.1, 1.25, 0.5
 
-    def matmul(self, shape: Sequence[int], dtype: torch.dtype) -> Iterator[Arguments]:
-        """For a weight of that shape and type. uint8 means packed int4."""
+    def matmul(self, shape: Sequence[int], dtype: torch.dtype, is_fp4: bool = False) -> Iterator[Arguments]:
+        """For a weight of that shape and type. uint8 means four bits, packed."""
         num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
         if dtype.is_floating_point:
             weight = self._normal(*shape).div_(num_inputs**0.5)
@@ -80,19 +87,27 @@ class Trials:
         else:
             weight, zeros = self._bytes(*shape), self._bytes(*shape[:2], num_inputs // RUN) % 16
             scales = (self._normal(*zeros.shape) / (6 * num_inputs**0.5)).half()
+            zeros = None if is_fp4 else zeros
         experts = torch.tensor([shape[0] - 1, 0, shape[0]], device=self._device) if shape[0] > 1 else None
         counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
         yield from ((self._normal(count, num_inputs), weight, scales, zeros, experts) for count in counts)
 
-    def convolve(self, num_channels: int, width: int) -> Iterator[Arguments]:
+    def convolve(self, num_channels: int, width: int, has_bias: bool = False, applies_silu: bool = True) -> Iterator[Arguments]:
         step, weight = self._recurrent_step(), self._normal(num_channels, width).float()
         inputs = self._normal(len(step.slots), num_channels + 16)[:, :num_channels]
-        yield inputs, weight, self._normal(_NUM_STATES, width, num_channels).float(), step
+        bias = self._normal(num_channels).float() if has_bias else None
+        yield inputs, weight, bias, self._normal(_NUM_STATES, width, num_channels).float(), step, applies_silu
 
     def delta_rule(self, num_key_heads: int, num_heads: int, key_size: int, value_size: int) -> Iterator[Arguments]:
         step, states = self._recurrent_step(), self._normal(_NUM_STATES, num_heads, key_size, value_size).float()
         qkv = self._normal(len(step.slots), 2 * num_key_heads * key_size + num_heads * value_size)
         yield qkv, self._normal(len(qkv), 2 * num_heads), self._normal(2 * num_heads).float() - 1, states, step
+
+    def selective_scan(self, num_groups: int, num_heads: int, state_size: int, head_size: int) -> Iterator[Arguments]:
+        step, states = self._recurrent_step(), self._normal(_NUM_STATES, num_heads, state_size, head_size).float()
+        convolved = self._normal(len(step.slots), num_heads * head_size + 2 * num_groups * state_size)
+        z_dt = self._normal(len(convolved), 16 + num_heads * (head_size + 1))[:, 16:]
+        yield convolved, z_dt, self._normal(3 * num_heads).float() - 1, states, step, 0.1, 0.9
 
     def gated_norm(self, num_heads: int, size: int) -> Iterator[Arguments]:
         gate = self._normal(3, num_heads * size + 16)[:, 16:]

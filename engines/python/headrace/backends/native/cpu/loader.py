@@ -62,8 +62,7 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     made_by = kernels_key(), *(source_digest(Path(package.__path__[0])) for package in (native, checkpoints))
     version = identity, model.weights, reader.quantization, made_by
     square_bytes = (formats.INT4 if reader.is_int4 else form).square_bytes
-    num_weights = sum(weight.num_weights for weight in model.linears) + sum(table.num_weights for table in model.tables)
-    num_bytes = num_weights * square_bytes // formats.SQUARE
+    num_bytes = model.num_weights * square_bytes // formats.SQUARE
     num_bytes = min(num_bytes, 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors")))  # Few bits stay few.
     packed = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     weights = PackedWeights(model, packed)

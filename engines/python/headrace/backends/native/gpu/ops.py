@@ -7,63 +7,83 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
-from headrace.kernels.gpu.routing import Routing, route
+from headrace.kernels.gpu.routing import Routes, choose, route
 from headrace.kernels.gpu.step import GpuStep
-from headrace.layers.attention import Attention
+from headrace.layers.attention import Attention, QueryGrowth
+from headrace.layers.convolution import GatedConvolution
 from headrace.layers.delta_net import GatedDeltaNet
-from headrace.layers.layer import Layer
+from headrace.layers.latent_attention import LatentAttention
+from headrace.layers.mamba import Mamba2
 from headrace.layers.mlp import Activation
 from headrace.layers.moe import MixtureOfExperts
 from headrace.layers.norm import RMSNorm
+from headrace.layers.ops import Residual
 from headrace.layers.rope import Rope
-from headrace.layers.weights import Linear, Role
+from headrace.layers.weights import Linear, Role, Table, Vector
 
 
 class GpuOps:
+    embedded: Tensor
+
     def __init__(
         self,
         placed: PlacedModel,
-        caches: Mapping[Layer, tuple[Tensor, Tensor]],
+        caches: Mapping[str, tuple[Tensor, Tensor]],
         rope_tables: Mapping[Rope, Tensor],
         step: GpuStep,
         adapters: Sequence[tuple[PlacedAdapter, slice]] = (),
     ) -> None:
-        self._placed, self._kernels, self._caches, self._step, self._adapters = (
-            placed,
-            placed.kernels,
-            caches,
-            step,
-            adapters,
-        )
+        self.hidden = torch.zeros(len(step.positions), placed.model.norm.size, device=placed.device)
+        self._placed, self._kernels, self._caches = placed, placed.kernels, caches
+        self._step, self._adapters = step, adapters
         self._cos_sin = {rope: _cos_sin(step.positions, *table) for rope, table in rope_tables.items()}
-        self._hidden = torch.zeros(len(step.positions), placed.model.norm.size, device=placed.device)
-        self._routing: Routing | None = None
+        self._looked_up = {table: rows[step.token_ids] for table, rows in placed.tables.items()}
+        self._query_factors: dict[QueryGrowth, Tensor] = {}
+        self._routes: Routes | None = None
 
     def embed(self, embedding: Linear) -> Tensor:
         table, token_ids = self._placed.matrices[embedding].weight[0], self._step.token_ids
         if self._placed.model.rank.world_size == 1:
-            return table[token_ids]
-        rows: Tensor = token_ids - embedding.parts[0].index.start
-        own = rows.clamp(0, len(table) - 1)
-        return table[own] * (own == rows)[:, None]
+            self.embedded = table[token_ids]
+        else:
+            rows: Tensor = token_ids - embedding.parts[0].index.start
+            own = rows.clamp(0, len(table) - 1)
+            self.embedded = self.all_reduce(table[own] * (own == rows)[:, None])
+        return self.embedded
 
-    def add_and_norm(self, update: Tensor, update_norm: RMSNorm | None, update_scale: float, norm: RMSNorm) -> Tensor:
-        if update_norm:  # In float32, since Gemma 3's normed updates exceed the range of float16.
-            update = self._add_and_norm(torch.zeros_like(self._hidden), update.float(), update_norm)
-        update = update if update_scale == 1 else update * update_scale
-        return self._add_and_norm(self._hidden, update, norm).to(self._placed.dtype)
+    def look_up(self, table: Table, number: int) -> Tensor:
+        return self._looked_up[table].unflatten(1, (table.num_slices, -1))[:, number]
+
+    def add_and_norm(self, update: Tensor, residual: Residual, norm: RMSNorm | None) -> Tensor:
+        if residual.norm:  # In float32, since Gemma 3's normed updates exceed the range of float16.
+            update = self.norm(update.float(), residual.norm)
+        update = update if residual.scale == 1 else update * residual.scale
+        weights = self._vector(residual.gain), self._vector(norm.weight if norm else None)
+        out: Tensor = self._kernels["add_and_norm"](self.hidden, update, *weights, norm.epsilon if norm else 0.0)
+        return out.to(self._placed.dtype)
+
+    def norm(self, rows: Tensor, norm: RMSNorm) -> Tensor:
+        out: Tensor = self._kernels["norm"](rows, self._vector(norm.weight), norm.epsilon)
+        return out
+
+    def add(self, total: Tensor, addend: Tensor, scale: float = 1.0, gate: Tensor | None = None) -> Tensor:
+        return total.add_(addend, alpha=scale) if gate is None else total.addcmul_(addend, gate.sigmoid_(), value=scale)
 
     def matmul(self, linear: Linear, x: Tensor) -> Tensor:
         matrix = self._placed.matrices[linear]
+        x = x.to(torch.float32 if linear.role is Role.ROUTER else self._placed.dtype)
+        if linear.num_heads:
+            blocks = matrix.weight[0].unflatten(0, (linear.num_heads, -1))
+            heads = x.unflatten(1, (linear.num_heads, -1))[:, :, : blocks.shape[2]]
+            return (heads.transpose(0, 1) @ blocks.mT).transpose(0, 1).flatten(1)
         if matrix.is_plain:
-            out = functional.linear(x.float() if linear.role is Role.ROUTER else x, matrix.weight[0], matrix.bias)
+            out = functional.linear(x, matrix.weight[0], None if matrix.bias is None else matrix.bias[0])
         else:
-            ordered, experts = (
-                x if matrix.order is None else x[:, matrix.order],
-                self._routing and self._routing.experts,
-            )
+            ordered, experts = x if matrix.order is None else x[:, matrix.order], self._routes and self._routes.experts
             out = self._kernels["matmul"](ordered, matrix.weight, matrix.scales, matrix.zeros, experts)
-            out = out if matrix.bias is None else out.add_(matrix.bias)
+            if matrix.bias is not None:
+                biases = matrix.bias[experts] if self._routes else matrix.bias[:1]
+                out.unflatten(0, (len(biases), -1)).add_(biases[:, None])
         for adapter, rows in self._adapters:
             if factors := adapter.get(linear):
                 out[rows].addmm_(x[rows] @ factors[0], factors[1])
@@ -73,39 +93,67 @@ class GpuOps:
         out: Tensor = self._kernels["gate"](self.matmul(linear, x), *activation)
         return out
 
-    def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
-        (keys, values), step = self._caches[layer], self._step.windowed if layer.window else self._step
-        qkv, epsilon = qkv.view(len(qkv), -1, layer.head_size), layer.qk_norms[0].epsilon if layer.qk_norms else 0.0
-        norm_weights = self._placed.vectors[layer.qk_norm_weights].view(2, -1) if layer.qk_norm_weights else None
-        self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], keys, values, step, norm_weights, epsilon)
-        query = qkv[:, : layer.cache.num_heads]
-        out: Tensor = self._kernels["attend"](query, keys, values, step, layer.scale, layer.window, layer.softcap)
-        return out.flatten(1) if gate is None else out.flatten(1).mul_(gate.sigmoid_())
-
-    def delta_rule(self, layer: GatedDeltaNet, qkvz: Tensor, ba: Tensor) -> Tensor:
-        (conv_states, states), vectors, num_channels = (
-            self._caches[layer],
-            self._placed.vectors,
-            layer.cache.num_channels,
-        )
-        qkv = self._kernels["convolve"](qkvz[:, :num_channels], vectors[layer.conv][:, 0], conv_states, self._step)
-        scanned = self._kernels["delta_rule"](qkv, ba, vectors[layer.decay], states, self._step)
-        out: Tensor = self._kernels["gated_norm"](
-            scanned, qkvz[:, num_channels:], vectors[layer.norm_weight], layer.epsilon
-        )
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        out: Tensor = self._kernels["gate"](torch.cat([gate, up], 1), *activation)
         return out
 
+    def squared_relu(self, rows: Tensor) -> Tensor:
+        return rows.relu_().square_()
+
+    def attend(self, layer: Attention, qkv: Tensor, gate: Tensor | None) -> Tensor:
+        cache, step = self._caches[layer.kv_source or layer.name], self._step.windowed if layer.window else self._step
+        qkv, epsilon = qkv.view(len(qkv), -1, layer.head_size), layer.qk_norms[0].epsilon if layer.qk_norms else 0.0
+        norm_weights = self._vector(layer.qk_norm_weights)
+        norms = None if norm_weights is None else norm_weights.view(-1, layer.head_size), epsilon, layer.norms_values
+        written = cache if layer.cache else [store[:0] for store in cache]
+        self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], *written, step, *norms)
+        query = qkv[:, : layer.heads.num_heads]
+        if growth := layer.query_growth:
+            if growth not in self._query_factors:
+                self._query_factors[growth] = 1 + growth.rate * (step.positions // growth.period).log1p()[:, None, None]
+            query.mul_(self._query_factors[growth])
+        options = layer.scale, layer.window, layer.softcap, self._vector(layer.sinks)
+        out: Tensor = self._kernels["attend"](query, *cache, step, *options)
+        return out.flatten(1) if gate is None else out.flatten(1).mul_(gate.sigmoid_())
+
+    def join_latents(self, layer: LatentAttention, queries: tuple[Tensor, Tensor], key: tuple[Tensor, Tensor]) -> Tensor:
+        """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
+        num_halves = 2 * (layer.heads.num_heads + 1)
+        latents, rotaries = (torch.cat(pair, 1).unflatten(1, (num_halves, -1)) for pair in zip(queries, key, strict=True))
+        return torch.cat([torch.cat([rotaries, latents], 2).flatten(1), *key], 1)
+
+    def delta_rule(self, layer: GatedDeltaNet, qkvz: Tensor, ba: Tensor) -> Tensor:
+        num_channels, states = layer.cache.num_channels, self._caches[layer.name][1]
+        qkv = self._convolve(layer, qkvz[:, :num_channels], None, applies_silu=True)
+        scanned = self._kernels["delta_rule"](qkv, ba, self._vector(layer.decay), states, self._step)
+        norm = self._vector(layer.norm_weight), layer.epsilon
+        out: Tensor = self._kernels["gated_norm"](scanned, qkvz[:, num_channels:], *norm)
+        return out
+
+    def selective_scan(self, layer: Mamba2, projected: Tensor) -> Tensor:
+        num_channels, own = layer.cache.num_channels, layer.own_heads
+        convolved = self._convolve(layer, projected[:, :num_channels], layer.conv_bias, applies_silu=True)
+        arguments = self._vector(layer.scalars), self._caches[layer.name][1], self._step, *layer.dt_limits
+        heads: Tensor = self._kernels["selective_scan"](convolved, projected[:, num_channels:], *arguments)
+        # A norm's group may span several ranks.
+        squares = self.all_reduce(functional.pad(heads.square().mean(2), (own.start, layer.num_heads - own.stop)))
+        groups = squares.unflatten(1, (layer.num_norm_groups, -1))
+        scales = (groups.mean(2, keepdim=True) + layer.epsilon).rsqrt().expand_as(groups).flatten(1)
+        return (heads * scales[:, own.start : own.stop, None]).flatten(1) * self._placed.vectors[layer.norm_weight]
+
+    def gated_convolution(self, layer: GatedConvolution, projected: Tensor) -> Tensor:
+        b, c, x = projected.chunk(3, 1)
+        return self._convolve(layer, b * x, layer.conv_bias, applies_silu=False).mul_(c)
+
     def dispatch(self, layer: MixtureOfExperts, scores: Tensor, x: Tensor) -> Tensor:
-        self._routing = route(scores, layer.num_active, layer.renormalises)
-        return self._routing.dispatch(x)
+        choice = choose(scores, layer.routing, self._vector(layer.choice_bias), self._vector(layer.expert_scales))
+        self._routes = route(*choice, layer.routing.num_experts)
+        return self._routes.dispatch(x)
 
     def combine(self, results: Tensor) -> Tensor:
-        routing, self._routing = self._routing, None
-        assert routing
-        return routing.combine(results)
-
-    def add_gated(self, total: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
-        return total.addcmul_(addend, gate.sigmoid_())
+        routes, self._routes = self._routes, None
+        assert routes
+        return routes.combine(results)
 
     def all_reduce(self, part: Tensor) -> Tensor:
         if self._placed.model.rank.world_size > 1:
@@ -120,9 +168,15 @@ class GpuOps:
             return own
         return functional.pad(own, (part.index.start, part.num_stored_rows - part.index.stop))
 
-    def _add_and_norm(self, hidden: Tensor, update: Tensor, norm: RMSNorm) -> Tensor:
-        out: Tensor = self._kernels["add_and_norm"](hidden, update, self._placed.vectors[norm.weight], norm.epsilon)
+    def _convolve(
+        self, layer: GatedDeltaNet | Mamba2 | GatedConvolution, rows: Tensor, bias: Vector | None, applies_silu: bool
+    ) -> Tensor:
+        weights = self._placed.vectors[layer.conv][:, 0], self._vector(bias)
+        out: Tensor = self._kernels["convolve"](rows, *weights, self._caches[layer.name][0], self._step, applies_silu)
         return out
+
+    def _vector(self, vector: Vector | None) -> Tensor | None:
+        return self._placed.vectors[vector] if vector else None
 
 
 def _cos_sin(positions: Tensor, frequencies: Tensor, factors: Tensor) -> Tensor:

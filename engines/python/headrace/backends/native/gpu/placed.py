@@ -1,6 +1,7 @@
 """One tensor-parallel rank's shard of a model on its GPU: the weights, and kernels checked at its sizes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,17 @@ from headrace.kernels.gpu.step import BLOCK_SIZE
 from headrace.kernels.gpu.trials import Heads, Trials
 from headrace.layers.attention import Attention
 from headrace.layers.cache import Cache, Recurrent, footprint_of
+from headrace.layers.convolution import GatedConvolution
 from headrace.layers.delta_net import GatedDeltaNet
-from headrace.layers.layer import Layer
+from headrace.layers.mamba import Mamba2
 from headrace.layers.model import Model
 from headrace.layers.weights import Linear, Vector
 
 PlacedAdapter = dict[Linear, tuple[Tensor, Tensor]]
 """A and B, transposed."""
 
-_SYNCING = ("attend", "rope_and_store", "convolve", "delta_rule")  # Their PyTorch fallbacks sync with the GPU.
+_SYNCING = ("attend", "rope_and_store", "convolve", "delta_rule", "selective_scan")
+"""The kernels whose PyTorch fallbacks sync with the GPU."""
 
 
 class PlacedModel:
@@ -38,6 +41,7 @@ class PlacedModel:
             self.matrices[linear] = self.matrices[model.embedding] if is_tied else placer.linear(linear, reader)
         vectors = (weight for weight in model.weights if isinstance(weight, Vector))
         self.vectors = {vector: placer.tensor(np.concatenate(reader.vectors(vector))) for vector in vectors}
+        self.tables = {table: placer.tensor(reader.table(table), self.dtype) for table in model.tables}
         cases: dict[str, list[tuple[Any, ...]]] = {}
         for name, *sizes in dict.fromkeys(self._kernel_cases()):
             cases.setdefault(name, []).append(tuple(sizes))
@@ -46,9 +50,9 @@ class PlacedModel:
         syncing = {*_SYNCING, *("matmul" for linear in model.linears if linear.num_experts)}
         self.can_be_captured = all(is_triton(kernel) for name, kernel in self.kernels.items() if name in syncing)
 
-    def new_caches(self, sizes: Capabilities) -> dict[Layer, tuple[Tensor, Tensor]]:
+    def new_caches(self, sizes: Capabilities) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's keys and values, or the states of its convolution and of its heads."""
-        return {layer: self._new_cache(cache, sizes) for layer, cache in self.model.caches.items()}
+        return {name: self._new_cache(cache, sizes) for name, cache in self.model.caches.items()}
 
     def place_adapter(self, factors: Factors) -> PlacedAdapter:
         return {
@@ -69,19 +73,28 @@ class PlacedModel:
 
     def _kernel_cases(self) -> Iterator[tuple[Any, ...]]:
         """The name of each kernel that the model needs, with the sizes for its trials."""
-        yield "add_and_norm", self.model.norm.size
+        model = self.model
+        gains, norms = [None, *(block.gain for block in model.blocks)], [*(block.norm for block in model.blocks), True]
+        for gain, norm in zip(gains, norms, strict=True):
+            yield "add_and_norm", model.norm.size, bool(gain), bool(norm)
+        yield "norm", model.norm.size
         for linear, matrix in self.matrices.items():
             if linear.is_gated:
                 yield "gate", linear.parts[0].num_rows
             if not matrix.is_plain:
-                yield "matmul", matrix.weight.shape, matrix.weight.dtype
-        for layer in self.model.caches:
+                yield "matmul", matrix.weight.shape, matrix.weight.dtype, matrix.zeros is None
+        for layer in (block.layer for block in model.blocks):
             if isinstance(layer, Attention):
-                heads = Heads(layer.cache.num_heads, layer.cache.num_kv_heads, layer.head_size, layer.head_size)
-                yield "attend", heads, self.dtype, layer.softcap
-                yield "rope_and_store", heads, bool(layer.qk_norms)
-            elif isinstance(layer, GatedDeltaNet):
-                own = layer.cache
-                yield "convolve", own.num_channels, own.conv_width
-                yield "delta_rule", own.num_key_heads, own.num_value_heads, own.key_size, own.value_size
-                yield "gated_norm", own.num_value_heads, own.value_size
+                heads = Heads(layer.heads.num_heads, layer.heads.num_kv_heads, layer.head_size, layer.head_size)
+                yield "attend", heads, self.dtype, layer.softcap, (), layer.has_sinks
+                stored = heads if layer.cache else replace(heads, num_kv=0)
+                yield "rope_and_store", stored, bool(layer.qk_norms), layer.norms_values
+            elif isinstance(layer, GatedConvolution):
+                yield "convolve", layer.cache.num_channels, layer.conv_width, layer.has_conv_bias, False
+            elif isinstance(layer, GatedDeltaNet | Mamba2):
+                own, is_mamba = layer.cache, isinstance(layer, Mamba2)
+                sizes = own.num_key_heads, own.num_value_heads, own.key_size, own.value_size
+                yield "convolve", own.num_channels, own.conv_width, getattr(layer, "has_conv_bias", False), True
+                yield "selective_scan" if is_mamba else "delta_rule", *sizes
+                if not is_mamba:
+                    yield "gated_norm", own.num_value_heads, own.value_size

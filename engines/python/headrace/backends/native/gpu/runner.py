@@ -31,7 +31,7 @@ class GpuRunner:
         self.graphs: Graphs | None = None
         self.caches = placed.new_caches(capabilities)
         self._placed = placed
-        ropes = {layer.rope for layer in self.caches if isinstance(layer, Attention)}
+        ropes = {block.layer.rope for block in placed.model.blocks if isinstance(block.layer, Attention)}
         rope_tables = {rope: placed.placer.tensor(rope.table(capabilities.max_model_len)) for rope in ropes}
         self._ops_for = partial(GpuOps, placed, self.caches, rope_tables)
 

@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None  # The input of each column, if the columns are permuted.
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # [expert, output], with a last row for the tiles that have no expert.
 
     @property
     def is_plain(self) -> bool:
@@ -43,13 +43,16 @@ class Placer:
         return tensor.to(dtype or tensor.dtype)
 
     def linear(self, linear: Linear, reader: WeightReader) -> Matrix:
-        return _stack(self._fused(linear, reader, expert) for expert in range(linear.num_experts or 1))
+        matrix = _stack(self._fused(linear, reader, expert) for expert in range(linear.num_experts or 1))
+        assert matrix.bias is not None
+        return matrix._replace(bias=functional.pad(matrix.bias, (0, 0, 0, 1)) if matrix.bias.any() else None)
 
     def matrix(self, weight: Weight, quantize: str | None = None) -> Matrix:
         if isinstance(weight, Int4):
             weight, order = weight.in_runs()
             tensors = (self.tensor(array) for array in (weight.values, weight.scales, weight.zeros))
-            return _int4_matrix(*tensors)._replace(order=None if order is None else self.tensor(order))
+            matrix = _int4_matrix(*tensors)._replace(order=None if order is None else self.tensor(order))
+            return matrix._replace(zeros=None) if weight.is_fp4 else matrix
         floats = self.tensor(weight, self.dtype)
         if quantize == "int4":
             padding = (0, -weight.shape[1] % RUN)
@@ -63,19 +66,19 @@ class Placer:
     def _fused(self, linear: Linear, reader: WeightReader, expert: int) -> Matrix:
         weights, biases = zip(*reader.projections(linear, expert), strict=True)
         weight = join_outputs(lambda *parts: np.concatenate(parts), *weights) if weights[1:] else weights[0]
+        bias = np.concatenate(biases)[None]
         if linear.role is Role.ROUTER:
-            return Matrix(self.tensor(as_floats(weight))[None])
+            return Matrix(self.tensor(as_floats(weight))[None], bias=self.tensor(bias))
         matrix = self.matrix(weight, self.quantize if linear.role is Role.BLOCK else None)
-        return matrix._replace(bias=self.tensor(bias, self.dtype) if (bias := np.concatenate(biases)).any() else None)
+        return matrix._replace(bias=self.tensor(bias, self.dtype))
 
 
 def _stack(matrices: Iterable[Matrix]) -> Matrix:
     first, *others = matrices
     if not others:
         return first
-    fields = zip(first[:3], *(other[:3] for other in others), strict=True)
-    weight, scales, zeros = (None if field[0] is None else torch.cat(field) for field in fields)
-    return first._replace(weight=weight, scales=scales, zeros=zeros)  # type: ignore[arg-type]
+    names = [name for name in ("weight", "scales", "zeros", "bias") if getattr(first, name) is not None]
+    return first._replace(**{name: torch.cat([getattr(own, name) for own in (first, *others)]) for name in names})
 
 
 def _int4_matrix(values: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:

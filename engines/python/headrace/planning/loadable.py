@@ -1,0 +1,52 @@
+"""Finds, without loading the weights, the faults that would stop a generating model's load."""
+
+from pathlib import Path
+from typing import Any
+
+from headrace.backends.native.weights import WeightReader
+from headrace.checkpoints.config import load_config
+from headrace.checkpoints.files import read_config
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
+from headrace.checkpoints.safetensors import Checkpoint, canonical_name
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.plan import LoadPlan
+from headrace.contracts.settings import Settings
+from headrace.layers.weights import Linear, Table
+from headrace.models import build_model
+
+_ON_TRANSFORMERS = ("transformers", "accelerate", "deepspeed")
+
+
+def check_loadable(plan: LoadPlan, settings: Settings, has_contents: bool) -> None:
+    """Without `has_contents`, only the config files can be read. A model's own code is never run."""
+    stored = read_config(Path(plan.weights))
+    has_code = settings["option.trust_remote_code"] and "auto_map" in stored
+    if has_code or plan.backend not in ("native", *_ON_TRANSFORMERS):
+        return
+    config = load_config(plan.weights, settings)
+    if plan.backend in _ON_TRANSFORMERS:
+        from headrace.backends.transformers.model_class import check_quantization, generating_class
+
+        generating_class(config)
+        check_quantization(config, plan.share.device)
+    if not has_contents:
+        return
+    if plan.backend == "native":
+        _check_tensors(config, Checkpoint(Path(plan.weights), rename=canonical_name))
+    try:
+        load_tokenizer(plan.weights, config, settings.with_value("option.trust_remote_code", "false"))
+    except (ValueError, OSError) as error:
+        raise ConfigError(str(error).splitlines()[0]) from error
+
+
+def _check_tensors(config: Any, checkpoint: Checkpoint) -> None:
+    """The names and shapes in the files' headers. Of experts it takes the last."""
+    model = build_model(config)
+    reader = WeightReader(checkpoint, model, getattr(config, "quantization_config", None))
+    for weight in model.weights:
+        if isinstance(weight, Table):
+            reader.table(weight)
+        elif not isinstance(weight, Linear):
+            reader.vectors(weight)
+        elif not weight.tied_to and not reader.is_quantized(weight):
+            reader.projections(weight, max(0, weight.num_experts - 1))
