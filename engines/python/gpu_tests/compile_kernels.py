@@ -35,14 +35,22 @@ for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
         "attend": trials.attend(heads, dtype, cap, has_sinks=bool(cap)),
         "add_and_norm": trials.of("add_and_norm", [(4096,), (1536, True, False)]),
         "norm": trials.norm(2816),
-        "rope_and_store": trials.of("rope_and_store", [(heads, bool(cap), bool(cap)), (replace(heads, num_kv=0), True)]),
+        "rope_and_store": trials.of(
+            "rope_and_store", [(heads, bool(cap), bool(cap)), (replace(heads, num_kv=0), True)]
+        ),
         "gate": trials.gate(14336),
         "convolve": trials.of("convolve", [(6144, 4), (2048, 3, True, False)]),
         "selective_scan": trials.selective_scan(8, 64, 128, 64),
         "delta_rule": trials.delta_rule(16, 32, 128, 128),
         "gated_norm": trials.gated_norm(32, 128),
         "matmul": trials.of(
-            "matmul", [((1, 256, 1024), torch.int8), ((4, 256, 512), torch.uint8), ((4, 256, 512), torch.uint8, True), ((4, 256, 1024), dtype)]
+            "matmul",
+            [
+                ((1, 256, 1024), torch.int8),
+                ((4, 256, 512), torch.uint8),
+                ((4, 256, 512), torch.uint8, True),
+                ((4, 256, 1024), dtype),
+            ],
         ),
         "perturb": trials.perturb(128256),
     }

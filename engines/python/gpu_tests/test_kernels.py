@@ -44,7 +44,9 @@ def test_the_kernels_of_rows(device, dtype, seed):
     draw, trials = random.Random(f"{dtype} {seed}"), Trials(device, dtype, seed)
     compare_all("add_and_norm", trials.add_and_norm(draw.randint(1, 5000), seed >= 2, seed % 2 == 0))
     compare_all("norm", trials.norm(draw.randint(1, 5000)))
-    compare_all("rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2), norms_values=seed == 3))
+    compare_all(
+        "rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2), norms_values=seed == 3)
+    )
     compare_all("gate", trials.gate(draw.randint(1, 3000)))
     stored, width = [(torch.int8, draw.randint(1, 600)), (torch.uint8, 16 * draw.randint(1, 19))][seed % 2]
     kinds = [((1 + seed // 2, draw.randint(1, 200), width), each) for each in [stored, dtype][: 1 + seed // 3]]

@@ -70,7 +70,12 @@ _GRANITE4 = {
     "shared_intermediate_size": 40,
 }
 _LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
-_SIGMOID_ROUTER = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "routed_scaling_factor": 1.5}
+_SIGMOID_ROUTER = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "routed_scaling_factor": 1.5,
+}
 _LATENT = {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 64, "num_key_value_heads": 6, **_SIGMOID_ROUTER}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 32}
 ARCHITECTURES = {  # By type, and after a comma its variant, with what sets each apart from Llama.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PrefillDone, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
-from headrace.contracts.runner import GrowsCaches, Chunk, Runner
+from headrace.contracts.runner import Chunk, GrowsCaches, Runner
 from headrace.engine.sampling.rules import Sampler, SampleRow
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence

@@ -79,7 +79,7 @@ class Mamba2(Layer):
         return Linear((part,), own.num_stored_rows, own.rows[0], self.head_size)
 
     def _parts(self, name: str, kinds: str) -> tuple[Part, ...]:
-        """Of a tensor that holds those kinds of rows: x for the heads, B for the groups, s for a scalar for each head."""
+        """Of a tensor that holds those kinds of rows: x for the heads, B for the groups, s for one number a head."""
         heads, groups = self.rank.heads(self.num_heads, self.num_groups)
         by_kind = {
             "x": (heads, self.num_heads, self.head_size),

@@ -23,8 +23,8 @@ class Block:
 
     @property
     def weights(self) -> Weights:
-        vectors = self.norm and self.norm.weight, self.post_norm and self.post_norm.weight, self.gain
-        return [*filter(None, vectors), *self.layer.weights]
+        norms = [norm.weight for norm in (self.norm, self.post_norm) if norm]
+        return [*norms, *([self.gain] if self.gain else []), *self.layer.weights]
 
 
 @dataclass(frozen=True, eq=False)

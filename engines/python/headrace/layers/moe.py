@@ -25,7 +25,7 @@ class Routing:
 
 @dataclass(frozen=True, eq=False)
 class MixtureOfExperts(Layer):
-    """Every rank has a slice of every expert. If the experts are narrower than the layer, two projections adapt them."""
+    """Every rank has a slice of every expert. Two projections adapt experts that are narrower than the layer."""
 
     routing: Routing
     experts: MLP
@@ -49,7 +49,7 @@ class MixtureOfExperts(Layer):
 
     @property
     def weights(self) -> Weights:
-        optional = filter(None, (self.shared_gate, self.choice_bias, self.expert_scales))
+        optional: Weights = [weight for weight in (self.shared_gate, self.choice_bias, self.expert_scales) if weight]
         shared = self.shared_expert.weights if self.shared_expert else []
         return [self.router, *self.experts.weights, *shared, *self.projections, *optional]
 

@@ -31,7 +31,9 @@ def build(config: Any) -> Model:
 def _attention(config: Any, number: int) -> Attention:
     own, kind = config.per_layer_config[number], config.layer_types[number]
     layer = llama.attention(own, number, window=llama.window(config, number), qk_norms=llama.qk_norms(own, number))
-    layer = replace(layer, rope=replace(layer.rope, parameters=config.rope_parameters[kind]), scale=1, norms_values=True)
+    layer = replace(
+        layer, rope=replace(layer.rope, parameters=config.rope_parameters[kind]), scale=1, norms_values=True
+    )
     if number >= (num_caching := _num_caching_layers(config)):
         source = max(earlier for earlier in range(num_caching) if config.layer_types[earlier] == kind)
         return replace(layer, kv_source=f"model.layers.{source}.self_attn")

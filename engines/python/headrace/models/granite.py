@@ -46,7 +46,9 @@ def _feed_forward(config: Any, number: int) -> Layer:
     if config.model_type == "granite":
         return llama.mlp(config, number)
     name, width = f"model.layers.{number}", config.hidden_size
-    shared = GatedMLP(f"{name}.shared_mlp", width, config.shared_intermediate_size, llama.activation(config), _MLP_NAMES)
+    shared = GatedMLP(
+        f"{name}.shared_mlp", width, config.shared_intermediate_size, llama.activation(config), _MLP_NAMES
+    )
     if not (count := config.num_local_experts):
         return shared
     experts = replace(shared, name=f"{name}.mlp.{{}}", intermediate_size=config.intermediate_size, num_experts=count)

@@ -34,7 +34,9 @@ def mlp(config: Any, number: int, **changes: Any) -> GatedMLP:
 
 def experts(config: Any, name: str, size: int, routing: Routing, **changes: Any) -> MixtureOfExperts:
     """A mixture of MLPs like `mlp`'s, each of that intermediate size."""
-    stack = GatedMLP(f"{name}.experts.{{}}", config.hidden_size, size, activation(config), num_experts=routing.num_experts)
+    stack = GatedMLP(
+        f"{name}.experts.{{}}", config.hidden_size, size, activation(config), num_experts=routing.num_experts
+    )
     return MixtureOfExperts(name, config.hidden_size, routing, stack, **changes)
 
 

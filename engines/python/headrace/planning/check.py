@@ -76,7 +76,9 @@ def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Sett
     return settings.with_value("option.model_id", str(outline(model_id, settings, scratch)))
 
 
-def _examine_built_in(facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes, has_contents: bool) -> None:
+def _examine_built_in(
+    facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes, has_contents: bool
+) -> None:
     workers, pool, model = plan_workers(model_dir, given, 1, notes, installs=False)
     assert model
     settings, gpus = model.pinned_settings(), pool.devices[0].ids

@@ -47,7 +47,9 @@ class WeightReader:
 
     def is_quantized(self, linear: Linear) -> bool:
         """Whether it is stored as AWQ, GPTQ or FP8, which take time to unpack."""
-        return any(f"{linear.parts[0].name.format(0)}.{key}" in self._checkpoint for key in ("qweight", "weight_scale_inv"))
+        return any(
+            f"{linear.parts[0].name.format(0)}.{key}" in self._checkpoint for key in ("qweight", "weight_scale_inv")
+        )
 
     def projections(self, linear: Linear, expert: int = 0) -> list[Projection]:
         """This rank's slice of each part."""
@@ -98,6 +100,8 @@ class WeightReader:
 
 def _by_head(weight: Weight, linear: Linear) -> Projection:
     """The blocks of a block-diagonal matrix, one below the other."""
-    blocks = (as_floats(weight) if isinstance(weight, Int4) else weight).reshape(linear.num_heads, -1, linear.num_inputs)
+    blocks = (as_floats(weight) if isinstance(weight, Int4) else weight).reshape(
+        linear.num_heads, -1, linear.num_inputs
+    )
     stacked = np.concatenate(blocks.transpose(0, 2, 1) if linear.is_transposed else blocks)
     return Projection(stacked, np.zeros(len(stacked), np.float32))

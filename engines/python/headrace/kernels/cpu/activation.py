@@ -32,8 +32,8 @@ def pack_rows(
 ) -> Operation:
     """With `up`, the rows are the activation's gate. With `spans`, they are expert slots."""
     arguments = {"rows": rows, "up": up, "is_squared_relu": is_squared_relu, "spans": spans, "out": out.data}
-    arguments |= {"num_groups": out.num_groups, **activation_arguments(activation)}
-    return Operation(_pack_rows(out.form.name), arguments, 1, Per.BAND if spans is None else Per.EXPERT)
+    numbers = {"num_groups": out.num_groups, **activation_arguments(activation)}
+    return Operation(_pack_rows(out.form.name), arguments | numbers, 1, Per.BAND if spans is None else Per.EXPERT)
 
 
 @helper

@@ -53,8 +53,14 @@ def _scan() -> Any:
         source = op.states + (as_ints(op.sources)[chunk] * op.num_heads + head) * head_bytes
         for row in range(as_ints(op.first_rows)[chunk], as_ints(op.first_rows)[chunk + 1]):
             target = op.states + (as_ints(op.targets)[row] * op.num_heads + head) * head_bytes
-            x, z = op.convolved + row * op.num_channels * 4, op.projected + (row * op.projected_width + op.num_channels) * 4
-            b, c = as_floats(x + (width + b_start) * 4), as_floats(x + (width + op.num_groups * op.state_size + b_start) * 4)
+            x, z = (
+                op.convolved + row * op.num_channels * 4,
+                op.projected + (row * op.projected_width + op.num_channels) * 4,
+            )
+            b, c = (
+                as_floats(x + (width + b_start) * 4),
+                as_floats(x + (width + op.num_groups * op.state_size + b_start) * 4),
+            )
             dt = as_floats(z)[width + head] + dt_bias
             dt = min(max(dt if dt > 20 else math.log1p(math.exp(dt)), op.min_dt), op.max_dt)
             decay = filled(math.exp(-rate * dt))

@@ -91,7 +91,9 @@ def _rope_and_store(name: str) -> Any:
             if op.qkv_width == op.num_query_heads * op.head_size:
                 continue
             _norm_and_rope(op, key, angles, op.head_size)
-            scale = inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
+            scale = (
+                inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
+            )
             index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
             block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
             block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes

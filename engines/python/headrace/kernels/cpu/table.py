@@ -37,5 +37,5 @@ def pack_table(map_table: Callable[[], NDArray[Any]], quantizes: bool) -> Packed
         if scales is None:
             values[rows] = map_table()[rows]
         else:
-            values[rows], scales[rows] = to_int8(np.require(to_float32(map_table()[rows]), requirements="AW"))
+            values[rows], scales[rows] = to_int8(np.require(to_float32(map_table()[rows]), requirements=["A", "W"]))
     return PackedTable(values, scales)

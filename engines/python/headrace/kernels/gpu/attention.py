@@ -18,7 +18,14 @@ _MAX_SPLITS = 32
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None, sinks: Tensor | None = None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    step: GpuStep,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The launch depends only on the numbers of rows and of chunks, so a CUDA graph can replay it."""
     (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2], len(step.batch)

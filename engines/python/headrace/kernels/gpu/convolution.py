@@ -10,7 +10,9 @@ from headrace.kernels.gpu.step import GpuStep
 _CHANNELS_AT_ONCE = 256
 
 
-def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, step: GpuStep, applies_silu: bool) -> Tensor:
+def convolve(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, step: GpuStep, applies_silu: bool
+) -> Tensor:
     (num_rows, num_channels), width = inputs.shape, weight.shape[1]
     out = inputs.new_empty((num_rows, num_channels))
     launch(

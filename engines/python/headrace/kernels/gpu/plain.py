@@ -14,7 +14,14 @@ _MAX_SCORES = 1 << 25  # Held at once. Memory profiling runs no long context, so
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, step: GpuStep, scale: float, window: int | None, cap: float | None, sinks: Tensor | None = None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    step: GpuStep,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The query and the result are [row, head, dimension]. The step's own keys are in the cache already."""
     results = []
@@ -104,7 +111,9 @@ def matmul(
     return torch.cat([*map(expert_matmul, inputs.chunk(len(experts)), experts.tolist())])
 
 
-def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, step: GpuStep, applies_silu: bool) -> Tensor:
+def convolve(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, step: GpuStep, applies_silu: bool
+) -> Tensor:
     """A causal convolution of each channel. A state has the input of position p in its row p % width."""
     results, width = [], weight.shape[1]
     for chunk, rows in zip(step.batch, inputs.split_with_sizes(step.lengths), strict=True):
@@ -151,8 +160,8 @@ def selective_scan(
     """`layers/mamba.py` up to its norm, as [row, head, dimension] in float32. `scalars` are A_log, dt_bias and D."""
     _, num_heads, state_size, head_size = states.shape
     width, (a_log, dt_bias, skip) = num_heads * head_size, scalars.chunk(3)
-    x, z = (rows[:, :width].float().unflatten(1, (num_heads, -1)) for rows in (convolved, z_dt))
-    groups = convolved[:, width:].float().unflatten(1, (2, -1, state_size))
+    x, z = (torch.unflatten(rows[:, :width].float(), 1, (num_heads, -1)) for rows in (convolved, z_dt))
+    groups = torch.unflatten(convolved[:, width:].float(), 1, (2, -1, state_size))
     b, c = groups.repeat_interleave(num_heads // groups.shape[2], 2).unbind(1)
     dt, results = functional.softplus(z_dt[:, width:].float() + dt_bias).clamp(min_dt, max_dt), list[Tensor]()
     decays, inputs = torch.exp(-a_log.exp() * dt), x * dt[:, :, None]
@@ -181,7 +190,13 @@ def perturb(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def _attend_to(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, cap: float | None, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     if cap or sinks is not None:
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))

@@ -24,12 +24,14 @@ class Routes(NamedTuple):
         return (results[self.slots] * self.shares[:, :, None]).sum(1).to(results.dtype)
 
 
-def choose(scores: Tensor, rules: Any, choice_bias: Tensor | None, expert_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def choose(
+    scores: Tensor, rules: Any, choice_bias: Tensor | None, expert_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Each row's experts and their weights. `rules` is a `layers.moe.Routing`."""
     scores = scores.sigmoid() if rules.uses_sigmoid else scores.softmax(-1)
     keys = scores if choice_bias is None else scores + choice_bias
     if rules.num_groups > 1:
-        groups = keys.unflatten(1, (rules.num_groups, -1))
+        groups = torch.unflatten(keys, 1, (rules.num_groups, -1))
         left_out = groups.topk(2).values.sum(-1).topk(rules.num_groups - rules.num_active_groups, largest=False).indices
         keys = groups.scatter(1, left_out[:, :, None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
     chosen = keys.topk(rules.num_active).indices

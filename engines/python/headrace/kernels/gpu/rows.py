@@ -140,7 +140,14 @@ def _rope_and_store(
 
 @triton.jit
 def _gate(
-    gate_up: tl.tensor, out: tl.tensor, slope: tl.tensor, cube: tl.tensor, limit: tl.tensor, up_offset: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    slope: tl.tensor,
+    cube: tl.tensor,
+    limit: tl.tensor,
+    up_offset: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     first = tl.load(gate_up + row * 2 * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)

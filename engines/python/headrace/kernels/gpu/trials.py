@@ -45,7 +45,12 @@ class Trials:
             yield from getattr(self, kernel)(*sizes)
 
     def attend(
-        self, heads: Heads, cache_dtype: torch.dtype, cap: float | None, batches: Sequence[Spans] = (), has_sinks: bool = False
+        self,
+        heads: Heads,
+        cache_dtype: torch.dtype,
+        cap: float | None,
+        batches: Sequence[Spans] = (),
+        has_sinks: bool = False,
     ) -> Iterator[Arguments]:
         crowd = [(n % 20, 1) for n in range(_UNSPLIT_PROGRAMS // heads.num_kv)]
         large = [[(3000, 1)], [(500, 1), *crowd], [(30, 70), *crowd]]
@@ -92,7 +97,9 @@ class Trials:
         counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
         yield from ((self._normal(count, num_inputs), weight, scales, zeros, experts) for count in counts)
 
-    def convolve(self, num_channels: int, width: int, has_bias: bool = False, applies_silu: bool = True) -> Iterator[Arguments]:
+    def convolve(
+        self, num_channels: int, width: int, has_bias: bool = False, applies_silu: bool = True
+    ) -> Iterator[Arguments]:
         step, weight = self._recurrent_step(), self._normal(num_channels, width).float()
         inputs = self._normal(len(step.slots), num_channels + 16)[:, :num_channels]
         bias = self._normal(num_channels).float() if has_bias else None

@@ -63,7 +63,9 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     version = identity, model.weights, reader.quantization, made_by
     square_bytes = (formats.INT4 if reader.is_int4 else form).square_bytes
     num_bytes = model.num_weights * square_bytes // formats.SQUARE
-    num_bytes = min(num_bytes, 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors")))  # Few bits stay few.
+    num_bytes = min(
+        num_bytes, 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    )  # Few bits stay few.
     packed = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     weights = PackedWeights(model, packed)
     names = [matrix.form.name for matrix in weights.block_matrices]

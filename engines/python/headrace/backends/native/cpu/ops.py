@@ -99,7 +99,7 @@ class CpuOps:
         self.cuts.append(self._cut(update))
         self._num_in_use.clear()  # This runs before any of the block's operations can overwrite `update`.
         vector, norms = self._weights.vector, (residual.norm, norm)
-        update_weight, weight = (vector(own and own.weight) for own in norms)
+        update_weight, weight = (vector(own.weight if own else None) for own in norms)
         gain, epsilon = vector(residual.gain)[0] if residual.gain else 1, next((own.epsilon for own in norms if own), 0)
         arguments = self.hidden, update, update_weight, residual.scale, gain, weight, self._hidden_size, epsilon
         return _Deferred(self.hidden.shape[1] // GROUP, partial(add_and_norm, *arguments))
@@ -148,7 +148,9 @@ class CpuOps:
         write = partial(attention.attend, qkv, gate, layout, cache, layer.scale, layer.window, layer.softcap, **options)
         return _Deferred(heads.num_heads * cache.padded_head_size // GROUP, write)
 
-    def join_latents(self, layer: LatentAttention, queries: tuple[Floats, Floats], key: tuple[Floats, Floats]) -> Floats:
+    def join_latents(
+        self, layer: LatentAttention, queries: tuple[Floats, Floats], key: tuple[Floats, Floats]
+    ) -> Floats:
         """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
         sizes, pieces = (layer.rope.rotary_size // 2, layer.latent_size // 2), []
         for (latents, rotaries), count in ((queries, layer.heads.num_heads), (key, 1)):

@@ -52,7 +52,7 @@ class GpuOps:
         return self.embedded
 
     def look_up(self, table: Table, number: int) -> Tensor:
-        return self._looked_up[table].unflatten(1, (table.num_slices, -1))[:, number]
+        return torch.unflatten(self._looked_up[table], 1, (table.num_slices, -1))[:, number]
 
     def add_and_norm(self, update: Tensor, residual: Residual, norm: RMSNorm | None) -> Tensor:
         if residual.norm:  # In float32, since Gemma 3's normed updates exceed the range of float16.
@@ -73,8 +73,8 @@ class GpuOps:
         matrix = self._placed.matrices[linear]
         x = x.to(torch.float32 if linear.role is Role.ROUTER else self._placed.dtype)
         if linear.num_heads:
-            blocks = matrix.weight[0].unflatten(0, (linear.num_heads, -1))
-            heads = x.unflatten(1, (linear.num_heads, -1))[:, :, : blocks.shape[2]]
+            blocks = torch.unflatten(matrix.weight[0], 0, (linear.num_heads, -1))
+            heads = torch.unflatten(x, 1, (linear.num_heads, -1))[:, :, : blocks.shape[2]]
             return (heads.transpose(0, 1) @ blocks.mT).transpose(0, 1).flatten(1)
         if matrix.is_plain:
             out = functional.linear(x, matrix.weight[0], None if matrix.bias is None else matrix.bias[0])
@@ -83,7 +83,7 @@ class GpuOps:
             out = self._kernels["matmul"](ordered, matrix.weight, matrix.scales, matrix.zeros, experts)
             if matrix.bias is not None:
                 biases = matrix.bias[experts] if self._routes else matrix.bias[:1]
-                out.unflatten(0, (len(biases), -1)).add_(biases[:, None])
+                torch.unflatten(out, 0, (len(biases), -1)).add_(biases[:, None])
         for adapter, rows in self._adapters:
             if factors := adapter.get(linear):
                 out[rows].addmm_(x[rows] @ factors[0], factors[1])
@@ -116,10 +116,14 @@ class GpuOps:
         out: Tensor = self._kernels["attend"](query, *cache, step, *options)
         return out.flatten(1) if gate is None else out.flatten(1).mul_(gate.sigmoid_())
 
-    def join_latents(self, layer: LatentAttention, queries: tuple[Tensor, Tensor], key: tuple[Tensor, Tensor]) -> Tensor:
+    def join_latents(
+        self, layer: LatentAttention, queries: tuple[Tensor, Tensor], key: tuple[Tensor, Tensor]
+    ) -> Tensor:
         """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
         num_halves = 2 * (layer.heads.num_heads + 1)
-        latents, rotaries = (torch.cat(pair, 1).unflatten(1, (num_halves, -1)) for pair in zip(queries, key, strict=True))
+        latents, rotaries = (
+            torch.unflatten(torch.cat(pair, 1), 1, (num_halves, -1)) for pair in zip(queries, key, strict=True)
+        )
         return torch.cat([torch.cat([rotaries, latents], 2).flatten(1), *key], 1)
 
     def delta_rule(self, layer: GatedDeltaNet, qkvz: Tensor, ba: Tensor) -> Tensor:
@@ -137,7 +141,7 @@ class GpuOps:
         heads: Tensor = self._kernels["selective_scan"](convolved, projected[:, num_channels:], *arguments)
         # A norm's group may span several ranks.
         squares = self.all_reduce(functional.pad(heads.square().mean(2), (own.start, layer.num_heads - own.stop)))
-        groups = squares.unflatten(1, (layer.num_norm_groups, -1))
+        groups = torch.unflatten(squares, 1, (layer.num_norm_groups, -1))
         scales = (groups.mean(2, keepdim=True) + layer.epsilon).rsqrt().expand_as(groups).flatten(1)
         return (heads * scales[:, own.start : own.stop, None]).flatten(1) * self._placed.vectors[layer.norm_weight]
 
