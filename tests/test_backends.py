@@ -15,10 +15,12 @@ import tritonclient.http as triton
 from onnx import TensorProto, helper
 from sentence_transformers import SentenceTransformer
 
+import driving
 from benchmarks.gguf_files import save_gguf
 from djl_python.np_util import from_nd_list, to_nd_list
 from harness import CHAT, ROOT, Server, is_gone, model_dir, saying, user, wait_until
-from tiny_models import SMOLLM2
+from headrace.contracts.errors import ConfigError
+from tiny_models import SMOLLM2, save_model
 
 NO_SYSTEM_ROLE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system role') }}"
@@ -230,6 +232,16 @@ def test_a_quantised_gguf_file_gives_the_librarys_own_text(server, quantised):
     for prompt in ("The capital of France is", "🦒 森 🦒 森 🦒 森"):
         expected = Llama(str(quantised), verbose=False, flash_attn=True)(prompt, max_tokens=12, temperature=0)
         assert server.text(prompt, max_tokens=expected["usage"]["completion_tokens"]) == expected["choices"][0]["text"]
+
+
+@pytest.mark.slow_install
+def test_the_kv_cache_of_a_gguf_file_is_sized_by_its_own_head_size(tmp_path):
+    """Qwen3's heads are wider than the hidden size divided by their number."""
+    folder = save_model(tmp_path / "model", hidden_size=96, head_dim=64)
+    file = save_gguf(folder, tmp_path / "wide.gguf", gguf.GGMLQuantizationType.F32)
+    token_bytes = 2 * 2 * 2 * 64 * 2  # Layers, keys and values, KV heads, head size, float16.
+    with pytest.raises(ConfigError, match=f"that takes {token_bytes << 20} MiB"):
+        driving.load(str(file), max_batch_total_tokens=1 << 40)
 
 
 @pytest.mark.slow_install

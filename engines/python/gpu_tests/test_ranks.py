@@ -2,15 +2,27 @@ import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from gpu_driving import load, logits_of, random_ids
 from headrace.layers.rank import Rank
-from tiny_models import ARCHITECTURES, save_model, save_quantized
+from published_models import save_mxfp4
+from tiny_models import ARCHITECTURES, reference_logits, save_model, save_quantized
 
-IDS, CHUNKS = random_ids(20), [18, 1, 1]
+IDS, CHUNKS = random_ids(12), [11, 1]
+SHARDED = [
+    "qwen3_next",
+    "gemma4_text",
+    "gemma4_text, with experts",
+    "lfm2_moe",
+    "granitemoehybrid",
+    "nemotron_h",
+    "glm4_moe_lite",
+]
 
 
 @pytest.mark.parametrize(("num_kv", "group"), [(1, 4), (2, 3), (3, 3), (8, 4)])
@@ -26,27 +38,30 @@ def test_the_shards_cover_a_model_once_and_each_query_has_its_key(num_kv, group)
             assert {head // group for head in queries} == set(keys)
 
 
-def run_rank(rank, count, folder, has_gpus):
+def run_rank(rank, count, parent, has_gpus):
     device = torch.device(f"cuda:{rank}" if has_gpus else "cpu")
     if has_gpus:
         torch.cuda.set_device(rank)
-    meeting = f"file://{folder}/meeting"
+    meeting = f"file://{parent}/meeting"
     torch.distributed.init_process_group("nccl" if has_gpus else "gloo", meeting, rank=rank, world_size=count)
-    torch.save(logits_of(load(folder, device, num_ranks=count), IDS, CHUNKS), f"{folder}/{rank}.pt")
+    for folder in Path(parent, "models").read_text().splitlines():
+        torch.save(logits_of(load(Path(folder), device, num_ranks=count), IDS, CHUNKS), f"{folder}/{rank}.pt")
 
 
-@pytest.mark.parametrize(("count", "is_hybrid"), [(2, False), (2, True), (3, False)])
-def test_tensor_parallelism_gives_the_logits_of_one_rank(device, count, is_hybrid, tmp_path, monkeypatch):
-    """Three ranks outnumber the KV heads. Two cut through experts, and through groups of AWQ."""
-    if is_hybrid:
-        save_model(tmp_path, "qwen3_next", **ARCHITECTURES["qwen3_next"])
-    elif count == 2:
-        tmp_path, _ = save_quantized(
-            tmp_path, "awq", "qwen3_moe", 48, **ARCHITECTURES["qwen3_moe"] | {"moe_intermediate_size": 96}
-        )
-    else:
-        save_model(tmp_path, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-    expected, has_gpus = logits_of(load(tmp_path, device), IDS, CHUNKS), torch.cuda.device_count() >= count
+def models_for(count, parent):
+    """Each with its twin in floats. Three ranks outnumber the KV heads. Two cut through every kind of layer."""
+    if count == 3:
+        return {(llama := save_model(parent, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)): llama}
+    experts = ARCHITECTURES["qwen3_moe"] | {"moe_intermediate_size": 96}
+    quantized = dict([save_quantized(parent / "awq", "awq", "qwen3_moe", 48, **experts), save_mxfp4(parent / "mxfp4")])
+    floats = [save_model(parent / name, name, **ARCHITECTURES[name]) for name in SHARDED]
+    return quantized | {folder: folder for folder in floats}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_tensor_parallelism_matches_transformers_on_every_rank(device, count, tmp_path, monkeypatch):
+    models, has_gpus = models_for(count, tmp_path), torch.cuda.device_count() >= count
+    (tmp_path / "models").write_text("\n".join(map(str, models)))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TRITON_INTERPRET", str(int(not has_gpus)))
@@ -57,9 +72,10 @@ def test_tensor_parallelism_gives_the_logits_of_one_rank(device, count, is_hybri
         for n in range(count)
     ]
     try:
-        assert [each.wait(240) for each in ranks] == [0] * count
+        assert [rank.wait(600) for rank in ranks] == [0] * count
     finally:
-        for each in ranks:
-            each.kill()
-    for rank in range(count):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected, rtol=0, atol=1e-3)
+        for rank in ranks:
+            rank.kill()
+    for (folder, floats), rank in itertools.product(models.items(), range(count)):
+        logits = torch.load(folder / f"{rank}.pt")
+        np.testing.assert_allclose(logits, reference_logits(floats, IDS), atol=1e-3, err_msg=str(folder))

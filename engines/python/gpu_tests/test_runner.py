@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from headrace.contracts.adapter import Adapter
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu import attention, plain
+from published_models import save_fp8, save_mxfp4
 from tiny_models import ARCHITECTURES, QUANTIZED, reference_logits, reference_model, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(42), [21, 1, 1, 19]
@@ -53,6 +55,12 @@ def test_lower_precisions_stay_near(device, options, tmp_path):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_quantised_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(device, name, tmp_path):
     packed, floats = save_quantized(tmp_path, **{"num_hidden_layers": 1} | QUANTIZED[name])
+    assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
+
+
+@pytest.mark.parametrize("save", [save_mxfp4, partial(save_fp8, block_size=[32, 16])], ids=["mxfp4", "fp8"])
+def test_a_checkpoint_of_small_floats_gives_the_logits_of_the_weights_that_it_stands_for(device, save, tmp_path):
+    packed, floats = save(tmp_path)
     assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
 
 

@@ -136,6 +136,24 @@ def test_check_keeps_the_note_that_explains_an_error(tiny_llama, tmp_path):
     assert "The transformers backend takes this model" in findings.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "vit", "architectures": None}, "no class that generates text"),
+        ({"model_type": "never_heard_of"}, "never_heard_of"),
+        ({"num_hidden_layers": 3}, "layers.2"),
+        ({"intermediate_size": 64}, "config.json implies floats [64, 72]"),
+        ({"model_type": "gpt2", "quantization_config": {"quant_method": "aqlm"}}, "cannot run this quantisation"),
+    ],
+)
+def test_what_would_not_load_fails_the_check_in_one_line(changes, words, tiny_llama, tmp_path):
+    change_config(folder := shutil.copytree(tiny_llama, tmp_path / "model"), **changes)
+    (error,) = examine(str(folder), [], [Setting("option.task", "text-generation", "test")]).errors
+    assert words in error
+    assert "\n" not in error
+    assert len(error) < 400
+
+
 def test_check_warns_of_a_context_that_the_cache_shortens(tiny_llama):
     findings = examine(str(tiny_llama), [], [Setting("option.max_batch_total_tokens", "32", "test")])
     assert "The context is 32 tokens" in findings.warnings[0]

@@ -24,7 +24,6 @@ from tiny_models import (
     reference_model,
     save_adapter,
     save_model,
-    save_published_qwen3_5,
     save_vision_model,
 )
 
@@ -43,7 +42,6 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 45}),
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
-    **{name: (name, overrides) for name, overrides in ARCHITECTURES.items()},
     "phi-4-mini's partial RoPE": (
         "phi3",
         {"hidden_size": 96, "partial_rotary_factor": 0.75, "rope_scaling": {"rope_type": "default"}},
@@ -74,19 +72,13 @@ def assert_matches_transformers(directory, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_family_matches_transformers(name, tmp_path):
+def test_a_variant_of_a_family_matches_transformers(name, tmp_path):
     model_type, overrides = MODELS[name]
     assert_matches_transformers(save_model(tmp_path, model_type, **overrides))
 
 
 def test_the_text_model_of_a_vision_language_model_matches_transformers(tmp_path):
     assert_matches_transformers(save_vision_model(tmp_path))
-
-
-@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
-def test_qwen3_5_as_it_is_published_matches_transformers(model_type, tmp_path):
-    expected = save_published_qwen3_5(tmp_path, model_type)(torch.tensor([IDS])).logits[0].detach()
-    np.testing.assert_allclose(logits_of(load(tmp_path, dtype="fp32"), IDS, CHUNKS), expected, atol=3e-4)
 
 
 def test_an_adapter_may_also_have_factors_for_the_vision_tower(tmp_path):

@@ -3,18 +3,23 @@ import pytest
 import torch
 
 from driving import engine_of, load, logits_of, random_ids, run, tokens_of
+from headrace.backends.transformers import precision
 from headrace.backends.transformers.paged_runner import PagedRunner
 from headrace.backends.transformers.slot_runner import SlotRunner
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.request import Request, Sampling
+from published_models import save_wrapped
 from tiny_models import GPT2, reference_logits, reference_model, save_model
 
 
 def assert_batch_matches_transformers(runner, source):
+    assert_batch_matches(runner, reference_model(source))
+
+
+def assert_batch_matches(runner, model):
     prompts = [random_ids(70), random_ids(3, 1), random_ids(70)[:50], [7], random_ids(20, 2)]
     options = {"sampling": Sampling(temperature=0), "num_top_logprobs": 0}
     requests = [Request(n, (tuple(each),), (6,), scores_prompt=n == 0, **options) for n, each in enumerate(prompts)]
-    model = reference_model(source)
     for prompt, events in zip(prompts, run(engine_of(runner), *requests), strict=True):
         scored = [*events[0].scores, *tokens_of(events)]
         token_ids = prompt + [each.id for each in tokens_of(events)]
@@ -50,6 +55,30 @@ def test_a_model_is_paged_where_that_is_exact_and_else_keeps_its_own_cache(model
     )
     assert isinstance(runner, kind)
     assert_batch_matches_transformers(runner, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "mistral3", "qwen3_vl", "gemma4", "qwen3_5"])
+def test_a_vision_language_model_generates_from_text(model_type, tmp_path):
+    model = save_wrapped(tmp_path, model_type)
+    assert_batch_matches(load(tmp_path, engine="transformers", dtype="fp32"), model)
+
+
+@pytest.mark.parametrize(("features", "expected"), [({}, torch.float32), ({"avx512bf16": True}, torch.bfloat16)])
+def test_bfloat16_is_widened_on_a_cpu_that_would_emulate_it(features, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "get_host_cpu_features", lambda: features)
+    assert load(save_model(tmp_path, "bloom", torch.bfloat16))._model.dtype == expected
+
+
+def test_a_finished_requests_own_cache_is_freed(tmp_path):
+    runner = load(save_model(tmp_path, "bloom"))
+    engine = engine_of(runner)
+    for number, length in enumerate([2, 9]):
+        engine.add(Request(number, (tuple(random_ids(5, number)),), (length,), Sampling(allowed_token_ids=[5])))
+    held = []
+    while not engine.is_idle:
+        engine.step()
+        held.append(len(runner._caches))
+    assert (max(held), held[-2], held[-1]) == (2, 1, 0)
 
 
 def test_the_default_half_precision_cache_stays_close(tiny_llama):

@@ -171,7 +171,7 @@ def save_model(directory, model_type="llama", dtype=torch.float32, shard_size="1
     shape = {**SHAPE, **({} if model_type in ("bloom", "mamba") else LLAMA_SHAPE), **overrides}
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type.split(",")[0], **copy.deepcopy(shape))
-    model = _shaken(AutoModelForCausalLM.from_config(config))
+    model = shaken(AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(directory, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(directory)
     return directory
@@ -184,7 +184,7 @@ def save_encoder_decoder(directory, model_type):
     if model_type == "bart":
         own = {"decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.5, "max_position_embeddings": 64}
     torch.manual_seed(0)
-    model = _shaken(AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **shape, **ids, **own)))
+    model = shaken(AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **shape, **ids, **own)))
     model.generation_config.forced_bos_token_id = 7 if model_type == "bart" else None
     model.save_pretrained(directory)
     byte_tokenizer().save_pretrained(directory)
@@ -288,25 +288,9 @@ def save_vision_model(directory):
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config={**vision, "image_size": 28}, mm_tokens_per_image=4
     )
-    _shaken(AutoModelForCausalLM.from_config(config)).save_pretrained(directory)
+    shaken(AutoModelForCausalLM.from_config(config)).save_pretrained(directory)
     byte_tokenizer().save_pretrained(directory)
     return directory
-
-
-def save_published_qwen3_5(directory, model_type):
-    """As its checkpoints come: with a vision tower, multi-token prediction's tensors, and its shards' odd names."""
-    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES[f"{model_type}_text"]}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 72}
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision, tie_word_embeddings=True)
-    torch.manual_seed(0)
-    model = _shaken(transformers.AutoModelForImageTextToText.from_config(config)).eval()
-    model.save_pretrained(directory)
-    tensors = load_file(directory / "model.safetensors") | {"mtp.fc.weight": np.ones((2, 2), np.float32)}
-    (directory / "model.safetensors").unlink()
-    save_file(tensors, directory / (shard := "model.safetensors-00001-of-00001.safetensors"))
-    (directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
-    byte_tokenizer().save_pretrained(directory)
-    return model
 
 
 def save_quantized(directory, method, model_type="llama", group_size=32, desc_act=False, **overrides):
@@ -372,7 +356,7 @@ def _words(numbers, order=range(8)):
 
 
 @torch.no_grad()
-def _shaken(model):
+def shaken(model):
     """The default weights are so small, and the biases and gains so plain, that a wrong kernel would pass."""
     for name, parameter in model.named_parameters():
         parameter += torch.randn_like(parameter) * 0.15

@@ -74,13 +74,23 @@ def _capabilities(model: Any, plan: LoadPlan, settings: Settings, value_bytes: i
     length = sizing.context_length(
         SimpleNamespace(max_position_embeddings=llama.llama_model_n_ctx_train(model)), settings
     )
-    head_size = llama.llama_model_n_embd(model) // max(1, llama.llama_model_n_head(model))
-    token_bytes = (
-        2 * llama.llama_model_n_layer(model) * max(1, llama.llama_model_n_head_kv(model)) * head_size * value_bytes
-    )
+    num_heads = llama.llama_model_n_layer(model) * max(1, llama.llama_model_n_head_kv(model))
+    token_bytes = num_heads * (_head_size(model, "key") + _head_size(model, "value")) * value_bytes
     most = max(_USUAL_CACHE_TOKENS, settings["option.max_model_len"] or 0)
     sizes = (Footprint(token_bytes), llama.llama_model_size(model), most)
     return replace(sizing.paged_capabilities(plan.share, settings, length, _BLOCK_SIZE, *sizes), shares_blocks=False)
+
+
+def _head_size(model: Any, kind: str) -> int:
+    """A file states it where the heads do not simply divide the hidden size, as in Qwen3 and Gemma."""
+    stated = _metadata(model, f"{_metadata(model, 'general.architecture')}.attention.{kind}_length")
+    return int(stated or llama.llama_model_n_embd(model) // max(1, llama.llama_model_n_head(model)))
+
+
+def _metadata(model: Any, key: str) -> str:
+    text = ctypes.create_string_buffer(128)
+    llama.llama_model_meta_val_str(model, key.encode(), text, len(text))
+    return text.value.decode()
 
 
 class LlamaCppRunner:

@@ -1,0 +1,107 @@
+"""What every family of the native backend must have, each on a small random model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from driving import engine_of, load, logits_of, random_ids, run, tokens_of
+from headrace.backends.native.cpu.runner import CpuRunner
+from headrace.checkpoints.files import read_config
+from headrace.checkpoints.lora import load_adapter
+from headrace.contracts.request import Request, Sampling
+from published_models import WRAPPED, save_fp8, save_mxfp4, save_wrapped
+from tiny_models import (
+    ARCHITECTURES,
+    change_config,
+    mean_kl,
+    reference_logits,
+    reference_model,
+    save_adapter,
+    save_model,
+)
+
+IDS, CHUNKS = random_ids(150), [70, 1, 1, 37, 41]
+SAMPLING = Sampling(temperature=0.9)
+WATCHED = Request(0, (tuple(random_ids(90)),), (20,), SAMPLING, seed=11, num_top_logprobs=3)
+CROWD = [Request(n, (tuple(random_ids(9 * n, n)),), (30,), SAMPLING, seed=n) for n in range(1, 4)]
+
+
+def assert_logits(folder, expected, **options):
+    runner = load(folder, dtype="fp32", **options)
+    assert isinstance(runner, CpuRunner)
+    np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), expected, atol=3e-4)
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def folder(request, tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), request.param, **ARCHITECTURES[request.param])
+
+
+def test_it_equals_transformers_with_the_same_bits_in_a_crowd_from_the_cache_and_with_drafts(folder):
+    assert_logits(folder, reference_logits(folder, IDS))
+
+    def engine(**options):
+        return engine_of(load(folder, dtype="fp32", **options))
+
+    alone = tokens_of(*run(cached := engine(num_cores=1, speculate=0), WATCHED))
+    crowded = engine(num_cores=2, max_rolling_batch_prefill_tokens=23)
+    assert tokens_of(run(crowded, *CROWD, WATCHED)[-1]) == alone
+
+    (again,) = run(cached, WATCHED)
+    assert (again[0].num_cached_tokens, tokens_of(again)) == (64, alone)
+
+    # A replay after a crash, and scoring, take the answer so far as a prompt. Only scoring computes all of its rows.
+    whole = WATCHED.prompts[0] + tuple(token.id for token in alone)
+    ((scored,),) = run(engine(), replace(WATCHED, prompts=(whole,), max_tokens=(0,), scores_prompt=True))
+    assert [replace(token, rank=None) for token in scored.scores[-len(alone) :]] == alone
+
+    looping = replace(WATCHED, sampling=Sampling(temperature=50, allowed_token_ids=[5, 6]), max_tokens=(120,))
+    assert tokens_of(*run(drafting := engine(), looping)) == tokens_of(*run(cached, looping))
+    assert 0 < drafting.load().num_accepted_tokens < drafting.load().num_draft_tokens
+
+
+@pytest.mark.parametrize(("quantize", "most_kl"), [("int8", 0.04), ("int4", 0.3)])
+def test_quantised_it_stays_near_and_has_the_same_bits_in_any_chunks(folder, quantize, most_kl):
+    runner = load(folder, quantize=quantize)
+    logits = logits_of(runner, IDS, CHUNKS)
+    assert 0 < mean_kl(reference_logits(folder, IDS), logits) < most_kl
+    np.testing.assert_array_equal(logits_of(runner, IDS), logits)
+
+
+def test_an_adapter_on_its_dense_layers_equals_peft(folder, tmp_path):
+    import peft
+
+    modules = reference_model(folder).named_modules()
+    linears = [name for name, module in modules if type(module) is torch.nn.Linear]
+    dense = [name for name in linears if not name.endswith(("lm_head", "kv_b_proj")) and "router" not in name]
+    if read_config(folder)["model_type"] == "nemotron_h":  # PEFT refuses these, which its fused kernel would pass over.
+        dense = [name for name in dense if not name.endswith("out_proj")]
+    adapter, runner = save_adapter(folder, tmp_path, target_modules=dense), load(folder, dtype="fp32")
+    expected = peft.PeftModel.from_pretrained(reference_model(folder), adapter)(torch.tensor([IDS])).logits[0]
+    logits = logits_of(runner, IDS, CHUNKS, load_adapter(adapter, runner))
+    np.testing.assert_allclose(logits, expected.detach(), atol=5e-4)
+
+
+@pytest.mark.parametrize("model_type", WRAPPED)
+def test_the_text_model_of_a_published_vision_language_model(model_type, tmp_path):
+    assert_logits(tmp_path, save_wrapped(tmp_path, model_type)(torch.tensor([IDS])).logits[0].detach())
+
+
+def test_a_mistral_that_lists_its_layer_types(tmp_path):
+    expected = reference_logits(save_model(tmp_path, "ministral", **ARCHITECTURES["ministral"]), IDS)
+    change_config(tmp_path, model_type="mistral", architectures=["MistralForCausalLM"])
+    assert_logits(tmp_path, expected)
+
+
+@pytest.mark.parametrize("block_size", [None, [32, 16]])
+def test_an_fp8_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(block_size, tmp_path):
+    packed, floats = save_fp8(tmp_path, block_size)
+    assert_logits(packed, reference_logits(floats, IDS))
+
+
+def test_mxfp4_experts_give_the_logits_of_the_weights_that_they_stand_for(tmp_path):
+    """Their inputs are rounded to int8, so the logits are not equal."""
+    packed, floats = save_mxfp4(tmp_path)
+    assert mean_kl(reference_logits(floats, IDS), logits_of(load(packed), IDS, CHUNKS)) < 2e-3
