@@ -61,6 +61,7 @@ bench: setup
 
 bench-large: setup
 	$(BIN)/python -m benchmarks.large $(PEER) $(ARGS)
+	$(BIN)/python -m benchmarks.families $(PEER) $(ARGS)
 
 bench-backends: setup $(SLOW_BACKENDS)
 	$(BIN)/python -m benchmarks.backends $(ARGS)

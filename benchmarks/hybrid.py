@@ -4,16 +4,15 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
 
 from transformers import AutoConfig
 
 from benchmarks import load, report, servers
 from benchmarks.peer import Peer
+from benchmarks.racing import Row, race, ratio_row
 from benchmarks.random_models import save_random_model
 from headrace.client import workload
 from headrace.client.openai_api import Client
-from headrace.client.report import streams_name
 
 _QWEN3_5 = {  # 0.8B
     "hidden_size": 1024,
@@ -37,8 +36,6 @@ _PEERS = {"int8": "Q8_0", "int4": "Q4_K_M"}
 _TEMPLATE = "models/templates/Qwen3.5-4B.jinja"  # In the peer's source.
 _HISTORY_WORDS, _LONG_CONTEXT = 1450, 16_000
 
-Row = list[str]
-
 
 def main() -> None:
     parser = report.parser(__spec__.name, __doc__, num_rounds=3)
@@ -55,14 +52,7 @@ def main() -> None:
 def _race(quantize: str, model_dir: Path, peer: Peer, rounds: int) -> Iterator[Row]:
     gguf = peer.convert(model_dir, _PEERS[quantize], "--no-mtp")
     with servers.headrace(model_dir, f"quantize={quantize}", "speculate=0") as ours:
-        for streams in report.STREAMS:
-            with servers.llama_server(peer.server_binary, gguf, streams) as theirs:
-                pairs = []
-                for number in range(rounds):
-                    prompts, order = load.make_prompts(streams), (theirs, ours) if number % 2 else (ours, theirs)
-                    rates = {server: load.measure_throughput(server.port, prompts, streams) for server in order}
-                    pairs.append((rates[ours], rates[theirs]))
-            yield _row(f"{quantize} against {_PEERS[quantize]}, {streams_name(streams)}", pairs, 1)
+        yield from race(f"{quantize} against {_PEERS[quantize]}", ours, peer, gguf, rounds)
 
 
 def _resume(model_dir: Path, template: Path, rounds: int) -> Iterator[Row]:
@@ -76,8 +66,8 @@ def _resume(model_dir: Path, template: Path, rounds: int) -> Iterator[Row]:
             system = _message("system", _HISTORY_WORDS)
             first, _, third = (_first_token_seconds(server.port, [system, _message("user", 48)]) for _ in range(3))
             chats.append((first, third))
-    yield _row("Seconds to the first token: a chat's first turn, and its second", turns, 2)
-    yield _row("The same: the first chat under a system prompt, and the third", chats, 2)
+    yield ratio_row("Seconds to the first token: a chat's first turn, and its second", turns, 2)
+    yield ratio_row("The same: the first chat under a system prompt, and the third", chats, 2)
 
 
 def _window_memory() -> Row:
@@ -89,7 +79,7 @@ def _window_memory() -> Row:
         held = server.private_bytes() - before
     every_token = _LONG_CONTEXT * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
     name = f"Gemma 3: MB of KV cache for {_LONG_CONTEXT:,} tokens, in every layer and as held"
-    return _row(name, [(every_token / 1e6, held / 1e6)], 0)
+    return ratio_row(name, [(every_token / 1e6, held / 1e6)], 0)
 
 
 def _message(role: str, num_words: int) -> dict[str, str]:
@@ -103,13 +93,6 @@ def _first_token_seconds(port: int, messages: list[dict[str, str]]) -> float:
     answer = workload.send(Client(f"http://127.0.0.1:{port}"), "chat/completions", body)
     print(f"{answer.num_cached_tokens} of {answer.num_prompt_tokens} tokens cached", flush=True)
     return answer.seconds
-
-
-def _row(name: str, pairs: list[tuple[float, float]], digits: int) -> Row:
-    spreads = (report.spread(values, digits) for values in zip(*pairs, strict=True))
-    row = [name, *spreads, f"**{median(a / b for a, b in pairs):.2f}**"]
-    print(*row, flush=True)
-    return row
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from driving import engine_of, load, logits_of, random_ids, run, tokens_of
 from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.lora import load_adapter
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.request import Request, Sampling
 from published_models import WRAPPED, save_fp8, save_mxfp4, save_wrapped
 from tiny_models import (
@@ -82,6 +83,12 @@ def test_an_adapter_on_its_dense_layers_equals_peft(folder, tmp_path):
     expected = peft.PeftModel.from_pretrained(reference_model(folder), adapter)(torch.tensor([IDS])).logits[0]
     logits = logits_of(runner, IDS, CHUNKS, load_adapter(adapter, runner))
     np.testing.assert_allclose(logits, expected.detach(), atol=5e-4)
+
+
+def test_an_adapter_of_the_projection_that_latent_attention_absorbs_is_refused(tmp_path):
+    base = save_model(tmp_path / "base", "glm4_moe_lite", **ARCHITECTURES["glm4_moe_lite"])
+    with pytest.raises(ConfigError, match="kv_b_proj"):
+        load_adapter(save_adapter(base, tmp_path / "adapter", target_modules=["kv_b_proj"]), load(base))
 
 
 @pytest.mark.parametrize("model_type", WRAPPED)
