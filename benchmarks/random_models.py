@@ -24,7 +24,7 @@ def save_random_model(folder: Path, config: Any) -> Path:
     config.save_pretrained(folder)
     tied = ["lm_head.weight"] if config.tie_word_embeddings else []
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items() if name not in tied}
-    files = {}
+    files: dict[str, str] = {}
     for number, (name, shape) in enumerate(shapes.items(), 1):
         is_mxfp4 = config.model_type == "gpt_oss" and len(shape) == 3
         tensors = _mxfp4_experts(name, *shape) if is_mxfp4 else {name: _floats(name, shape)}

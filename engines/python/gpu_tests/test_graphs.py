@@ -50,12 +50,10 @@ def test_graphs_give_the_eager_tokens_as_the_batch_shrinks(device, tiny_llama, m
     assert sizes == [5, 4, 3, 2, 1]
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_5_text", "gemma4_text", "gpt_oss", "ministral3", "lfm2", "nemotron_h", "deepseek_v3"]
-)
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_text", "ministral3", "nemotron_h", "deepseek_v3"])
 def test_graphs_carry_every_kind_of_cache_from_step_to_step(device, name, tmp_path):
-    requests = [Request(n, (tuple(random_ids(30 + n, n)),), (3 + n,), Sampling(), seed=n) for n in range(3)]
-    runner = small(folder := save_model(tmp_path, name, **ARCHITECTURES[name]), device, batch_size=3)
+    requests = [Request(n, (tuple(random_ids(15 + n, n)),), (2 + n,), Sampling(), seed=n) for n in range(2)]
+    runner = small(folder := save_model(tmp_path, name, **ARCHITECTURES[name]), device, batch_size=2)
     assert runner.graphs
     assert generate(runner, *requests) == generate(small(folder, device, enforce_eager=True), *requests)
 

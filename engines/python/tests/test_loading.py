@@ -18,7 +18,7 @@ from headrace.planning.prepare import prepare
 from headrace.planning.task import choose_task
 from headrace.sources.entry_point import find_entry
 from headrace.sources.model_dir import open_model
-from tiny_models import change_config
+from tiny_models import ARCHITECTURES, change_config, save_model
 
 
 def settings(lines):
@@ -152,6 +152,15 @@ def test_what_would_not_load_fails_the_check_in_one_line(changes, words, tiny_ll
     assert words in error
     assert "\n" not in error
     assert len(error) < 400
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "granitemoehybrid", "qwen3_5_text", "nemotron_h"])
+def test_check_sizes_the_cache_of_unlike_layers_on_transformers(name, tmp_path):
+    findings = examine(
+        str(save_model(tmp_path, name, **ARCHITECTURES[name])), [], [Setting("option.engine", "transformers", "test")]
+    )
+    assert not findings.errors
+    assert "KV cache" in findings.facts
 
 
 def test_check_warns_of_a_context_that_the_cache_shortens(tiny_llama):

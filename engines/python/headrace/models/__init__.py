@@ -48,6 +48,4 @@ WRAPPERS = {
 def build_model(config: Any) -> Model:
     """From a `transformers` config. Of a vision-language model it builds the text model."""
     text = config.get_text_config()
-    is_tied = any(getattr(own, "tie_word_embeddings", False) for own in (config, text))
-    text.tie_word_embeddings = is_tied
     return FAMILIES[text.model_type](text)

@@ -16,6 +16,7 @@ from headrace.layers.cache import KeysAndValues, footprint_of
 from headrace.models import build_model
 from headrace.models.llama import head_size
 
+_WIDENED_ON_A_CPU = {"fp8": 2.0, "mxfp4": 3.0}  # By how much the files grow as `transformers` makes bfloat16 of them.
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
 _QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # Per weight, with scales. int4 keeps some layers in int8.
 
@@ -59,7 +60,10 @@ def _files(plan: LoadPlan, settings: Settings) -> list[Path]:
 
 def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
     config = read_config(Path(plan.weights))
-    if not config or config.get("quantization_config"):
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if plan.backend != "native" and plan.share.device == "cpu" and method in _WIDENED_ON_A_CPU:
+        return _WIDENED_ON_A_CPU[method]
+    if not config or method:
         return 1
     return _bytes_per_weight(plan, settings) / _stored_bytes(plan)
 
@@ -78,9 +82,14 @@ def _stored_bytes(plan: LoadPlan) -> int:
 
 
 def _plain_footprint(config: Any, kv_item_bytes: int) -> Footprint | None:
-    """Assumes full attention in every layer, as every backend but the native one does."""
-    num_heads, num_layers = (getattr(config, field, None) for field in ("num_attention_heads", "num_hidden_layers"))
-    if not (isinstance(num_heads, int) and num_layers):
+    """Assumes that every attention layer keeps all tokens, as they may on every backend but the native one."""
+    if not getattr(config, "num_hidden_layers", None):
         return None
-    cache = KeysAndValues(num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_size(config), None)
-    return footprint_of([cache] * num_layers, kv_item_bytes)
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    caches = []
+    for layer, kind in zip(config.per_layer_config, kinds, strict=False):
+        num_heads = getattr(layer, "num_attention_heads", None)
+        if isinstance(num_heads, int) and kind.endswith("attention") and kind != "linear_attention":
+            num_kv_heads = getattr(layer, "num_key_value_heads", None) or num_heads
+            caches.append(KeysAndValues(num_heads, num_kv_heads, head_size(layer), None))
+    return footprint_of(caches, kv_item_bytes) if caches else None

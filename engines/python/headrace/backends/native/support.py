@@ -13,7 +13,8 @@ from headrace.models import FAMILIES, WRAPPERS
 
 _WITH_PARTIAL_ROPE = ("phi3", "qwen3_5", "qwen3_next", "gemma4")
 _WITHOUT_PLAIN_ROPE = ("nemotron_h", "glm4_moe_lite")  # They ignore `partial_rotary_factor`.
-_WITH_OLD_CODE = ("phi3", "nemotron_h", "deepseek_v3")  # Their repositories keep code that `transformers` now has.
+# Their repositories keep code that `transformers` now has.
+_WITH_OLD_CODE = ("phi3", "nemotron_h", "deepseek_v3", "lfm2_moe")
 _LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 

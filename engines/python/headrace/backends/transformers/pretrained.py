@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from headrace.backends.transformers.precision import widens
 from headrace.checkpoints.config import load_config, scales_rope
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def load_pretrained(kind: Any, weights_dir: str, settings: Settings, share: Share, **placement: Any) -> Any:
     """`kind` is one of the library's Auto classes."""
-    if scales_rope(settings):
+    if scales_rope(settings) or "text_config" in read_config(Path(weights_dir)):
         placement["config"] = load_config(weights_dir, settings)
     try:
         model = kind.from_pretrained(weights_dir, **loading_options(weights_dir, settings, share) | placement)
