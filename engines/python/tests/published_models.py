@@ -62,19 +62,21 @@ def save_mxfp4(directory):
     return _save_both(directory, "gpt_oss", shape, pack, {"quant_method": "mxfp4"})
 
 
-def save_fp8(directory, block_size):
+def save_fp8(directory, block_size, model_type="llama", ending="_scale_inv"):
     """One scale for each block, as Qwen has, or with None for each tensor, as Ministral has. And the same as floats."""
 
     def pack(name, weight):
-        if not name.endswith("_proj.weight"):
+        if not name.endswith(("_proj.weight", "_proj")):
             return {name: weight}, weight
-        height, width = block_size or weight.shape
-        scales = (1 + torch.rand(-(-weight.shape[0] // height), -(-weight.shape[1] // width))) / 256
-        spread = torch.kron(scales, torch.ones(height, width))[: weight.shape[0], : weight.shape[1]]
+        *stack, num_rows, num_columns = weight.shape
+        height, width = block_size or (num_rows, num_columns)
+        scales = (1 + torch.rand(*stack, -(-num_rows // height), -(-num_columns // width))) / 256
+        spread = torch.kron(scales, torch.ones(height, width))[..., :num_rows, :num_columns]
         values = (weight / spread).to(torch.float8_e4m3fn)
-        return {name: values, f"{name}_scale_inv": scales if block_size else scales[0, 0]}, values.float() * spread
+        return {name: values, name + ending: scales if block_size else scales[..., 0, 0]}, values.float() * spread
 
-    return _save_both(directory, "llama", {}, pack, {"quant_method": "fp8", "weight_block_size": block_size})
+    shape = ARCHITECTURES.get(model_type, {})
+    return _save_both(directory, model_type, shape, pack, {"quant_method": "fp8", "weight_block_size": block_size})
 
 
 def _save_both(directory, model_type, shape, pack, quantization):

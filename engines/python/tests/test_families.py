@@ -5,16 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from driving import engine_of, load, logits_of, random_ids, run, tokens_of
+from driving import engine_of, load, logits_of, random_ids, run, settings_of, tokens_of
 from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.lora import load_adapter
+from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.request import Request, Sampling
+from headrace.planning.check import examine
 from published_models import WRAPPED, save_fp8, save_mxfp4, save_wrapped
 from tiny_models import (
     ARCHITECTURES,
+    SMOLLM2,
     change_config,
     mean_kl,
     reference_logits,
@@ -102,10 +106,33 @@ def test_a_mistral_that_lists_its_layer_types(tmp_path):
     assert_logits(tmp_path, expected)
 
 
-@pytest.mark.parametrize("block_size", [None, [32, 16]])
-def test_an_fp8_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(block_size, tmp_path):
-    packed, floats = save_fp8(tmp_path, block_size)
+@pytest.mark.parametrize(
+    "layout", [(None,), ([32, 16],), (None, "llama", "_scale"), ([32, 16], "gpt_oss"), (None, "gpt_oss")], ids=str
+)
+def test_an_fp8_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(layout, tmp_path):
+    packed, floats = save_fp8(tmp_path, *layout)
     assert_logits(packed, reference_logits(floats, IDS))
+
+
+def test_an_fp8_checkpoint_keeps_its_size_by_default_and_its_shapes_are_checked(tmp_path):
+    packed, _ = save_fp8(tmp_path, None)
+    assert examine(str(packed), [], []).facts["Backend"] == "native, int8"
+    change_config(packed, intermediate_size=64)
+    assert "gate_proj" in examine(str(packed), [], []).errors[0]
+
+
+def test_mistral_small_gets_its_processors_chat_template_and_the_word_splitting_of_its_training(tmp_path):
+    save_wrapped(tmp_path, "mistral3")
+    change_config(tmp_path, transformers_version="4.50.0")
+    stored = AutoTokenizer.from_pretrained(SMOLLM2)
+    stored.chat_template = None
+    stored.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    tokenizer, text = load_tokenizer(str(tmp_path), None, settings_of()), "in 12345 'JavaScript'"
+    expected = AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=True)
+    assert tokenizer.pretrained.encode(text) == expected.encode(text) != stored.encode(text)
+    assert tokenizer.chat_template.endswith("!")
 
 
 def test_mxfp4_experts_give_the_logits_of_the_weights_that_they_stand_for(tmp_path):

@@ -1,6 +1,5 @@
 """The transformers backend, with tensor parallelism by DeepSpeed."""
 
-from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -20,8 +19,8 @@ def use_plain_all_reduce() -> None:
 
 def load(plan: LoadPlan, settings: Settings) -> Runner:
     def shard(kind: Any) -> Any:
-        whole = load_pretrained(kind, plan.weights, settings, replace(plan.share, device="cpu"))
-        dtype = torch.float16 if settings["option.dtype"] == "fp16" and plan.share.device != "cpu" else whole.dtype
+        whole = load_pretrained(kind, plan.weights, settings, plan.share, device_map="cpu")
+        dtype = whole.dtype
         if dtype == torch.float16 and plan.share.device == "cpu":  # DeepSpeed refuses float16 on a CPU.
             dtype = torch.float32
         try:

@@ -35,7 +35,9 @@ def load(plan: LoadPlan, settings: Settings) -> Runner:
     if capabilities.max_sequences > _BUCKETS[-1]:
         raise settings.error("option.max_rolling_batch_size", f"the xla backend takes at most {_BUCKETS[-1]}")
     tokenizer = load_tokenizer(plan.weights, config.get_text_config(), settings)
-    model = load_pretrained(AutoModelForCausalLM, plan.weights, settings, replace(plan.share, device="cpu"))
+    model = load_pretrained(
+        AutoModelForCausalLM, plan.weights, settings, replace(plan.share, device="xla"), device_map="cpu"
+    )
     if not can_replace_attention(model):
         raise ConfigError(f"{plan.weights}: the xla backend cannot replace the attention of {config.model_type}")
     model.set_attn_implementation(_ATTENTION)

@@ -1,5 +1,6 @@
 """Reads one expert out of a tensor in which all of a layer's experts are stacked."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,30 @@ from numpy.typing import NDArray
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.kernels.int4 import RUN, Int4, Weight
 
+ReadFloats = Callable[[str, tuple[int, ...], int], NDArray[Any]]  # By a stack's name and shape, and the expert.
+
 _MXFP4_EXPONENT_BIAS = 128  # The format's 127, and one more because `FP4_LEVELS` are doubled.
 
 
-def read_stacked(checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int, int]) -> Weight | None:
+def read_stacked(
+    checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int, int], read: ReadFloats
+) -> Weight | None:
     """`name` has "{}" for the expert's number, and `shape` is [experts, outputs, inputs]. None if there is no stack."""
     prefix, leaf = name.split(".{}.")
     stack, (num_experts, num_outputs, num_inputs) = f"{prefix}.{leaf}", shape
     if f"{stack}_blocks" in checkpoint:
         return _mxfp4(checkpoint, stack, expert, shape)
     if f"{stack}.weight" in checkpoint:
-        return np.asarray(checkpoint.read(f"{stack}.weight", *shape)[expert])
+        return read(f"{stack}.weight", shape, expert)
     if stack in checkpoint and _is_transposed(checkpoint, prefix):
-        return np.asarray(checkpoint.read(stack, num_experts, num_inputs, num_outputs)[expert]).T
+        return read(stack, (num_experts, num_inputs, num_outputs), expert).T
     if stack in checkpoint:
-        return np.asarray(checkpoint.read(stack, *shape)[expert])
+        return read(stack, shape, expert)
     if leaf not in ("gate_proj", "up_proj"):
         return None
-    both = read_stacked(checkpoint, f"{prefix}.{{}}.gate_up_proj", expert, (num_experts, 2 * num_outputs, num_inputs))
+    both = read_stacked(
+        checkpoint, f"{prefix}.{{}}.gate_up_proj", expert, (num_experts, 2 * num_outputs, num_inputs), read
+    )
     first = num_outputs if leaf == "up_proj" else 0
     return None if both is None else both[first : first + num_outputs, :]
 

@@ -26,14 +26,18 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def load_tokenizer(directory: str, config: Any, settings: Settings) -> "PretrainedTokenizer":
+    options = {"trust_remote_code": settings["option.trust_remote_code"]}
+    if read_config(Path(directory)).get("model_type") == "mistral3":
+        options["fix_mistral_regex"] = True  # Its published tokenizer.json splits words otherwise than in training.
     try:
-        tokenizer = AutoTokenizer.from_pretrained(directory, trust_remote_code=settings["option.trust_remote_code"])
+        tokenizer = AutoTokenizer.from_pretrained(directory, **options)
     except ValueError as error:
         raise ValueError(f"the tokenizer's files, such as tokenizer.json, are missing or unusable: {error}") from error
     # This first call also clears any stored truncation or padding, after which threads can share the tokenizer.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or similar files")
-    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
+    of_processor = read_config(Path(directory), "chat_template.json").get("chat_template")
+    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template or of_processor
     # Not through GenerationConfig, which warns that it would ignore sampling values that Headrace does use.
     generation = read_config(Path(directory), "generation_config.json")
     # T5 needs a task prefix before the text.

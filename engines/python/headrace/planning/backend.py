@@ -28,7 +28,14 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
         notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU speculates")))
-    return LoadPlan(str(weights), name, _quantize(name, settings, notes), share)
+    quantize = _quantize(name, settings, notes)
+    if name == "native" and not quantize and settings["option.dtype"] not in ("fp32", "bf16") and _is_fp8(weights):
+        quantize = "int8"  # There are no FP8 kernels, and this keeps the stored size.
+    return LoadPlan(str(weights), name, quantize, share)
+
+
+def _is_fp8(weights: Path) -> bool:
+    return (read_config(weights).get("quantization_config") or {}).get("quant_method") == "fp8"
 
 
 def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) -> str:

@@ -15,6 +15,7 @@ from headrace.contracts.settings import Settings
 from headrace.layers.cache import KeysAndValues, footprint_of
 from headrace.models import build_model
 from headrace.models.llama import head_size
+from headrace.planning.loadable import ON_TRANSFORMERS
 
 _WIDENED_ON_A_CPU = {"fp8": 2.0, "mxfp4": 3.0}  # By how much the files grow as `transformers` makes bfloat16 of them.
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
@@ -71,7 +72,7 @@ def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
 def _bytes_per_weight(plan: LoadPlan, settings: Settings) -> float:
     stored = _stored_bytes(plan)
     asked = {"fp32": 4, "bf16": 2}.get(settings["option.dtype"], stored)
-    if plan.backend == "transformers" and widens(Path(plan.weights), settings, plan.share):
+    if plan.backend in ON_TRANSFORMERS and widens(Path(plan.weights), settings, plan.share):
         return 4
     is_never_widened = plan.backend == "native" and plan.share.device == "cpu"
     return _QUANTIZED_BYTES.get(plan.quantize or "", min(asked, stored) if is_never_widened else asked)

@@ -14,17 +14,17 @@ from headrace.contracts.settings import Settings
 from headrace.layers.weights import Linear, Table
 from headrace.models import build_model
 
-_ON_TRANSFORMERS = ("transformers", "accelerate", "deepspeed")
+ON_TRANSFORMERS = ("transformers", "accelerate", "deepspeed")
 
 
 def check_loadable(plan: LoadPlan, settings: Settings, has_contents: bool) -> None:
     """Without `has_contents`, only the config files can be read. A model's own code is never run."""
     stored = read_config(Path(plan.weights))
     has_code = settings["option.trust_remote_code"] and "auto_map" in stored
-    if has_code or plan.backend not in ("native", *_ON_TRANSFORMERS):
+    if has_code or plan.backend not in ("native", *ON_TRANSFORMERS):
         return
     config = load_config(plan.weights, settings)
-    if plan.backend in _ON_TRANSFORMERS:
+    if plan.backend in ON_TRANSFORMERS:
         from headrace.backends.transformers.model_class import check_quantization, generating_class
 
         generating_class(config)
@@ -40,13 +40,20 @@ def check_loadable(plan: LoadPlan, settings: Settings, has_contents: bool) -> No
 
 
 def _check_tensors(config: Any, checkpoint: Checkpoint) -> None:
-    """The names and shapes in the files' headers. Of experts it takes the last."""
+    """The names and shapes in the files' headers. Of experts it takes the last.
+
+    A quantised matrix takes time to unpack, so only the first of each shape is.
+    """
     model = build_model(config)
     reader = WeightReader(checkpoint, model, getattr(config, "quantization_config", None))
+    unpacked = set()
     for weight in model.weights:
         if isinstance(weight, Table):
             reader.table(weight)
         elif not isinstance(weight, Linear):
             reader.vectors(weight)
-        elif not weight.tied_to and not reader.is_quantized(weight):
-            reader.projections(weight, max(0, weight.num_experts - 1))
+        elif not weight.tied_to:
+            shape = weight.num_inputs, *(part.num_stored_rows for part in weight.parts)
+            if not (reader.is_quantized(weight) and shape in unpacked):
+                reader.projections(weight, max(0, weight.num_experts - 1))
+            unpacked.add(shape)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.checkpoints.awq_gptq import read_int4
 from headrace.checkpoints.experts import read_stacked, read_stacked_bias
-from headrace.checkpoints.fp8 import read_fp8
+from headrace.checkpoints.fp8 import is_fp8, read_fp8
 from headrace.checkpoints.quantization import int4_layout
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.kernels.bfloat16 import BFLOAT16, to_bfloat16, to_float32
@@ -47,9 +47,8 @@ class WeightReader:
 
     def is_quantized(self, linear: Linear) -> bool:
         """Whether it is stored as AWQ, GPTQ or FP8, which take time to unpack."""
-        return any(
-            f"{linear.parts[0].name.format(0)}.{key}" in self._checkpoint for key in ("qweight", "weight_scale_inv")
-        )
+        name = linear.parts[0].name.format(0)
+        return f"{name}.qweight" in self._checkpoint or is_fp8(self._checkpoint, f"{name}.weight")
 
     def projections(self, linear: Linear, expert: int = 0) -> list[Projection]:
         """This rank's slice of each part."""
@@ -78,7 +77,8 @@ class WeightReader:
     def _projection(self, template: str, expert: int, num_outputs: int, linear: Linear) -> Projection:
         checkpoint, name, weight, bias = self._checkpoint, template.format(expert), None, None
         if linear.num_experts:
-            weight = read_stacked(checkpoint, template, expert, (linear.num_experts, num_outputs, linear.num_inputs))
+            shape = linear.num_experts, num_outputs, linear.num_inputs
+            weight = read_stacked(checkpoint, template, expert, shape, self._read_floats)
             bias = read_stacked_bias(checkpoint, template, expert, (linear.num_experts, num_outputs))
         if f"{name}.bias" in checkpoint:
             bias = checkpoint.read(f"{name}.bias", num_outputs)
@@ -89,10 +89,14 @@ class WeightReader:
         checkpoint = self._checkpoint
         if self.is_int4 and f"{name}.qweight" in checkpoint:
             return read_int4(checkpoint, name, num_outputs, num_inputs, self.quantization)
-        if f"{name}.weight_scale_inv" in checkpoint:
-            floats = read_fp8(checkpoint, f"{name}.weight", num_outputs, num_inputs, self.quantization)
-            return to_bfloat16(floats) if self.dtype == BFLOAT16 else floats.astype(self.dtype)
-        return checkpoint.read(f"{name}.weight", num_outputs, num_inputs)
+        return self._read_floats(f"{name}.weight", (num_outputs, num_inputs))
+
+    def _read_floats(self, name: str, shape: tuple[int, ...], expert: int = 0) -> NDArray[Any]:
+        """A matrix, or that expert's out of a stack of them."""
+        if not is_fp8(self._checkpoint, name):
+            return self._checkpoint.read(name, *shape)[expert if len(shape) == 3 else ...]
+        floats = read_fp8(self._checkpoint, name, shape, self.quantization, expert)
+        return to_bfloat16(floats) if self.dtype == BFLOAT16 else floats.astype(self.dtype)
 
     def _floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         return to_float32(self._checkpoint.read(name, *shape)).copy()  # A view would keep the file mapped.

@@ -36,8 +36,8 @@ def loading_options(weights_dir: str, settings: Settings, share: Share) -> dict[
     if widens(Path(weights_dir), settings, share):
         log.info("This CPU has no instructions for the weights' type, so they are widened to float32, which is faster")
         dtype = torch.float32
-    elif dtype == torch.float16 and share.device == "cpu":
-        log.info("option.dtype=fp16: on a CPU the weights stay as stored")
+    elif dtype == torch.float16 and share.device in ("cpu", "xla"):
+        log.info("option.dtype=fp16: on this device the weights stay as stored")
         dtype = "auto"
     return {"dtype": dtype, "device_map": share.device, "trust_remote_code": settings["option.trust_remote_code"]}
 
