@@ -87,7 +87,7 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(
 .tools/xla/installed: engines/python/pyproject.toml | $(INSTALLED)
 	$(UV) venv --quiet --clear --python $(BIN)/python .tools/xla
 	$(UV) pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
-		'transformers>=5.27,<6' accelerate javaproperties llguidance msgspec numba psutil xxhash
+		'transformers>=5.27,<6' accelerate filelock httpx2 javaproperties llguidance msgspec numba psutil xxhash
 	touch $@
 
 $(JAR): $(JAR_SOURCES)

@@ -129,7 +129,7 @@ def test_mistral_small_gets_its_processors_chat_template_and_the_word_splitting_
     stored.save_pretrained(tmp_path)
     (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
-    tokenizer, text = load_tokenizer(str(tmp_path), None, settings_of()), "in 12345 'JavaScript'"
+    tokenizer, text = load_tokenizer(str(tmp_path), None, settings_of()), "It's JavaScript, on macOS.\n\n\n  Isn't it?"
     expected = AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=True)
     assert tokenizer.pretrained.encode(text) == expected.encode(text) != stored.encode(text)
     assert tokenizer.chat_template.endswith("!")

@@ -63,7 +63,7 @@ def test_an_adapter_fits_reordered_weights(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"bits": 8}, "other than AWQ and GPTQ of 4 bits"),
+        ({"bits": 8}, "other than FP8, MXFP4, and AWQ and GPTQ of 4 bits"),
         ({"checkpoint_format": "marlin"}, "the quantised layout marlin"),
         ({"dynamic": {"+:.*down_proj": {"bits": 8}}}, "each in its own way"),
         ({"group_size": 64}, r"scales is F16 \[3, 96\], but config.json implies"),
