@@ -5,20 +5,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from driving import engine_of, load, logits_of, random_ids, run, settings_of, tokens_of
+from headrace.backends.native.cpu import store
 from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.lora import load_adapter
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.request import Request, Sampling
+from headrace.contracts.settings import Setting
 from headrace.planning.check import examine
 from published_models import WRAPPED, save_fp8, save_mxfp4, save_wrapped
 from tiny_models import (
     ARCHITECTURES,
-    SMOLLM2,
     change_config,
     mean_kl,
     reference_logits,
@@ -75,6 +76,15 @@ def test_quantised_it_stays_near_and_has_the_same_bits_in_any_chunks(folder, qua
     np.testing.assert_array_equal(logits_of(runner, IDS), logits)
 
 
+def test_check_knows_the_size_of_int4_where_much_stays_int8(tmp_path, monkeypatch):
+    shape = {"vocab_size": 32768, "hidden_size": 256, "num_attention_heads": 8, "intermediate_size": 1024}
+    monkeypatch.setattr(store, "cache_dir", lambda kind: tmp_path / "cache" / kind)
+    load(folder := save_model(tmp_path / "model", **shape), quantize="int4")
+    packed_bytes = next(tmp_path.rglob("*.packed")).stat().st_size
+    said = examine(str(folder), [], [Setting("option.quantize", "int4", "test")]).facts["Weights"]
+    assert float(said.split()[1]) * 2**20 == pytest.approx(packed_bytes, rel=0.02)
+
+
 def test_an_adapter_on_its_dense_layers_equals_peft(folder, tmp_path):
     import peft
 
@@ -124,14 +134,15 @@ def test_an_fp8_checkpoint_keeps_its_size_by_default_and_its_shapes_are_checked(
 def test_mistral_small_gets_its_processors_chat_template_and_the_word_splitting_of_its_training(tmp_path):
     save_wrapped(tmp_path, "mistral3")
     change_config(tmp_path, transformers_version="4.50.0")
-    stored = AutoTokenizer.from_pretrained(SMOLLM2)
-    stored.chat_template = None
-    stored.save_pretrained(tmp_path)
+    vocabulary = {f"{number}a": number for number in range(131_072)} | {"a": 131_072}
+    stored = Tokenizer(models.BPE(vocabulary, []))  # `transformers` mends only a tokenizer of about Mistral's size.
+    stored.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    stored.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
-    tokenizer, text = load_tokenizer(str(tmp_path), None, settings_of()), "It's JavaScript, on macOS.\n\n\n  Isn't it?"
-    expected = AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=True)
-    assert tokenizer.pretrained.encode(text) == expected.encode(text) != stored.encode(text)
+    tokenizer = load_tokenizer(str(tmp_path), None, settings_of())
+    words = tokenizer.pretrained.backend_tokenizer.pre_tokenizer.pre_tokenize_str("JavaScript")
+    assert [word for word, _ in words] == ["Java", "Script"]
     assert tokenizer.chat_template.endswith("!")
 
 

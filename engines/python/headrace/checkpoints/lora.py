@@ -94,7 +94,9 @@ def check_shapes(factors: Factors, shapes: Mapping[str, tuple[int, ...]]) -> Non
     """`shapes` has the outputs and inputs of each layer that can be adapted."""
     for name, (a, b) in factors.items():
         if name not in shapes:
-            raise ConfigError(f"it adapts {name}, and only linear layers inside this model's blocks can be adapted")
+            raise ConfigError(
+                f"it adapts {name}, which this model lacks or cannot adapt: only linear layers in blocks can be"
+            )
         if (found := (len(b), a.shape[1])) != shapes[name]:
             raise ConfigError(f"it was made for another model: its {name} is {found}, not {shapes[name]}")
 

@@ -13,13 +13,14 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 from headrace.layers.cache import KeysAndValues, footprint_of
+from headrace.layers.weights import Role
 from headrace.models import build_model
 from headrace.models.llama import head_size
 from headrace.planning.loadable import ON_TRANSFORMERS
 
 _WIDENED_ON_A_CPU = {"fp8": 2.0, "mxfp4": 3.0}  # By how much the files grow as `transformers` makes bfloat16 of them.
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
-_QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.625}  # Per weight, with scales. int4 keeps some layers in int8.
+_QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.594}  # Per weight, with scales.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,9 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
     model = build_model(config)
     # The files may also hold a vision tower, which is not loaded. FP8 is dequantised, but four bits stay.
     if getattr(config, "quantization_config", {"quant_method": "fp8"}).get("quant_method") == "fp8":
-        weight_bytes = int(model.num_weights * _bytes_per_weight(plan, settings))
+        usual = _bytes_per_weight(plan, settings)
+        in_blocks = sum(linear.num_weights for linear in model.linears if linear.role is Role.BLOCK)
+        weight_bytes = int(in_blocks * usual + (model.num_weights - in_blocks) * max(usual, _QUANTIZED_BYTES["int8"]))
     return Estimate(weight_bytes, footprint_of(model.caches.values(), kv_item_bytes), context_length(text, settings))
 
 

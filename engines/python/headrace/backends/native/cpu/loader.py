@@ -26,6 +26,7 @@ from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.program import Threads
 from headrace.layers.cache import footprint_of
 from headrace.layers.model import Model
+from headrace.layers.weights import Table
 from headrace.models import build_model
 from headrace.storage.cache_files import source_digest
 from headrace.storage.identity import check_unchanged, model_identity
@@ -72,6 +73,8 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     pruned = f", with {names.count('pruned')} of {len(names)} matrices pruned" if "pruned" in names else ""
     precisions = " and ".join(sorted({name.replace("pruned", "int8") for name in names}))
     log.info("The weights take %d MiB, as %s%s", weights.num_bytes >> 20, precisions, pruned)
+    if any(isinstance(weight, Table) for weight in model.weights):
+        log.info("That leaves out the per-layer embeddings, of which only the rows in use need be in memory")
     return weights
 
 
