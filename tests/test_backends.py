@@ -240,8 +240,8 @@ def test_the_kv_cache_of_a_gguf_file_is_sized_by_its_own_head_size(tmp_path):
     folder = save_model(tmp_path / "model", hidden_size=96, head_dim=64)
     file = save_gguf(folder, tmp_path / "wide.gguf", gguf.GGMLQuantizationType.F32)
     token_bytes = 2 * 2 * 2 * 64 * 2  # Layers, keys and values, KV heads, head size, float16.
-    with pytest.raises(ConfigError, match=f"that takes {token_bytes << 20} MiB"):
-        driving.load(str(file), max_batch_total_tokens=1 << 40)
+    with pytest.raises(ConfigError, match=f"that takes {token_bytes << 9} MiB"):
+        driving.load(str(file), max_batch_total_tokens=1 << 29)
 
 
 @pytest.mark.slow_install

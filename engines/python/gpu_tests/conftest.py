@@ -8,8 +8,11 @@ import os
 import pytest
 import torch
 
+from quick_interpreter import quicken_interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    quicken_interpreter()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import torch
 from gpu_driving import load, logits_of, random_ids
 from headrace.layers.rank import Rank
 from published_models import save_mxfp4
+from quick_interpreter import quicken_interpreter
 from tiny_models import ARCHITECTURES, reference_logits, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(12), [11, 1]
@@ -42,6 +43,8 @@ def run_rank(rank, count, parent, has_gpus):
     device = torch.device(f"cuda:{rank}" if has_gpus else "cpu")
     if has_gpus:
         torch.cuda.set_device(rank)
+    else:
+        quicken_interpreter()
     meeting = f"file://{parent}/meeting"
     torch.distributed.init_process_group("nccl" if has_gpus else "gloo", meeting, rank=rank, world_size=count)
     for folder in Path(parent, "models").read_text().splitlines():
