@@ -54,10 +54,20 @@ def _race(name: str, peer: Peer, rounds: int) -> Iterator[Row]:
     model_dir = save_random_model(servers.WORK_DIR / config.model_type, config)
     if config.model_type == "gemma4_text":
         save_gemma_tokenizer(model_dir, config.vocab_size)
-    gguf = peer.convert(model_dir, "Q8_0", *["--no-mtp"] * config.model_type.startswith("qwen3_5"))
+    gguf = _convert_qwen(model_dir, peer) if name.startswith("Qwen") else peer.convert(model_dir, "Q8_0")
     with first_load(name, model_dir, "int8") as (ours, peak):
         yield peak
         yield from race(f"{name}: output tokens a second", ours, peer, gguf, rounds)
+
+
+def _convert_qwen(model_dir: Path, peer: Peer) -> Path:
+    """The mixture's own model type makes `transformers` pick a tokenizer class that the converter would not know."""
+    stored = (file := model_dir / "config.json").read_text()
+    file.write_text(stored.replace("qwen3_5_moe_text", "qwen3_5_text"))
+    try:
+        return peer.convert(model_dir, "Q8_0", "--no-mtp")
+    finally:
+        file.write_text(stored)
 
 
 if __name__ == "__main__":
