@@ -89,14 +89,16 @@ def test_every_dialect_goes_on_with_the_bytes_of_an_undisturbed_run(server, undi
 
 @pytest.mark.parametrize("kind", ["transformers", "t5", "hybrid"])
 def test_other_backends_and_kinds_of_cache_go_on_too(tiny_dir, tmp_path, kind):
-    hybrid = {**ARCHITECTURES["qwen3_5_text"], "max_position_embeddings": 1000}
+    hybrid = {**ARCHITECTURES["qwen3_5_text"], "max_position_embeddings": 8000}
+    length = 6000 if kind == "hybrid" else 500  # The native backend would finish a short answer before it is seen.
     arguments = {
         "transformers": lambda: [tiny_dir, "-o", "option.engine=transformers"],
         "t5": lambda: [save_encoder_decoder(tmp_path, kind)],
         "hybrid": lambda: [save_model(tmp_path, "qwen3_5_text", **hybrid)],
     }[kind]()
     with Server([*arguments, "-o", "option.dtype=fp32"]) as server, ThreadPoolExecutor() as threads:
-        ask = partial(server.ready().streamed_text, "The mill", max_tokens=500, ignore_eos=True, temperature=1, seed=1)
+        sampling = {"max_tokens": length, "ignore_eos": True, "temperature": 1, "seed": 1}
+        ask = partial(server.ready().streamed_text, "The mill", **sampling)
         expected, _ = ask(), server.wait_until_idle()
         answer = threads.submit(ask)
         (tmp_path / "server.log").write_text("It is no part of the model.")
