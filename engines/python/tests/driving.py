@@ -39,6 +39,9 @@ def random_ids(count, seed=0):
     return random.Random(seed).choices(range(2, 258), k=count)
 
 
+IDS, CHUNKS = random_ids(150), [70, 1, 1, 37, 41]
+
+
 def logits_of(runner, token_ids, lengths=None, adapter=None):
     """Every position's logits, from chunks of the given lengths, in blocks that run backwards."""
     blocks = list(range(-(-len(token_ids) // runner.capabilities.block_size)))[::-1]
@@ -48,6 +51,15 @@ def logits_of(runner, token_ids, lengths=None, adapter=None):
         slices += [rows.copy() for rows in runner.run([replace(chunk, saved_states=[(chunk.end, 0)] * has_state)])]
         start += length
     return np.concatenate(slices)
+
+
+def assert_native_logits(folder, expected, **options):
+    """For `IDS`, in float32, over chunks that mix prefill and decoding."""
+    from headrace.backends.native.cpu.runner import CpuRunner
+
+    runner = load(folder, dtype="fp32", **options)
+    assert isinstance(runner, CpuRunner)
+    np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), expected, atol=3e-4)
 
 
 def run(engine, *requests):

@@ -7,9 +7,19 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from driving import engine_of, load, logits_of, random_ids, run, settings_of, tokens_of
+from driving import (
+    CHUNKS,
+    IDS,
+    assert_native_logits,
+    engine_of,
+    load,
+    logits_of,
+    random_ids,
+    run,
+    settings_of,
+    tokens_of,
+)
 from headrace.backends.native.cpu import store
-from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.lora import load_adapter
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
@@ -28,16 +38,9 @@ from tiny_models import (
     save_model,
 )
 
-IDS, CHUNKS = random_ids(150), [70, 1, 1, 37, 41]
 SAMPLING = Sampling(temperature=0.9)
 WATCHED = Request(0, (tuple(random_ids(90)),), (20,), SAMPLING, seed=11, num_top_logprobs=3)
 CROWD = [Request(n, (tuple(random_ids(9 * n, n)),), (30,), SAMPLING, seed=n) for n in range(1, 4)]
-
-
-def assert_logits(folder, expected, **options):
-    runner = load(folder, dtype="fp32", **options)
-    assert isinstance(runner, CpuRunner)
-    np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), expected, atol=3e-4)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -46,7 +49,7 @@ def folder(request, tmp_path_factory):
 
 
 def test_it_equals_transformers_with_the_same_bits_in_a_crowd_from_the_cache_and_with_drafts(folder):
-    assert_logits(folder, reference_logits(folder, IDS))
+    assert_native_logits(folder, reference_logits(folder, IDS))
 
     def engine(**options):
         return engine_of(load(folder, dtype="fp32", **options))
@@ -107,13 +110,13 @@ def test_an_adapter_of_the_projection_that_latent_attention_absorbs_is_refused(t
 
 @pytest.mark.parametrize("model_type", WRAPPED)
 def test_the_text_model_of_a_published_vision_language_model(model_type, tmp_path):
-    assert_logits(tmp_path, save_wrapped(tmp_path, model_type)(torch.tensor([IDS])).logits[0].detach())
+    assert_native_logits(tmp_path, save_wrapped(tmp_path, model_type)(torch.tensor([IDS])).logits[0].detach())
 
 
 def test_a_mistral_that_lists_its_layer_types(tmp_path):
     expected = reference_logits(save_model(tmp_path, "ministral", **ARCHITECTURES["ministral"]), IDS)
     change_config(tmp_path, model_type="mistral", architectures=["MistralForCausalLM"])
-    assert_logits(tmp_path, expected)
+    assert_native_logits(tmp_path, expected)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +124,7 @@ def test_a_mistral_that_lists_its_layer_types(tmp_path):
 )
 def test_an_fp8_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(layout, tmp_path):
     packed, floats = save_fp8(tmp_path, *layout)
-    assert_logits(packed, reference_logits(floats, IDS))
+    assert_native_logits(packed, reference_logits(floats, IDS))
 
 
 def test_an_fp8_checkpoint_keeps_its_size_by_default_and_its_shapes_are_checked(tmp_path):

@@ -9,8 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from driving import load, logits_of, random_ids, settings_of
-from headrace.backends.native.cpu.runner import CpuRunner
+from driving import CHUNKS, IDS, assert_native_logits, load, logits_of, random_ids, settings_of
 from headrace.checkpoints.lora import load_adapter
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
@@ -27,8 +26,6 @@ from tiny_models import (
     save_vision_model,
 )
 
-IDS = random_ids(150)
-CHUNKS = [70, 1, 1, 37, 41]
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0}
 MODELS = {
     "llama": ("llama", {}),
@@ -66,9 +63,7 @@ ROPES = [
 
 
 def assert_matches_transformers(directory, **options):
-    runner = load(directory, dtype="fp32", **options)
-    assert isinstance(runner, CpuRunner)
-    np.testing.assert_allclose(logits_of(runner, IDS, CHUNKS), reference_logits(directory, IDS), atol=3e-4)
+    assert_native_logits(directory, reference_logits(directory, IDS), **options)
 
 
 @pytest.mark.parametrize("name", MODELS)

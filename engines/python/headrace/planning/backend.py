@@ -6,6 +6,7 @@ from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.support import why_unlike, why_unsupported
 from headrace.checkpoints.config import scales_rope
 from headrace.checkpoints.files import is_onnx_only, read_config
+from headrace.checkpoints.quantization import quantization_method
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
@@ -28,14 +29,7 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
         notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU speculates")))
-    quantize = _quantize(name, settings, notes)
-    if name == "native" and not quantize and settings["option.dtype"] not in ("fp32", "bf16") and _is_fp8(weights):
-        quantize = "int8"  # There are no FP8 kernels, and this keeps the stored size.
-    return LoadPlan(str(weights), name, quantize, share)
-
-
-def _is_fp8(weights: Path) -> bool:
-    return (read_config(weights).get("quantization_config") or {}).get("quant_method") == "fp8"
+    return LoadPlan(str(weights), name, _quantize(name, weights, settings, notes), share)
 
 
 def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) -> str:
@@ -80,7 +74,7 @@ def _obstacle(name: str, weights: Path) -> str | None:
     return None
 
 
-def _quantize(name: str, settings: Settings, notes: Notes) -> str | None:
+def _quantize(name: str, weights: Path, settings: Settings, notes: Notes) -> str | None:
     supported, asked = BACKENDS[name].quantizes, settings["option.quantize"]
     if asked in ("int8", "int4"):
         if asked not in supported:
@@ -91,4 +85,7 @@ def _quantize(name: str, settings: Settings, notes: Notes) -> str | None:
         nearest = "are quantised to int8; see option.quantize for the others" if supported else "stay as stored"
         notes.info(f"The settings ask for another server's quantisation. Here the weights {nearest}")
         return "int8" if supported else None
+    is_widened = settings["option.dtype"] in ("fp32", "bf16")
+    if name == "native" and not is_widened and quantization_method(read_config(weights)) == "fp8":
+        return "int8"  # There are no FP8 kernels, and this keeps the stored size.
     return None

@@ -8,6 +8,7 @@ from headrace.backends.sizing import context_length
 from headrace.backends.transformers.precision import widens
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.files import find_onnx, read_config, stored_dtype
+from headrace.checkpoints.quantization import quantization_method
 from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
@@ -43,7 +44,7 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
         return Estimate(weight_bytes, _plain_footprint(text, kv_item_bytes), context_length(text, settings))
     model = build_model(config)
     # The files may also hold a vision tower, which is not loaded. FP8 is dequantised, but four bits stay.
-    if getattr(config, "quantization_config", {"quant_method": "fp8"}).get("quant_method") == "fp8":
+    if quantization_method(read_config(weights)) in (None, "fp8"):
         usual = _bytes_per_weight(plan, settings)
         in_blocks = sum(linear.num_weights for linear in model.linears if linear.role is Role.BLOCK)
         weight_bytes = int(in_blocks * usual + (model.num_weights - in_blocks) * max(usual, _QUANTIZED_BYTES["int8"]))
@@ -64,7 +65,7 @@ def _files(plan: LoadPlan, settings: Settings) -> list[Path]:
 
 def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
     config = read_config(Path(plan.weights))
-    method = (config.get("quantization_config") or {}).get("quant_method")
+    method = quantization_method(config)
     if plan.backend != "native" and plan.share.device == "cpu" and method in _WIDENED_ON_A_CPU:
         return _WIDENED_ON_A_CPU[method]
     if not config or method:

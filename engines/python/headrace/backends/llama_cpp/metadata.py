@@ -1,13 +1,12 @@
 """Reads the recommended sampling values that a GGUF file carries."""
 
-import ctypes
 import json
 from pathlib import Path
 from typing import Any
 
 import llama_cpp as llama
 
-from headrace.backends.llama_cpp.runner import start_library
+from headrace.backends.llama_cpp.runner import read_metadata, start_library
 
 _NAMES = {
     "temp": "temperature",
@@ -26,11 +25,7 @@ def read_sampling(file: Path) -> dict[str, Any]:
     if not (model := llama.llama_model_load_from_file(bytes(file), options)):
         return {}
     try:
-        text = ctypes.create_string_buffer(64)
-        return {
-            name: json.loads(text.value)
-            for key, name in _NAMES.items()
-            if llama.llama_model_meta_val_str(model, f"general.sampling.{key}".encode(), text, len(text)) > 0
-        }
+        stored = {name: read_metadata(model, f"general.sampling.{key}") for key, name in _NAMES.items()}
+        return {name: json.loads(text) for name, text in stored.items() if text}
     finally:
         llama.llama_model_free(model)

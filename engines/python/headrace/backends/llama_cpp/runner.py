@@ -83,11 +83,12 @@ def _capabilities(model: Any, plan: LoadPlan, settings: Settings, value_bytes: i
 
 def _head_size(model: Any, kind: str) -> int:
     """A file states it where the heads do not simply divide the hidden size, as in Qwen3 and Gemma."""
-    stated = _metadata(model, f"{_metadata(model, 'general.architecture')}.attention.{kind}_length")
+    stated = read_metadata(model, f"{read_metadata(model, 'general.architecture')}.attention.{kind}_length")
     return int(stated or llama.llama_model_n_embd(model) // max(1, llama.llama_model_n_head(model)))
 
 
-def _metadata(model: Any, key: str) -> str:
+def read_metadata(model: Any, key: str) -> str:
+    """Empty if the file has no such key."""
     text = ctypes.create_string_buffer(128)
     llama.llama_model_meta_val_str(model, key.encode(), text, len(text))
     return text.value.decode()

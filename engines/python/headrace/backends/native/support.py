@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoints.quantization import int4_layout
+from headrace.checkpoints.quantization import int4_layout, quantization_method
 from headrace.contracts.settings import Settings
 from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
@@ -24,7 +24,7 @@ def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
     rope, head = _rope(config), (stored.get("architectures") or ["CausalLM"])[0]
     activation = next(filter(None, map(config.get, ("hidden_activation", "hidden_act", "mamba_hidden_act"))), "silu")
     quantization = stored.get("quantization_config") or {}
-    layout, method = int4_layout(quantization), quantization.get("quant_method")
+    layout, method = int4_layout(quantization), quantization_method(stored)
     is_readable = layout or method == "fp8" or (method == "mxfp4" and kind == "gpt_oss")
     obstacles = {
         f"the model type {kind}": kind not in FAMILIES,

@@ -26,7 +26,6 @@ from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.program import Threads
 from headrace.layers.cache import footprint_of
 from headrace.layers.model import Model
-from headrace.layers.weights import Table
 from headrace.models import build_model
 from headrace.storage.cache_files import source_digest
 from headrace.storage.identity import check_unchanged, model_identity
@@ -63,17 +62,16 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
     made_by = kernels_key(), *(source_digest(Path(package.__path__[0])) for package in (native, checkpoints))
     version = identity, model.weights, reader.quantization, made_by
     square_bytes = (formats.INT4 if reader.is_int4 else form).square_bytes
-    num_bytes = model.num_weights * square_bytes // formats.SQUARE
-    num_bytes = min(
-        num_bytes, 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    )  # Few bits stay few.
+    # The files' size bounds it for a checkpoint that is mostly MXFP4, which `form` does not show.
+    stored_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    num_bytes = min(model.num_weights * square_bytes // formats.SQUARE, 2 * stored_bytes)
     packed = mapped(name, version, num_bytes, pack) if settings["option.cache_weights"] else [*pack()]
     weights = PackedWeights(model, packed)
     names = [matrix.form.name for matrix in weights.block_matrices]
     pruned = f", with {names.count('pruned')} of {len(names)} matrices pruned" if "pruned" in names else ""
     precisions = " and ".join(sorted({name.replace("pruned", "int8") for name in names}))
     log.info("The weights take %d MiB, as %s%s", weights.num_bytes >> 20, precisions, pruned)
-    if any(isinstance(weight, Table) for weight in model.weights):
+    if model.tables:
         log.info("That leaves out the per-layer embeddings, of which only the rows in use need be in memory")
     return weights
 
