@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -210,6 +211,7 @@ def test_smollm2_matches_transformers(options, limit):
 def test_the_cache_takes_memory_only_as_it_is_used(tiny_llama):
     process = psutil.Process()
     load(tiny_llama)
+    gc.collect()  # Or memory of earlier runners might be freed between the two readings.
     before = process.memory_info()
     runner = load(tiny_llama, max_batch_total_tokens=2_000_000)
     logits_of(runner, IDS)
