@@ -36,7 +36,8 @@ for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
         "add_and_norm": trials.of("add_and_norm", [(4096,), (1536, True, False)]),
         "norm": trials.norm(2816),
         "rope_and_store": trials.of(
-            "rope_and_store", [(heads, bool(cap), bool(cap)), (replace(heads, num_kv=0), True)]
+            "rope_and_store",
+            [(heads, bool(cap), bool(cap)), (replace(heads, num_kv=0), True), (heads, False, False, False)],
         ),
         "gate": trials.gate(14336),
         "convolve": trials.of("convolve", [(6144, 4), (2048, 3, True, False)]),

@@ -16,6 +16,7 @@ class KeysAndValues:
     num_kv_heads: int
     head_size: int
     window: int | None
+    has_values: bool = True  # If not, the keys serve as the values too.
 
     def padded(self, multiple: int) -> "KeysAndValues":
         return replace(self, head_size=_round_up(self.head_size, multiple))
@@ -23,7 +24,7 @@ class KeysAndValues:
     @property
     def num_values(self) -> int:
         """For each token."""
-        return 2 * self.num_kv_heads * self.head_size
+        return (1 + self.has_values) * self.num_kv_heads * self.head_size
 
 
 @dataclass(frozen=True, slots=True)

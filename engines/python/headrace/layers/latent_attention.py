@@ -2,13 +2,14 @@
 
 A head's key is kv_b_proj's key block times the token's latent, and its value is the value block times the same latent.
 So the key block moves over to the query, and the value block behind the softmax. What is left is attention with one KV
-head: the latent, joined by the key's rotary part.
+head: the latent, joined by the key's rotary part. It is cached once, and serves as both key and value.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from headrace.layers.attention import Attention
+from headrace.layers.cache import KeysAndValues
 from headrace.layers.norm import RMSNorm
 from headrace.layers.ops import Ops, Rows
 from headrace.layers.weights import Linear, Part, Role, Weights, head_rows
@@ -39,6 +40,10 @@ class LatentAttention(Attention):
         bottleneck: Weights = [self.query_down, self.query_norm.weight] if self.query_rank else []
         of_keys: Weights = [self.latent, self.latent_norm.weight, self.key_rotary, self.key_blocks, self.value_blocks]
         return [*of_keys, *bottleneck, self.query_content, self.query_rotary, self.output]
+
+    @cached_property
+    def heads(self) -> KeysAndValues:
+        return replace(super().heads, has_values=False)
 
     @property
     def latent_size(self) -> int:
@@ -78,7 +83,9 @@ class LatentAttention(Attention):
 
     @cached_property
     def value_blocks(self) -> Linear:
-        return self._blocks(range(self.content_size, self.content_size + self.value_size), is_transposed=False)
+        """Its inputs are mixtures of whole keys, so it has to pass over their rotary parts."""
+        blocks = self._blocks(range(self.content_size, self.content_size + self.value_size), is_transposed=False)
+        return replace(blocks, zero_columns=(0, self.latent_size // 2) * (self.rope.rotary_size // 2))
 
     @property
     def _output_head_size(self) -> int:

@@ -66,7 +66,10 @@ class Ops(Protocol):
         """Applies the norms and RoPE, caches keys and values, attends, and multiplies by sigmoid(gate)."""
 
     def join_latents(self, layer: "LatentAttention", queries: tuple[Rows, Rows], key: tuple[Rows, Rows]) -> Rows:
-        """The `qkv` for `attend`. Each head is given as its latent part and its rotary part."""
+        """The `qkv` for `attend`, without values. Each head is given as its latent part and its rotary part.
+
+        In the result, each half of a head is half of its rotary part and then half of its latent part.
+        """
 
     def delta_rule(self, layer: "GatedDeltaNet", qkvz: Rows, ba: Rows) -> Rows:
         """All that lies between the layer's input projections and its output projection. So do the next two."""

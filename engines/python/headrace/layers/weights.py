@@ -57,6 +57,7 @@ class Linear:
     num_experts: int = 0  # If set, there is a matrix for each, and "{}" in the names stands for its number.
     num_heads: int = 0  # If set, the matrix is block-diagonal: each head's rows multiply only that head's inputs.
     is_transposed: bool = False  # Each head's block is used transposed.
+    zero_columns: tuple[int, ...] = ()  # In each head's block, a column of zeros goes before each of these.
     tied_to: "Linear | None" = None
 
     @property

@@ -108,4 +108,5 @@ def _by_head(weight: Weight, linear: Linear) -> Projection:
         linear.num_heads, -1, linear.num_inputs
     )
     stacked = np.concatenate(blocks.transpose(0, 2, 1) if linear.is_transposed else blocks)
+    stacked = np.insert(stacked, list(linear.zero_columns), 0, axis=1)
     return Projection(stacked, np.zeros(len(stacked), np.float32))

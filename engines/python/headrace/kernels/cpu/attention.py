@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
-from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache
+from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache, transpose_tile
 from headrace.kernels.cpu.layout import LAYOUT_FIELDS, QUERY_TILE_ROWS, Layout
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
@@ -136,12 +136,12 @@ def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
 def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
     """Prefetches a span's values during its QK matmul, and the next span's keys during its PV matmul."""
     first_block, end_block = _blocks_seen(op, scratch, 0, count)
-    values = keys + op.block_bytes // 2
+    values = keys + op.block_bytes - op.key_bytes
     _aim_streams(op, scratch, keys, table, first_block, min(end_block, (first_block // _SPAN + 1) * _SPAN))
-    fetch(scratch, op.block_bytes // 2)
+    fetch(scratch, op.key_bytes)
     for span in range(first_block // _SPAN * _SPAN, end_block, _SPAN):
         first, end = max(span, first_block), min(span + _SPAN, end_block)
-        share = op.block_bytes // 2 // (end - first)
+        share = op.key_bytes // (end - first)
         _aim_streams(op, scratch, values, table, first, end)
         for block in range(first, end, 2):
             _matmul_qk(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
@@ -192,8 +192,10 @@ def _matmul_qk(
 def _matmul_pv(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int, share: int) -> None:
     """The PV matmul over one block, whose values are one panel for each group of dimensions."""
     num_groups = op.head_size // GROUP
-    is_pair, square_bytes = num_groups % 2 == 0 and count >= op.many_rows, op.block_bytes // 2 // num_groups
-    if is_pair and op.widener:
+    is_pair, square_bytes = num_groups % 2 == 0 and count >= op.many_rows, op.key_bytes // num_groups
+    if op.key_bytes == op.block_bytes:
+        is_pair, panels, square_bytes = True, _keys_as_values(op, scratch + op.wide, panels), GROUP * _ROW_BYTES
+    elif is_pair and op.widener:
         widen(op.widener, panels, num_groups, scratch + op.wide)
         panels, square_bytes = scratch + op.wide, GROUP * _ROW_BYTES
     pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
@@ -208,6 +210,21 @@ def _matmul_pv(op: Any, scratch: int, count: int, panels: int, block: int, ahead
             else:
                 multiply_tile(op.tile, *operands)
             ahead += pace
+
+
+@helper
+def _keys_as_values(op: Any, wide: int, keys: int) -> int:
+    """The address of a block's keys, laid out as float32 values. A latent head has an even number of groups."""
+    if op.widener:
+        widen(op.widener, keys, op.head_size // GROUP, wide)
+        keys = wide
+    values = wide + op.head_size * _ROW_BYTES
+    for first in range(0, op.head_size, LANES):
+        group, dimension = divmod(first, GROUP)
+        for token in range(0, BLOCK_SIZE, LANES):
+            target = values + (group * BLOCK_SIZE + token) * _ROW_BYTES + dimension * 4
+            transpose_tile(keys + first * _ROW_BYTES + token * 4, target)
+    return values
 
 
 @helper

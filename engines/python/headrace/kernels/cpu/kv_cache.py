@@ -1,7 +1,8 @@
 """The paged KV cache, packed as weight panels so that attention can use the matmul microkernel.
 
 A layer is [kv head][block][keys, values]. A block holds BLOCK_SIZE tokens. Its keys are one panel, [dimension][token],
-and its values are a panel for each GROUP dimensions, [token][dimension].
+and its values are a panel for each GROUP dimensions, [token][dimension]. Latent attention stores no values: its keys
+are transposed into that form as they are read.
 """
 
 from typing import Any
@@ -34,18 +35,41 @@ def pad_heads(head_size: int | None, array: NDArray[Any], axis: int = 0) -> NDAr
 class KvCache:
     """One layer's KV cache."""
 
-    def __init__(self, form: WeightFormat, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int) -> None:
+    def __init__(
+        self, form: WeightFormat, num_heads: int, num_kv_heads: int, head_size: int, num_blocks: int, has_values: bool
+    ) -> None:
         self.form, self.num_heads, self.num_kv_heads = form, num_heads, num_kv_heads
         self.head_size, self.padded_head_size = head_size, round_up(head_size, GROUP)
-        block_bytes = 2 * self.padded_head_size // GROUP * form.square_bytes
-        self._blocks = allocate((num_kv_heads, num_blocks, block_bytes), np.uint8)
+        self._key_bytes = self.padded_head_size // GROUP * form.square_bytes
+        self._blocks = allocate((num_kv_heads, num_blocks, (1 + has_values) * self._key_bytes), np.uint8)
 
     def arguments(self) -> dict[str, Any]:
-        values = self._blocks, *self._blocks.strides[:2], self.num_heads, self.num_kv_heads, self.padded_head_size
-        return dict(zip(CACHE_FIELDS, values, strict=True))
+        sizes = *self._blocks.strides[:2], self._key_bytes, self.num_heads, self.num_kv_heads, self.padded_head_size
+        return dict(zip(CACHE_FIELDS, (self._blocks, *sizes), strict=True))
 
 
-CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "num_query_heads", "num_kv_heads", "head_size")
+CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "key_bytes", "num_query_heads", "num_kv_heads", "head_size")
+
+
+@intrinsic
+def transpose_tile(_: Any, source: Any, target: Any) -> Any:
+    """Transposes LANES by LANES floats, whose rows are GROUP floats apart on both sides."""
+
+    def generate(context: Any, b: Builder, _: Any, arguments: Any) -> Value:
+        rows = [emit.load(b, FLOATS, arguments[0], row * GROUP * 4) for row in range(LANES)]
+        distance = 1
+        while distance < LANES:  # Each round swaps one bit of the row's number with that bit of the lane's.
+            kept = [LANES + lane - distance if lane & distance else lane for lane in range(LANES)]
+            for low in (row for row in range(LANES) if not row & distance):
+                x, y = rows[low], rows[low + distance]
+                rows[low] = emit.pick(b, x, kept, y)
+                rows[low + distance] = emit.pick(b, x, (lane + distance for lane in kept), y)
+            distance *= 2
+        for row, values in enumerate(rows):
+            emit.store(b, values, arguments[1], row * GROUP * 4)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)

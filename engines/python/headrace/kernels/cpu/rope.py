@@ -91,15 +91,18 @@ def _rope_and_store(name: str) -> Any:
             if op.qkv_width == op.num_query_heads * op.head_size:
                 continue
             _norm_and_rope(op, key, angles, op.head_size)
-            scale = (
-                inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
-            )
             index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
             block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
             block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes
             for i in range(0, op.head_size, LANES):
                 put_cached(name, block, i * BLOCK_SIZE + slot, BLOCK_SIZE, load(key, i))
+            if op.key_bytes == op.block_bytes:
+                continue
+            scale = (
+                inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
+            )
+            for i in range(0, op.head_size, LANES):
                 within_values = (i // GROUP * BLOCK_SIZE + slot) * GROUP + i % GROUP
-                put_cached(name, block + op.block_bytes // 2, within_values, 1, load(value, i) * scale)
+                put_cached(name, block + op.key_bytes, within_values, 1, load(value, i) * scale)
 
     return rope_task

@@ -61,7 +61,7 @@ def rope_and_store(
     `qkv` is [row, head, dimension], and `cos_sin` has each row's cosines and then its sines.
     `norm_weights` are the QK norm's: for the queries, then for the keys, if there are any. The values' norm has none.
     """
-    query, key, value = qkv.split_with_sizes([qkv.shape[1] - 2 * len(keys), len(keys), len(keys)], 1)
+    query, key, value = qkv.split_with_sizes([qkv.shape[1] - len(keys) - len(values), len(keys), len(values)], 1)
     cos, sin = cos_sin[:, None].chunk(2, -1)
 
     def with_rope(heads: Tensor, number: int) -> Tensor:

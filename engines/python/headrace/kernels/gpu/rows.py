@@ -40,8 +40,9 @@ def rope_and_store(
         _rope_and_store,
         (num_rows, triton.cdiv(num_heads, _HEADS_AT_ONCE)),
         *(qkv, cos_sin, keys, values, step.slots, norm_weights, keys.shape[1], epsilon),
-        NUM_QUERY=num_heads - 2 * len(keys),
-        NUM_KV=len(keys),
+        NUM_QUERY=num_heads - len(keys) - len(values),
+        NUM_KEYS=len(keys),
+        NUM_HEADS=num_heads,
         HALF=size // 2,
         WIDTH=triton.next_power_of_2(size // 2),
         HEADS=_HEADS_AT_ONCE,
@@ -101,7 +102,8 @@ def _rope_and_store(
     num_slots: tl.tensor,
     epsilon: tl.tensor,
     NUM_QUERY: tl.constexpr,
-    NUM_KV: tl.constexpr,
+    NUM_KEYS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
@@ -109,9 +111,9 @@ def _rope_and_store(
 ) -> None:
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     heads = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
-    is_query, is_value = heads < NUM_QUERY, heads >= NUM_QUERY + NUM_KV
-    is_dim = (heads < NUM_QUERY + 2 * NUM_KV) & (dims < HALF)
-    own = qkv + (row * (NUM_QUERY + 2 * NUM_KV) + heads) * 2 * HALF + dims
+    is_query, is_value = heads < NUM_QUERY, heads >= NUM_QUERY + NUM_KEYS
+    is_dim = (heads < NUM_HEADS) & (dims < HALF)
+    own = qkv + (row * NUM_HEADS + heads) * 2 * HALF + dims
     given_low, given_high = tl.load(own, is_dim, 0.0), tl.load(own + HALF, is_dim, 0.0)
     low, high = given_low.to(tl.float32), given_high.to(tl.float32)
     if norm_weights is not None:
@@ -128,7 +130,7 @@ def _rope_and_store(
     low, high = low * cos - high * sin, high * cos + low * sin
     slot = tl.where(is_query, -1, tl.load(slots + row))
     is_cached = is_dim & (slot >= 0)
-    places = ((heads - tl.where(is_value, NUM_QUERY + NUM_KV, NUM_QUERY)).to(tl.int64) * num_slots + slot) * 2 * HALF
+    places = ((heads - tl.where(is_value, NUM_QUERY + NUM_KEYS, NUM_QUERY)).to(tl.int64) * num_slots + slot) * 2 * HALF
     tl.debug_barrier()  # Small tiles are held by several warps, which must all have read before one writes.
     tl.store(own, low, is_dim & is_query)
     tl.store(own + HALF, high, is_dim & is_query)

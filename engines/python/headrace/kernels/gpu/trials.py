@@ -72,10 +72,13 @@ class Trials:
         for rows in (self._normal(3, size), self._normal(3, size).float()):
             yield rows, self._normal(size).float(), _EPSILON
 
-    def rope_and_store(self, heads: Heads, has_qk_norm: bool, norms_values: bool = False) -> Iterator[Arguments]:
+    def rope_and_store(
+        self, heads: Heads, has_qk_norm: bool, norms_values: bool = False, has_values: bool = True
+    ) -> Iterator[Arguments]:
         (step, num_slots), size = self._step([(14, 3), (40, 1)], num_padding=1), heads.key_size
-        qkv, cos_sin = self._normal(5, heads.num_query + 2 * heads.num_kv, size), self._normal(5, size).float()
-        keys, values = (self._normal(heads.num_kv, num_slots, size) for _ in range(2))
+        counts = heads.num_kv, heads.num_kv * has_values
+        qkv, cos_sin = self._normal(5, heads.num_query + sum(counts), size), self._normal(5, size).float()
+        keys, values = (self._normal(count, num_slots, size) for count in counts)
         norm_weights = self._normal(2 if heads.num_kv else 1, size).float() if has_qk_norm else None
         yield qkv, cos_sin, keys, values, step, norm_weights, _EPSILON, norms_values
 

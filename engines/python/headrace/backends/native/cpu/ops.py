@@ -134,7 +134,7 @@ class CpuOps:
         (layout, pool), heads = self.batch.layout_for(layer.window), layer.heads
         if layer.cache:
             sizes = heads.num_heads, heads.num_kv_heads, heads.head_size
-            self._kv_caches[layer.name] = KvCache(self._cache_format, *sizes, pool)
+            self._kv_caches[layer.name] = KvCache(self._cache_format, *sizes, pool, heads.has_values)
         cache = self._kv_caches[layer.kv_source or layer.name]
         # Rows may have been dropped since the last write, so a layer that only reads needs new angles.
         if (key := (layer.rope, 0 if layer.cache else len(self._kv_caches))) not in self._angles:
@@ -151,15 +151,13 @@ class CpuOps:
     def join_latents(
         self, layer: LatentAttention, queries: tuple[Floats, Floats], key: tuple[Floats, Floats]
     ) -> Floats:
-        """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
         sizes, pieces = (layer.rope.rotary_size // 2, layer.latent_size // 2), []
         for (latents, rotaries), count in ((queries, layer.heads.num_heads), (key, 1)):
             for half in range(2 * count):
                 sources = zip((rotaries, latents), sizes, strict=True)
                 pieces += [(array, range(half * size, (half + 1) * size)) for array, size in sources]
-        out = self._floats((layer.heads.num_heads + 2) * layer.head_size)
-        value = [(array, range(array.shape[1])) for array in key]
-        self.operations.append(elementwise.copy_columns(out, pieces + value))
+        out = self._floats((layer.heads.num_heads + 1) * layer.head_size)
+        self.operations.append(elementwise.copy_columns(out, pieces))
         return out
 
     def delta_rule(self, layer: GatedDeltaNet, qkvz: Floats, ba: Floats) -> _Deferred:

@@ -74,7 +74,7 @@ class GpuOps:
         x = x.to(torch.float32 if linear.role is Role.ROUTER else self._placed.dtype)
         if linear.num_heads:
             blocks = torch.unflatten(matrix.weight[0], 0, (linear.num_heads, -1))
-            heads = torch.unflatten(x, 1, (linear.num_heads, -1))[:, :, : blocks.shape[2]]
+            heads = torch.unflatten(x, 1, (linear.num_heads, -1))
             return (heads.transpose(0, 1) @ blocks.mT).transpose(0, 1).flatten(1)
         if matrix.is_plain:
             out = functional.linear(x, matrix.weight[0], None if matrix.bias is None else matrix.bias[0])
@@ -105,7 +105,8 @@ class GpuOps:
         qkv, epsilon = qkv.view(len(qkv), -1, layer.head_size), layer.qk_norms[0].epsilon if layer.qk_norms else 0.0
         norm_weights = self._vector(layer.qk_norm_weights)
         norms = None if norm_weights is None else norm_weights.view(-1, layer.head_size), epsilon, layer.norms_values
-        written = cache if layer.cache else [store[:0] for store in cache]
+        num_written = layer.heads.num_kv_heads if layer.cache else 0
+        written = cache[0][:num_written], cache[1][: num_written * layer.heads.has_values]
         self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], *written, step, *norms)
         query = qkv[:, : layer.heads.num_heads]
         if growth := layer.query_growth:
@@ -119,12 +120,11 @@ class GpuOps:
     def join_latents(
         self, layer: LatentAttention, queries: tuple[Tensor, Tensor], key: tuple[Tensor, Tensor]
     ) -> Tensor:
-        """Each half of a head begins with half of its rotary part. The value is the latent, padded."""
         num_halves = 2 * (layer.heads.num_heads + 1)
         latents, rotaries = (
             torch.unflatten(torch.cat(pair, 1), 1, (num_halves, -1)) for pair in zip(queries, key, strict=True)
         )
-        return torch.cat([torch.cat([rotaries, latents], 2).flatten(1), *key], 1)
+        return torch.cat([rotaries, latents], 2).flatten(1)
 
     def delta_rule(self, layer: GatedDeltaNet, qkvz: Tensor, ba: Tensor) -> Tensor:
         num_channels, states = layer.cache.num_channels, self._caches[layer.name][1]

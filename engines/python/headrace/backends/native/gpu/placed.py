@@ -66,10 +66,9 @@ class PlacedModel:
             conv_states, states = (torch.empty(sizes.states.num_blocks, *shape, device=self.device) for shape in shapes)
             return conv_states, states
         num_slots = (sizes.window_blocks.num_blocks if cache.window else sizes.num_blocks) * BLOCK_SIZE
-        keys, values = torch.empty(
-            2, cache.num_kv_heads, num_slots, cache.head_size, dtype=self.dtype, device=self.device
-        )
-        return keys, values
+        shape = 1 + cache.has_values, cache.num_kv_heads, num_slots, cache.head_size
+        stores = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return stores[0], stores[-1]
 
     def _kernel_cases(self) -> Iterator[tuple[Any, ...]]:
         """The name of each kernel that the model needs, with the sizes for its trials."""
@@ -88,7 +87,7 @@ class PlacedModel:
                 heads = Heads(layer.heads.num_heads, layer.heads.num_kv_heads, layer.head_size, layer.head_size)
                 yield "attend", heads, self.dtype, layer.softcap, (), layer.has_sinks
                 stored = heads if layer.cache else replace(heads, num_kv=0)
-                yield "rope_and_store", stored, bool(layer.qk_norms), layer.norms_values
+                yield "rope_and_store", stored, bool(layer.qk_norms), layer.norms_values, layer.heads.has_values
             elif isinstance(layer, GatedConvolution):
                 yield "convolve", layer.cache.num_channels, layer.conv_width, layer.has_conv_bias, False
             elif isinstance(layer, GatedDeltaNet | Mamba2):
