@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness import PATIENCE_SECONDS, Server, model_dir, saying
-from tiny_models import save_reciter
+from reciter import save_reciter
 
 KEY = "clé secrète"
 MARKUP = '<img src=x onerror="document.title=1"></p><script>alert(1)</script> 🦒 &amp;'

@@ -11,8 +11,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from harness import CHAT, TEXT, Server, assert_refused, at_once, user
-from headrace.text.tool_calls.syntax import HERMES
-from tiny_models import save_reciter
+from headrace.text.tool_calls.forms.hermes import HERMES
+from reciter import save_reciter
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 GUESTS = {
@@ -137,7 +137,7 @@ def test_white_space_is_bounded_however_much_it_is_favoured(smol):
     [
         {"type": "string", "pattern": "(["},
         {"not": {"type": "string"}},
-        {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "uniqueItems": True},
+        {"oneOf": [{"type": "string"}, {"maxLength": 2}]},
         {"$ref": "#/nowhere"},
         {"$ref": "file:///schema.json"},
         {"type": "mystery"},

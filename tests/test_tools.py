@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 from harness import CHAT, HEADRACE, PATIENCE_SECONDS, ROOT, http_site, model_dir, user
 from headrace.cli import app
-from tiny_models import SMOLLM2, change_config, save_model, save_reciter
+from reciter import save_reciter
+from tiny_models import SMOLLM2, change_config, save_model
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 

@@ -19,11 +19,21 @@ SETTINGS = [Setting("option.model_id", "modèle", "serving.properties")]
 PLAN = ModelPlan("/models/tiny", SETTINGS, 8_000_000_000, 3, 2)
 DEVICE = Device("gpu", (2, 3))
 SUBMIT = frames.Submit(
-    5_000_000_000, "/invocations", "a=%20", {"Accept": "*/*"}, b"\xff{}", -(2**63), "a1", 1700000000, b"p", "alice"
+    5_000_000_000,
+    "/invocations",
+    "a=%20",
+    {"Accept": "*/*"},
+    b"\xff{}",
+    -(2**63),
+    "a1",
+    1700000000,
+    b"p",
+    "alice",
+    b"h",
 )
 FRAMES = [
-    frames.Prepare(6, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(6, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
+    frames.Prepare(7, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(7, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
@@ -45,6 +55,7 @@ FRAMES = [
             8,
             9,
             None,
+            ["b"],
             {"a": "/adapters/a"},
             True,
             {"max_best_of": 2},
@@ -53,7 +64,7 @@ FRAMES = [
     frames.Ready(32, None, 4, True, True, False, 4321, "10.0.0.2"),
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, True, b"lost\n", b":\n\n"),
-    frames.BodyPart(7, b"\x00\xff", b"p", 1),
+    frames.BodyPart(7, b"\x00\xff", b"p", 1, b"h"),
     frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
     frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
     frames.AdapterChanged(424, "No such weights"),

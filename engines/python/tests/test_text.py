@@ -100,7 +100,7 @@ def test_a_template_with_a_system_role_keeps_it(tmp_path):
 
 def test_a_later_system_message_is_not_lost(tmp_path):
     template = TURNS.replace("BODY", "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}")
-    assert render(tmp_path, template, ("system", "A"), ("user", "U"), ("system", "B")) == "[user]A\n\nB\n\nU"
+    assert render(tmp_path, template, ("system", "A"), ("user", "U"), ("system", "B")) == "[system]A[user]U\n\nB"
 
 
 def test_a_templates_own_objection_is_quoted(tmp_path):

@@ -1,139 +1,171 @@
-"""Parsing reasoning and tool calls from a model's output, in each family's format."""
+"""Each family's form of reasoning and tool calls: what its parser reads, and what its grammar allows."""
 
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import load, respond, settings_of, submit_of
-from headrace.contracts.events import Finish, ScoredToken, TokenSampled
-from headrace.dialects.anthropic.answer import AnthropicAnswer
-from headrace.text.generator import Generator
+from chat_templates import FAMILIES
+from grammars import accepts, syntax_of, tool_grammar
 from headrace.text.request import ToolDefinition, Tools
-from headrace.text.tool_calls.parser import Kind, OutputParser
-from headrace.text.tool_calls.syntax import (
-    HERMES,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_NAMED,
-    OutputSyntax,
-    Reasoning,
-    detect_tool_format,
+from headrace.text.tool_calls.forms import FORMS, detect_form
+from headrace.text.tool_calls.parser import AnswerParser
+from headrace.text.tool_calls.reasoning import ReasoningParser
+from headrace.text.tool_calls.segments import Kind, Segments
+from headrace.text.tool_calls.syntax import Reasoning
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+EDIT = {
+    "type": "object",
+    "properties": {
+        "path": TEXT,
+        "start_line": NUMBER,
+        "end_line": NUMBER,
+        "mode": {"enum": ["add", "cut"]},
+        "is_dry": {"type": "boolean"},
+        "note": {"anyOf": [TEXT, {"type": "null"}]},
+        "edits": {"type": "array", "items": {"type": "object", "properties": {"old": TEXT, "new": TEXT}}},
+    },
+    "required": ["path"],
+}
+OFFERED = [ToolDefinition("edit", parameters=EDIT), ToolDefinition("edit_all")]
+TOOLS = Tools(OFFERED)
+STRINGS = st.lists(st.sampled_from([*"{}[]()\"'\\<>,:= \né", "007", "true", "</tool_call>"]), max_size=6).map("".join)
+ARGUMENTS = st.fixed_dictionaries(
+    {"path": STRINGS},
+    optional={
+        "end_line": st.integers(-9, 99),
+        "start_line": st.integers(-9, 99),
+        "mode": st.sampled_from(["add", "cut"]),
+        "is_dry": st.booleans(),
+        "note": st.none() | STRINGS,
+        "edits": st.lists(st.fixed_dictionaries({"new": STRINGS, "old": STRINGS}), max_size=2),
+    },
 )
-from tiny_models import TEMPLATE
+CALLS = st.lists(st.tuples(st.just("edit"), ARGUMENTS) | st.just(("edit_all", {})), min_size=1, max_size=3)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+each_family = pytest.mark.parametrize("name", FAMILIES)
 
-FORMATS = {"<tool_call>": HERMES, "<|python_tag|>": LLAMA, "[TOOL_CALLS]": MISTRAL, "[TOOL_CALLS][ARGS]": MISTRAL_NAMED}
-TOOLS = Tools([ToolDefinition("f"), ToolDefinition("g")])
-PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", '{"name": "f", "arguments": ']
-NOISE = st.lists(st.sampled_from([*PIECES, *'{}[]"\\<f \n']), max_size=12).map("".join)
-TOOL_CALLS = st.lists(
-    st.tuples(
-        st.sampled_from("fg"), st.dictionaries(NOISE, NOISE | st.dictionaries(NOISE, NOISE, max_size=1), max_size=2)
-    ),
-    min_size=1,
-    max_size=3,
+
+def split(name, text, size=1, reasoning=Reasoning.POSSIBLE, tools=TOOLS):
+    syntax, segments = syntax_of(name, tools, reasoning), Segments()
+    first, second = ReasoningParser(syntax, partial(segments.add, Kind.REASONING)), AnswerParser(syntax, segments)
+    for start in range(0, len(text) + size, size):
+        second.push(first.push(text[start : start + size], is_last=start >= len(text))[1], is_last=start >= len(text))
+    return [(segment.name or segment.kind, segment.text) for segment in segments.all]
+
+
+def calls_in(segments):
+    return [(name, json.loads(text)) for name, text in segments if isinstance(name, str)]
+
+
+def test_each_form_has_a_template_here():
+    assert {id(detect_form(family.template)) for family in FAMILIES.values()} == set(map(id, FORMS))
+
+
+@each_family
+@seeded
+@given(CALLS, st.integers(1, 9))
+def test_calls_that_a_template_rendered_are_allowed_and_come_back_at_any_cut(name, calls, size):
+    text = FAMILIES[name].output("Hm.", "One moment.", calls)
+    segments = split(name, text, size)
+    before = [(Kind.REASONING, "Hm."), *([(Kind.CONTENT, "One moment.")] if FAMILIES[name].remark else [])]
+    assert segments[: -len(calls)] == before
+    assert calls_in(segments) == calls
+    if "</tool_call>" not in json.dumps(calls):  # That text would be encoded as GLM's special token.
+        assert accepts(name, tool_grammar(name, TOOLS), text)
+
+
+@each_family
+@seeded
+@given(CALLS)
+def test_calls_that_a_form_writes_itself_come_back(name, calls):
+    assert calls_in(split(name, detect_form(FAMILIES[name].template).write(calls))) == calls
+
+
+@each_family
+@seeded
+@given(st.data(), st.integers(1, 9))
+def test_the_segments_of_a_damaged_output_do_not_depend_on_the_cuts(name, data, size):
+    text = FAMILIES[name].output("Hm.", "So <.", data.draw(CALLS))
+    start, end = (data.draw(st.integers(0, len(text))) for _ in range(2))
+    assert split(name, text[:start] + text[end:], size) == split(name, text[:start] + text[end:], 9999)
+
+
+@each_family
+def test_a_call_that_was_cut_short_never_looks_complete(name):
+    text = FAMILIES[name].rendered([("edit", {"path": "a", "start_line": 12, "end_line": 34})])
+    for end in range(text.index("path"), text.index("34" if name != "gemma4" else "12")):
+        ((tool, arguments),) = split(name, text[:end])
+        assert tool == "edit"
+        assert not arguments.endswith("}")
+
+
+@each_family
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"path": "a", "start_line": "one"}, {"path": "a", "mode": "paste"}, {"path": "a", "invented": 1}],
+    ids=["missing", "mistyped", "unlisted", "invented"],
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+def test_under_auto_a_call_that_has_begun_must_fit_its_schema(name, arguments):
+    assert not accepts(name, tool_grammar(name, TOOLS), FAMILIES[name].rendered([("edit", arguments)]))
 
 
-def split(text, tool_format=HERMES, size=1, reasoning=Reasoning.POSSIBLE):
-    parser = OutputParser(OutputSyntax(reasoning, tool_format, TOOLS))
-    deltas = [delta for start in range(0, len(text), size) for delta in parser.push(text[start : start + size])]
-    deltas += parser.push("", is_last=True)
-    assert all(
-        "".join(delta.text for delta in deltas if delta.segment is segment) == segment.text
-        for segment in parser.segments
-    )
-    return [(segment.name or segment.kind, segment.text) for segment in parser.segments]
+@each_family
+def test_under_auto_only_a_declared_tool_can_be_called(name):
+    text = FAMILIES[name].rendered([("delete", {})])
+    assert accepts(name, tool_grammar(name, TOOLS), text) == (name == "llama")  # There it is any JSON answer.
+    assert not calls_in(split(name, text))
 
 
-@seeded
-@given(st.sampled_from([*FORMATS.values()]), TOOL_CALLS, st.integers(1, 40))
-def test_tool_calls_come_back_as_they_were_written(tool_format, calls, size):
-    thought, *segments = split(f"<think>\nHm.\n</think>\n\n{tool_format.write(calls)}", tool_format, size)
-    assert (thought, [(name, json.loads(text)) for name, text in segments]) == ((Kind.REASONING, "Hm."), calls)
+@each_family
+def test_an_answer_in_words_loses_its_markers(name):
+    family, words = FAMILIES[name], '{"name": "Ann"} < [b]'
+    text = "Hm.".join(family.thought) + family.answer.format(words)
+    assert split(name, text) == [(Kind.REASONING, "Hm."), (Kind.CONTENT, words)]
+    assert accepts(name, tool_grammar(name, TOOLS), text)
 
 
-@seeded
-@given(st.sampled_from([*FORMATS.values()]), NOISE, st.integers(1, 9))
-def test_the_segments_do_not_depend_on_where_the_text_is_cut(tool_format, text, size):
-    assert split(text, tool_format, size) == split(text, tool_format, 1000)
+@each_family
+def test_with_required_the_model_may_end_after_any_call(name):
+    grammar, call = tool_grammar(name, Tools(OFFERED, is_required=True)), ("edit_all", {})
+    for calls in ([call], [call, call]):
+        assert accepts(name, grammar, FAMILIES[name].rendered(calls))
+        assert accepts(name, grammar, FAMILIES[name].rendered(calls) + "\n")
+    assert not accepts(name, grammar, "No.")
 
 
 @pytest.mark.parametrize(
-    ("tool_format", "text", "segments"),
+    ("name", "text"),
     [
-        (
-            HERMES,
-            'One moment.\n<tool_call>\n{"name":"f","arguments":{"a":1}}\n</tool_call>',
-            [(Kind.CONTENT, "One moment."), ("f", '{"a":1}')],
-        ),
-        (HERMES, '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "g"}</tool_call>', [("g", '{"a": 1}')]),
-        (
-            MISTRAL,
-            '[TOOL_CALLS][{"name": "f", "arguments": {}}] [1] says so',
-            [("f", "{}"), (Kind.CONTENT, "[1] says so")],
-        ),
-        (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}', [("f", "{}")]),
-        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "abcdefghi"}]', [("f", "{}")]),
-        (MISTRAL_NAMED, "[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}", [("f", "{}")]),
+        ("hermes", '<tool_call>{"name":"edit","arguments":{"path":"a"}}</tool_call>'),
+        ("llama", '<|python_tag|>{"type": "function", "name": "edit", "parameters": {"path": "a"}}'),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "edit", "arguments": {"path": "a"}, "id": "abcdefghi"}]'),
+        ("mistral", '[TOOL_CALLS]edit[CALL_ID]abcdefghi[ARGS]{"path": "a"}'),
+        ("harmony", ' to=functions.edit<|channel|>commentary json<|message|>{"path": "a"}'),
+        ("glm", "<tool_call>edit\n<arg_key>path</arg_key>\n<arg_value>a</arg_value>\n</tool_call>"),
+        ("qwen_xml", "<tool_call><function=edit><parameter=path>a</parameter></function></tool_call>"),
+        ("lfm2", '<|tool_call_start|>[edit(path="\\u0061")]<|tool_call_end|>'),
     ],
 )
-def test_the_ways_that_models_write_tool_calls(tool_format, text, segments):
-    assert split(text, tool_format) == segments
+def test_other_spellings_that_models_use(name, text):
+    assert [(tool, json.loads(arguments)) for tool, arguments in split(name, text)] == [("edit", {"path": "a"})]
+    assert accepts(name, tool_grammar(name, TOOLS), text)
 
 
-@pytest.mark.parametrize("tool_format", FORMATS.values())
-@pytest.mark.parametrize(
-    "text", [" a < b ", '{"name": "Ann"}', "<tool_call>oops", '<tool_call>{"name": "h", "arguments": {}}']
-)
-def test_what_is_no_tool_call_stays_content(tool_format, text):
-    assert split(text, tool_format) == [(Kind.CONTENT, text)]
-
-
-def test_arguments_are_streamed_before_they_are_complete():
-    deltas = OutputParser(OutputSyntax(Reasoning.UNEXPECTED, HERMES, TOOLS)).push(
-        '<tool_call>{"name": "f", "arguments": {"a": "b'
-    )
-    assert [delta.text for delta in deltas] == ["", '{"a": "b']
+@each_family
+def test_arguments_are_streamed_before_they_are_complete(name):
+    text, segments = FAMILIES[name].rendered([("edit", {"path": "abcdef"})]), Segments()
+    AnswerParser(syntax_of(name, TOOLS), segments).push(text[: text.index("abc") + 3])
+    assert segments.all[0].text == '{"path": "abc'
 
 
 def test_reasoning_that_the_prompt_began_ends_at_its_marker():
-    assert split("Hm.</think>Yes.", reasoning=Reasoning.BEGUN) == [(Kind.REASONING, "Hm."), (Kind.CONTENT, "Yes.")]
+    segments = split("hermes", "Hm.</think>Yes.", reasoning=Reasoning.BEGUN)
+    assert segments == [(Kind.REASONING, "Hm."), (Kind.CONTENT, "Yes.")]
 
 
-def test_anthropics_client_is_not_given_a_malformed_tool_call_as_an_empty_one(tiny_llama):
-    body = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 99, "truncate": 50}
-    body |= {"tools": [{"name": "f", "input_schema": {}}]}
-    runner, settings = load(tiny_llama), settings_of()
-    answer = AnthropicAnswer(submit_of(body).call("tiny"), settings)
-    transcript = Generator(runner, settings).prepare(answer.request, 1, 0)
-    *ids, last = runner.tokenizer.encode(
-        """<tool_call>{"name": "f", "arguments": {"a": 'x'}}</s>""", add_special_tokens=False
-    )
-    for event in [
-        *(TokenSampled(1, 0, ScoredToken(token_id)) for token_id in ids),
-        TokenSampled(1, 0, ScoredToken(last), Finish.END_TOKEN),
-    ]:
-        transcript.choices[0].record(event)
-    message = json.loads(answer.ending(transcript))
-    assert (message["stop_reason"], message["content"]) == ("end_turn", [{"type": "text", "text": """{"a": 'x'}"""}])
-
-
-@pytest.mark.parametrize("marker", FORMATS)
-def test_a_required_tool_call_is_enforced_in_the_format_of_the_template(tiny_llama, marker):
-    template = f"{{# {marker} #}}{TEMPLATE}"
-    runner = load(tiny_llama, chat_template=template, max_model_len=256)
-    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"]}}}]
-    body = {
-        "messages": [{"role": "user", "content": "?"}],
-        "tools": tools,
-        "tool_choice": "f",
-        "logprobs": True,
-        "truncate": 50,
-    }
-    (choice,) = json.loads(respond(runner, settings_of(), body)[1])["choices"]
-    assert detect_tool_format(template) is FORMATS[marker]
-    assert FORMATS[marker].head_for("f")[0] in "".join(entry["token"] for entry in choice["logprobs"]["content"])
-    assert [json.loads(call["function"]["arguments"]) for call in choice["message"]["tool_calls"]] == [{"a": 1}]
+def test_a_call_within_reasoning_binds_nothing():
+    assert accepts("hermes", tool_grammar("hermes", TOOLS), "<think>I could say <tool_call> here.</think>No.")

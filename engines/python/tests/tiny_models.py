@@ -214,28 +214,6 @@ def save_adapter(base, directory, seed=0, **options):
     return directory
 
 
-def save_reciter(directory, template, answers):
-    """A model trained until it gives each prompt's answer. Its marks are special tokens, as in Mistral's models."""
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>", "<tool_call>"]})
-    tokenizer.chat_template = template
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SHAPE, **LLAMA_SHAPE))
-    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Beside another test, two would wait for each other at every small operation.
-    for _ in range(150):
-        for prompt, answer in answers.items():
-            ids = torch.tensor([tokenizer.encode(f"{prompt}{answer}</s>", add_special_tokens=False)])
-            model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.set_num_threads(num_threads)
-    model.save_pretrained(directory)
-    tokenizer.save_pretrained(directory)
-    return directory
-
-
 def byte_tokenizer():
     """Adds a start token, which its chat template also writes."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

@@ -86,6 +86,7 @@ class PretrainedTokenizer:
         self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
         self.max_token_chars = max(map(len, tokenizer.get_vocab()))
         self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
+        self.response_template: Mapping[str, Any] | None = getattr(tokenizer, "response_template", None)
         unknown_id = _unknown_id(tokenizer)
         by_text = {str(token): token_id for token_id, token in added.items() if token_id != unknown_id}
         self.control_tokens: Mapping[str, int] = find_control_tokens(

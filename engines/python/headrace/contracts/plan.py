@@ -43,6 +43,7 @@ class PoolPlan:
     load_seconds: int
     retry_threshold: int
     served_name: str | None
+    aliases: list[str]
     adapters: dict[str, str] | None  # LoRA folders, by name. None if the model takes no adapters.
     speaks_tgi: bool  # On /invocations.
     info: dict[str, str | int | None]  # For TGI's /info.

@@ -51,8 +51,8 @@ class Grammar(Protocol):
 
     def copy(self) -> "Grammar": ...
 
-    def allowed(self) -> bytes:
-        """The token bitmask, lowest id first. Raises InvalidRequestError if the grammar cannot go on."""
+    def allowed(self) -> bytes | None:
+        """The token bitmask, lowest id first. None allows all. Raises InvalidRequestError if the grammar is stuck."""
         ...
 
     def advance(self, token_id: int) -> None: ...

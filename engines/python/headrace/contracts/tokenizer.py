@@ -12,6 +12,7 @@ class Tokenizer(Hashable, Protocol):
     control_tokens: Mapping[str, int]  # Text to id, for the special tokens that give a chat its structure.
     max_token_chars: int
     chat_template: str  # The Jinja source. Empty if the model has no template.
+    response_template: Mapping[str, Any] | None  # How `transformers` parses the output, if the checkpoint says.
     prompt_prefix: str  # T5's task prefix. Empty for other models.
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -26,6 +26,7 @@ class HttpCall:
     model_name: str
     answer_id: str
     created: int  # Unix seconds.
+    history: bytes = b""  # `Answer.history` of the response that the request continues, if that was kept.
     _parsed: list[dict[str, Any] | str] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -107,6 +108,10 @@ class Answer(ABC):
     def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:
         """Called when a stream is accepted, or when a whole answer is ready."""
         return self.framing.headers
+
+    def history(self, transcript: Transcript) -> bytes:
+        """What the frontend should keep, once the answer is finished, for a request that continues it."""
+        return b""
 
     def error_event(self, body: dict[str, Any]) -> bytes:
         """The last event of a stream that has failed."""

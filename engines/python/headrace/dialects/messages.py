@@ -1,6 +1,6 @@
 """Reads OpenAI's chat messages into the dicts that chat templates take."""
 
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -27,6 +27,9 @@ _RESERVED = frozenset(
         "tokenizer_kwargs",
     ]
 )
+
+_MEDIA_LEFT_OUT = "[{} left out: this model takes only text]"
+"""Replaces media in a tool's result. A refusal would end the conversation, since clients send it again each turn."""
 
 
 class ContentPart(Struct):
@@ -92,14 +95,17 @@ def template_variables(opens_turn: bool, continues: bool, effort: str | None, ow
     return {"add_generation_prompt": opens_turn, "continue_final_message": continues, **reasoning, **own}
 
 
-def refuse_media(kind: str, field: str) -> NoReturn:
+def without_media(kind: str, field: str, is_tool_result: bool) -> str:
+    if is_tool_result:
+        return _MEDIA_LEFT_OUT.format("An image was" if "image" in kind else "A file was")
     raise InvalidRequestError(f"`{field}` has a content part of type {quote(kind)}; this model takes only text.", field)
 
 
 def _template_message(message: _Message) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         raise InvalidRequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
-    content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
+    content, is_result = message.content, message.role in ("tool", "function")
+    content = "\n".join(_text(part, is_result) for part in content) if isinstance(content, list) else content
     calls = _tool_calls(message)
     extras = {
         "name": message.name,
@@ -115,6 +121,6 @@ def _tool_calls(message: _Message) -> list[_ToolCall]:
     return message.tool_calls or ([_ToolCall(message.function_call)] if message.function_call else [])
 
 
-def _text(part: ContentPart) -> str:
+def _text(part: ContentPart, is_tool_result: bool) -> str:
     text = {"text": part.text, "refusal": part.refusal}.get(part.type)
-    return refuse_media(part.type, "messages") if text is None else text
+    return without_media(part.type, "messages", is_tool_result) if text is None else text

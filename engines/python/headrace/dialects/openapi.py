@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.dialects import kserve, messages, tgi, tokenizing
+from headrace.dialects import infill, kserve, messages, tgi, tokenizing
 from headrace.dialects.anthropic.request import AnthropicConversation, AnthropicFields
 from headrace.dialects.djl import lmi_request
 from headrace.dialects.openai import chat, completions, embeddings, responses_request
@@ -29,6 +29,7 @@ _BODIES: dict[str, tuple[str, list[tuple[type, ...]]]] = {
     "/generate_stream": ("TGI: generate a stream", [(tgi.Body,)]),
     "/tokenize": ("List a text's tokens", [(tokenizing.Text,), (messages.Conversation,)]),
     "/chat_tokenize": ("TGI: list a chat's tokens", [(messages.Conversation,)]),
+    "/infill": ("llama.cpp: fill in the middle of a text", [(infill.Fields,)]),
     "/v1/completions": ("OpenAI: complete a text", [(completions.Fields,)]),
     "/v1/chat/completions": ("OpenAI: answer a chat", [_CHAT]),
     "/v1/responses": ("OpenAI: create a response", [(responses_request.Fields,)]),

@@ -11,7 +11,7 @@ from msgspec import Struct
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
-from headrace.dialects import kserve, tgi, tokenizing
+from headrace.dialects import infill, kserve, tgi, tokenizing
 from headrace.dialects.anthropic import answer as anthropic
 from headrace.dialects.call import Answer, HttpCall
 from headrace.dialects.djl import lmi, older_forms
@@ -51,6 +51,7 @@ _BY_ROUTE = {
     **dict.fromkeys(("/", "/generate", "/generate_stream"), _TGI),
     "/tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize),
     "/chat_tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize_chat),
+    "/infill": Dialect(openai.describe_error, infill.InfillAnswer),
     "/v1/completions": _TEXT,
     "/v1/chat/completions": _CHAT,
     "/v1/responses": Dialect(openai.describe_error, ResponsesAnswer),

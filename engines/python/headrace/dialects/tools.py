@@ -40,6 +40,7 @@ class _FunctionName(Struct):
 class _ToolReference(Struct):
     function: _FunctionName | None = None
     name: str | None = None
+    namespace: str | None = None
 
 
 class _AllowedTools(Struct):
@@ -50,7 +51,7 @@ class _AllowedTools(Struct):
 class ToolChoice(_ToolReference):
     """Chat completions nest the fields that the Responses API has at this level."""
 
-    type: Literal["function", "allowed_tools"] = "function"
+    type: str = "function"
     allowed_tools: _AllowedTools | None = None
     tools: list[_ToolReference] = []
     mode: Literal["auto", "required"] = "auto"
@@ -77,9 +78,11 @@ def choose_tools(offered: Sequence[ToolDefinition], choice: str | ToolChoice, al
     names, is_required = list(by_name), choice == "required"
     if choice == "none":
         return Tools()
+    if isinstance(choice, ToolChoice) and choice.type not in ("function", "custom", "allowed_tools"):
+        raise InvalidRequestError(f"`tool_choice` forces {quote(choice.type)}, which is not run here.", "tool_choice")
     if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        names, is_required = [_name(tool) for tool in allowed.tools], allowed.mode == "required"
+        names, is_required = list(filter(None, map(_name, allowed.tools))), allowed.mode == "required"
     elif choice not in ("auto", "required"):  # TGI takes a bare name.
         names, is_required, allows_parallel = [choice if isinstance(choice, str) else _name(choice)], True, False
     if unknown := [name for name in names if name not in by_name]:
@@ -111,5 +114,10 @@ def segment_id(prefix: str, answer_id: str, *place: int) -> str:
     return prefix + hashlib.sha256(repr((answer_id, place)).encode()).hexdigest()[:24]
 
 
+def full_name(namespace: str | None, name: str | None) -> str:
+    """The name that the model sees."""
+    return ".".join(filter(None, (namespace, name)))
+
+
 def _name(reference: _ToolReference) -> str:
-    return reference.function.name if reference.function else reference.name or ""
+    return reference.function.name if reference.function else full_name(reference.namespace, reference.name)

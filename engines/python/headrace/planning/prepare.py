@@ -110,6 +110,7 @@ def _pool(
         load_seconds=settings["option.model_loading_timeout"],
         retry_threshold=settings["retry_threshold"],
         served_name=settings["option.served_model_name"],
+        aliases=settings["option.model_aliases"] or [],
         adapters=adapters,
         speaks_tgi=settings["option.tgi_compat"] == "full",
         info=describe_model(named_id, settings, devices[0]),

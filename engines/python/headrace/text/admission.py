@@ -11,11 +11,13 @@ from headrace.contracts.request import Request, Sampling, Watermark, count_repea
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
 from headrace.engine.sampling.grammar import Grammars
-from headrace.text.constraints import write_grammar
+from headrace.text.grammar.compiling import grammar_of
+from headrace.text.infill import infill_end_ids
 from headrace.text.lengths import check_request_tokens
 from headrace.text.prompts import check_ids, tokenize_prompt
-from headrace.text.request import MAX_CHOICES, TextRequest
-from headrace.text.tool_calls.syntax import OutputSyntax
+from headrace.text.request import MAX_CHOICES, Infill, TextRequest
+from headrace.text.tool_calls.budget import ReasoningBudget
+from headrace.text.tool_calls.syntax import OutputSyntax, Reasoning
 from headrace.text.transcript import Transcript
 
 MAX_PROMPT_LOGPROBS = 1 << 18
@@ -54,8 +56,10 @@ class Admission:
             message = f"Scoring `{field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
             raise InvalidRequestError(message, field)
         max_tokens = tuple(_max_tokens(len(prompt), text, runner.capabilities.max_model_len) for prompt in prompts)
-        owner = text.key_name, text.cache_salt
-        written = write_grammar(text.constraint, syntax, runner.tokenizer, owner)
+        grammar = grammar_of(text, syntax, runner, self._grammars)
+        end_token_ids = self._end_token_ids(text, syntax, has_grammar=bool(grammar))
+        if syntax and syntax.reasoning is not Reasoning.UNEXPECTED and text.max_reasoning_tokens is not None:
+            grammar = ReasoningBudget(text.max_reasoning_tokens, syntax, runner, grammar)
         repeats = () if text.seed is None else tuple(count_repeats(zip_longest(sources or prompts, adapters)))
         request = Request(
             id=request_id,
@@ -66,12 +70,12 @@ class Admission:
             seed=default_seed if text.seed is None else text.seed,
             num_samples=text.num_samples,
             min_tokens=max(text.min_tokens, text.min_length - max(map(len, prompts))),
-            end_token_ids=self._end_token_ids(text, has_grammar=bool(written)),
+            end_token_ids=end_token_ids,
             num_top_logprobs=text.num_top_logprobs,
             scores_prompt=text.scores_prompt,
             scores_as_sampled=text.scores_as_sampled,
             adapters=adapters,
-            grammar=self._grammars.compile(*written, owner) if written else None,
+            grammar=grammar,
             priority=text.priority,
             cache_salt=text.cache_salt,
             key_name=text.key_name,
@@ -96,11 +100,14 @@ class Admission:
         allowed = sorted(set(sampling.allowed_token_ids))
         return replace(sampling, bad_word_ids=list(filter(None, runs)), allowed_token_ids=allowed, watermark=watermark)
 
-    def _end_token_ids(self, text: TextRequest, has_grammar: bool) -> frozenset[int]:
+    def _end_token_ids(self, text: TextRequest, syntax: OutputSyntax | None, has_grammar: bool) -> frozenset[int]:
         """No token can follow a finished grammar, so `ignore_eos` does not apply under a grammar."""
         runner = self._runner
         check_ids(text.stop_token_ids, runner, "stop_token_ids")
-        own = () if text.ignores_eos and not has_grammar else runner.tokenizer.end_token_ids
+        after_calls = runner.tokenizer.control_tokens.get(syntax.form.end_marker) if syntax else None
+        own = [*runner.tokenizer.end_token_ids, *([] if after_calls is None else [after_calls])]
+        own += infill_end_ids(runner.tokenizer) if isinstance(text.prompts[0], Infill) else []
+        own = [] if text.ignores_eos and not has_grammar else own
         ends = frozenset([*(token_id for token_id in own if token_id < runner.vocab_size), *text.stop_token_ids])
         if (text.min_tokens or text.min_length) and len(ends) == runner.vocab_size:
             raise InvalidRequestError("`stop_token_ids` leave no token for `min_tokens`.", "stop_token_ids")

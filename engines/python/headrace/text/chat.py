@@ -12,8 +12,9 @@ from headrace.text.escaping import escaping_for, unescaped, with_breaks_restored
 from headrace.text.lengths import MAX_CHAT_CHARACTERS, MAX_MESSAGES, check_characters
 from headrace.text.request import Chat
 from headrace.text.tool_calls.prompt import with_tools
+from headrace.text.turns import alternating, with_one_system_message, without_system_messages
 
-_MARK = "\ue000system\ue000"  # Private-use characters, which neither a template nor a user writes.
+_MARK = "\ue000message\ue000"  # Private-use characters, which neither a template nor a user writes.
 _INDENT = 4
 
 
@@ -51,29 +52,38 @@ def _members(value: Any) -> Sequence[Any]:
 
 
 def _render(tokenizer: Tokenizer, chat: Chat) -> str:
-    """Under a template that would drop system messages, folds them into the first user message."""
+    """Under a template that would refuse, drop or move system messages, folds them into their neighbours."""
     checkpoint()
     chat = with_tools(tokenizer, chat)
     messages = chat.messages
-    if any(message["role"] == "system" for message in messages) and not _keeps_system_text(tokenizer, chat):
-        messages = _fold_system_text(messages)
-    return tokenizer.render_chat(messages, chat.variables)
+    for fold in (with_one_system_message, without_system_messages):
+        if _keeps_system_text(tokenizer, messages, chat.variables):
+            break
+        messages = fold(messages)
+    return _apply_template(tokenizer, messages, chat.variables)
 
 
-def _keeps_system_text(tokenizer: Tokenizer, chat: Chat) -> bool:
+def _apply_template(tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    try:
+        return tokenizer.render_chat(messages, variables)
+    except InvalidRequestError:
+        if (repaired := alternating(messages)) == messages:
+            raise
+        return tokenizer.render_chat(repaired, variables)
+
+
+def _keeps_system_text(tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:
     """Probes with this very chat, because a template may keep one system message and drop a later one."""
-    marks = {number: f"{_MARK}{number}." for number, message in enumerate(chat.messages) if message["role"] == "system"}
-    marked = [{**message, "content": marks.get(n, message["content"])} for n, message in enumerate(chat.messages)]
+    roles = [message["role"] for message in messages]
+    if not (systems := [number for number, role in enumerate(roles) if role == "system"]):
+        return True
+    question = roles.index("user") if "user" in roles else len(roles)
+    marked = [
+        {**message, "content": f"{_MARK}{number}."} if message["role"] == "system" or number == question else message
+        for number, message in enumerate(messages)
+    ]
     with suppress(InvalidRequestError):
-        return {*marks.values()} <= {*re.findall(rf"{_MARK}\d+\.", tokenizer.render_chat(marked, chat.variables))}
+        found = re.finditer(rf"{_MARK}(\d+)\.", _apply_template(tokenizer, marked, variables))
+        places = {int(match[1]): match.start() for match in found}
+        return all(n in places and (n < question or places[n] > places.get(question, -1)) for n in systems)
     return False
-
-
-def _fold_system_text(messages: Sequence[Message]) -> list[Message]:
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    first = next((number for number, message in enumerate(others) if message["role"] == "user"), None)
-    if first is None:
-        return [{"role": "user", "content": "\n\n".join(texts)}, *others]
-    others[first] = {**others[first], "content": "\n\n".join(filter(None, [*texts, others[first]["content"]]))}
-    return others

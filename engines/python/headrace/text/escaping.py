@@ -12,7 +12,7 @@ from typing import Any
 
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat
-from headrace.text.tool_calls.syntax import END_THINK, HERMES, THINK, detect_tool_format
+from headrace.text.tool_calls.forms import FALLBACK, detect_form
 
 BREAK = "\udb80"  # A lone surrogate, which no valid request can contain.
 
@@ -51,8 +51,9 @@ class Escaping:
         irregular = _any_of(text for text in ids if not _BRACKETED.fullmatch(text))
         self._irregular = re.compile(irregular)
         self._candidates = re.compile(f"{irregular}|{_BRACKETED.pattern}")
-        calls = (detect_tool_format(tokenizer.chat_template) or HERMES).markers
-        markers = [THINK, END_THINK, *filter(_REASONING_MARKER.fullmatch, ids), *filter(_BRACKETED.fullmatch, calls)]
+        form = detect_form(tokenizer.chat_template) or FALLBACK
+        own = form.call_markers | (form.reasoning_start | form.reasoning_end).markers
+        markers = [*(own - form.dropped.markers), *filter(_REASONING_MARKER.fullmatch, ids)]  # Those may end a turn.
         self._assistant_markers = re.compile(f"({_any_of(markers)})")
 
     def escape(self, chat: Chat) -> Chat:

@@ -1,6 +1,7 @@
 """Turns prompts into token ids that fit the model."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from headrace.contracts.errors import ContextLengthError, InvalidRequestError
 from headrace.contracts.runner import Runner
@@ -8,8 +9,9 @@ from headrace.contracts.tokenizer import Tokenizer
 from headrace.contracts.turns import checkpoint
 from headrace.text.chat import render_chat
 from headrace.text.escaping import BREAK, escaping_for, unescaped
+from headrace.text.infill import encode_infill
 from headrace.text.lengths import clip
-from headrace.text.request import Chat, Prompt, TextRequest
+from headrace.text.request import Chat, Infill, Prompt, TextRequest
 from headrace.text.tool_calls.syntax import OutputSyntax, output_syntax_of
 
 
@@ -22,8 +24,12 @@ def tokenize_prompt(
     adds_special = not isinstance(prompt, Chat) if text.adds_special_tokens is None else text.adds_special_tokens
     if isinstance(chat := prompt, Chat):
         prompt = render_chat(tokenizer, chat, field)
-        syntax = output_syntax_of(chat, prompt, tokenizer.chat_template)
-    assert not isinstance(prompt, Chat)
+        syntax = output_syntax_of(chat, prompt, tokenizer, is_constrained=bool(text.constraint))
+    elif isinstance(prompt, Infill):
+        room = min(limit, runner.capabilities.max_model_len - (text.max_tokens or text.default_max_tokens or 1))
+        whole = replace(text, truncation=None)
+        prompt = encode_infill(prompt, tokenizer, room, lambda own: _enough_of(own, whole, tokenizer, limit))
+    assert not isinstance(prompt, Chat | Infill)
     num_kept = _num_kept_tokens(text, runner, limit)
     if isinstance(prompt, str) and prompt:
         prompt = _enough_of(tokenizer.prompt_prefix + prompt, text, tokenizer, num_kept or limit)

@@ -15,7 +15,8 @@ class ToolDefinition:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)  # A JSON Schema.
-    is_strict: bool = False  # Arguments must match the schema even under `tool_choice: auto`.
+    is_strict: bool = False  # A schema that cannot be enforced is refused, even under `tool_choice: auto`.
+    input_grammar: str = ""  # In Lark, for the text of the string argument `input`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,10 @@ class Tools:
     offered: Sequence[ToolDefinition] = ()  # The tools that the model may call.
     is_required: bool = False  # The answer must be a tool call.
     allows_parallel: bool = True
+
+    @property
+    def is_enforced(self) -> bool:
+        return self.is_required or any(tool.is_strict for tool in self.offered)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +37,17 @@ class Chat:
     tools: Tools = Tools()
 
 
-Prompt = str | Sequence[int] | Chat
+@dataclass(frozen=True, slots=True)
+class Infill:
+    """The answer is the text between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str
+    field: str
+    files: Sequence[tuple[str, str]] = ()  # The names and texts of other files, as context.
+
+
+Prompt = str | Sequence[int] | Chat | Infill
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +87,7 @@ class TextRequest:
     seed: int | None = None
     num_samples: int = 1
     min_tokens: int = 0
+    max_reasoning_tokens: int | None = None
     ignores_eos: bool = False
     stop_strings: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from headrace.contracts.events import Finish, PrefillDone, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
@@ -9,7 +10,10 @@ from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.detokenizer import Detokenizer, Token
 from headrace.text.request import Prompt, TextRequest
 from headrace.text.stops import StopFinder
-from headrace.text.tool_calls.parser import Delta, Kind, OutputParser, Segment
+from headrace.text.tool_calls.parser import AnswerParser
+from headrace.text.tool_calls.reasoning import ReasoningParser
+from headrace.text.tool_calls.segments import Delta, Kind, Segment, Segments
+from headrace.text.tool_calls.shipped_parser import ShippedParser
 from headrace.text.tool_calls.syntax import OutputSyntax
 
 
@@ -83,13 +87,14 @@ class Choice:
         self._decoder = Detokenizer(tokenizer, prompt.token_ids[-1] if continues else None)
         self._stops = StopFinder(text.stop_strings, text.keeps_stop)
         self._num_characters = 0
-        self._parser = OutputParser(syntax) if syntax else None
-        self._markers = {marker.encode() for marker in syntax.markers} if syntax else set()
+        self._syntax, self._segments = syntax, Segments()
+        self._reasoning = syntax and ReasoningParser(syntax, partial(self._segments.add, Kind.REASONING))
+        self._parser = syntax and (ShippedParser if syntax.response_template else AnswerParser)(syntax, self._segments)
 
     @property
     def segments(self) -> list[Segment]:
         """The reasoning, content and tool calls, in order. Empty unless the prompt is a chat."""
-        return self._parser.segments if self._parser else []
+        return self._segments.all
 
     @property
     def tool_calls(self) -> list[Segment]:
@@ -114,22 +119,35 @@ class Choice:
             self.prompt.scores = self.prompt.scores or event.scores
             return
         token, is_last = self._decoder.spell(event.token), event.finish is not None
-        is_hidden = token.is_special and self._request.skips_special_tokens and token.raw.strip() not in self._markers
+        is_hidden = token.is_special and self._request.skips_special_tokens and not self._is_marker(token)
         is_hidden |= event.finish is Finish.END_TOKEN and not self._request.keeps_stop
         text = self._decoder.text(b"" if is_hidden else token.raw, is_last=is_last)
-        released = self._stops.push(text, may_stop=len(self.pieces) + 1 >= self._request.min_tokens, is_last=is_last)
+        thought, answer = self._reasoning.push(text, is_last=is_last) if self._reasoning else ("", text)
+        may_stop = len(self.pieces) + 1 >= self._request.min_tokens and not self._is_reasoning
+        released = self._stops.push(answer, may_stop=may_stop, is_last=is_last)
         if self._stops.found:
             self.finish, self.stop_reason = Finish.STOP_STRING, self._stops.found
         elif self.finish is Finish.END_TOKEN and token.id in self._request.stop_token_ids:
             self.stop_reason = token.id
-        self.pieces.append(Piece(token, released, self._num_characters, self._parse(released)))
+        self.pieces.append(Piece(token, thought + released, self._num_characters, self._parse(released)))
         self._num_characters += len(text)
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return any(parser and parser.is_reasoning for parser in (self._reasoning, self._parser))
+
+    def _is_marker(self, token: Token) -> bool:
+        syntax = self._syntax
+        return bool(
+            syntax and (syntax.response_template or token.raw.strip().decode(errors="replace") in syntax.markers)
+        )
 
     def _parse(self, text: str) -> tuple[Delta, ...]:
         if not (parser := self._parser):
             return ()
-        deltas = parser.push(text, is_last=self.finish is not None)
-        self.num_reasoning_tokens += parser.is_reasoning or Kind.REASONING in (delta.segment.kind for delta in deltas)
+        parser.push(text, is_last=self.finish is not None)
+        deltas = self._segments.take_deltas()
+        self.num_reasoning_tokens += self._is_reasoning or Kind.REASONING in (delta.segment.kind for delta in deltas)
         if parser.is_done:
             self.finish = Finish.END_TOKEN
         return deltas

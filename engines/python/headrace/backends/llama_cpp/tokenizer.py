@@ -30,6 +30,7 @@ class GgufTokenizer:
         self.end_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_eog(vocab, token))
         self.special_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_control(vocab, token))
         self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, token)) for token in token_ids)
+        self.response_template: Mapping[str, Any] | None = None
         self.chat_template = (
             configured_template(settings) or (llama.llama_model_chat_template(model, None) or b"").decode()
         )

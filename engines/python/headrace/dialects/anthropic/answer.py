@@ -11,7 +11,7 @@ from headrace.dialects.call import Answer, Framing, HttpCall, named_event
 from headrace.dialects.parameters import UNSUPPORTED, listed
 from headrace.dialects.parsing import read_fields, refuse_unsupported
 from headrace.dialects.tools import parse_arguments, segment_id
-from headrace.text.tool_calls.parser import Kind, Segment
+from headrace.text.tool_calls.segments import Kind, Segment
 from headrace.text.transcript import Choice, Transcript
 
 _DELTAS = {
@@ -29,6 +29,8 @@ class AnthropicAnswer(Answer):
         conversation = read_fields(call.fields, AnthropicConversation)
         fields = read_fields(call.fields, AnthropicFields)
         fields.stop = [*listed(fields.stop), *listed(fields.stop_sequences)]
+        if conversation.thinking.budget_tokens is not None:
+            fields.thinking_token_budget = conversation.thinking.budget_tokens
         wanted = conversation.output_config.format or fields.output_format
         self._call = call
         self.framing = Framing.EVENTS if fields.stream or call.asks_to_stream else Framing.JSON
@@ -37,6 +39,7 @@ class AnthropicAnswer(Answer):
             prompt_field="messages",
             max_tokens_field="max_tokens",
             max_tokens=fields.max_tokens,
+            enough_tokens=1,  # Agents ask for more than a small context holds.
             constraint=wanted.constraint("output_config") if wanted else None,
         )
 
@@ -64,7 +67,7 @@ class AnthropicAnswer(Answer):
         events = [
             b"" if choice.segments else empty,
             named_event("content_block_stop", index=len(segments) - 1),
-            named_event("message_delta", delta=_outcome(choice), usage=_usage(transcript)),
+            named_event("message_delta", delta=self._outcome(choice), usage=_usage(transcript)),
             named_event("message_stop"),
         ]
         return b"".join(events)
@@ -79,7 +82,14 @@ class AnthropicAnswer(Answer):
             "role": "assistant",
             "model": self._call.model_name,
         }
-        return {**head, "content": content, **_outcome(transcript.choices[0]), "usage": _usage(transcript)}
+        return {**head, "content": content, **self._outcome(transcript.choices[0]), "usage": _usage(transcript)}
+
+    def _outcome(self, choice: Choice) -> dict[str, Any]:
+        end = "end_turn" if all(_is_malformed(segment, choice) for segment in choice.tool_calls) else "tool_use"
+        length = "max_tokens" if len(choice.pieces) == self.request.max_tokens else "model_context_window_exceeded"
+        reason = {None: None, Finish.LENGTH: length, Finish.STOP_STRING: "stop_sequence", Finish.END_TOKEN: end}
+        stop = choice.stop_reason if choice.finish is Finish.STOP_STRING else None
+        return {"stop_reason": reason[choice.finish], "stop_sequence": stop}
 
     def _block(self, segment: Segment, text: str) -> dict[str, Any]:
         if segment.kind is Kind.TOOL_CALL:
@@ -99,13 +109,6 @@ def _is_malformed(segment: Segment, choice: Choice) -> bool:
     """A tool call with unparsable arguments would get an empty `input`, and the client would run the tool with it."""
     is_complete = segment.kind is Kind.TOOL_CALL and choice.finish is Finish.END_TOKEN
     return is_complete and parse_arguments(segment.text) is None
-
-
-def _outcome(choice: Choice) -> dict[str, Any]:
-    end = "end_turn" if all(_is_malformed(segment, choice) for segment in choice.tool_calls) else "tool_use"
-    reason = {None: None, Finish.LENGTH: "max_tokens", Finish.STOP_STRING: "stop_sequence", Finish.END_TOKEN: end}
-    stop = choice.stop_reason if choice.finish is Finish.STOP_STRING else None
-    return {"stop_reason": reason[choice.finish], "stop_sequence": stop}
 
 
 def _usage(transcript: Transcript) -> dict[str, int]:

@@ -1,37 +1,45 @@
 """Reads a request in the schema of Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message
+from headrace.dialects.anthropic.blocks import system_text, text_of
 from headrace.dialects.formats import ResponseFormat
-from headrace.dialects.messages import refuse_media, template_variables
-from headrace.dialects.parameters import Parameters, Positive, Stops
+from headrace.dialects.messages import template_variables
+from headrace.dialects.parameters import Count, Parameters, Stops
+from headrace.dialects.parsing import read_fields
 from headrace.dialects.tools import ToolChoice, ToolName, choose_tools, earlier_tool_call
 from headrace.text.request import Chat, ToolDefinition
 
+T = TypeVar("T", bound=Struct)
 
-class _Text(Struct):
+_NOT_CONTENT = ("tool_result", "tool_use", "thinking", "redacted_thinking")
+
+
+class _Block(Struct):
+    """The fields of the blocks that are more than text."""
+
     type: str
     text: str = ""
-
-
-class _Block(_Text):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: str | list[_Text] | None = None
     is_error: bool | None = None
+
+
+class _Result(Struct):
+    content: str | list[dict[str, Any]] = ""
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[dict[str, Any]]
 
 
 class _Tool(Struct):
@@ -50,6 +58,7 @@ class _ToolChoice(Struct):
 
 class _Thinking(Struct):
     type: str = "disabled"
+    budget_tokens: Count | None = None
 
 
 class _OutputConfig(Struct):
@@ -59,7 +68,7 @@ class _OutputConfig(Struct):
 
 class AnthropicConversation(Struct, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    system: str | list[_Text] = ""
+    system: str | list[dict[str, Any]] = ""
     tools: list[_Tool] = []
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
     thinking: _Thinking = field(default_factory=_Thinking)
@@ -68,7 +77,8 @@ class AnthropicConversation(Struct, kw_only=True):
 
     def chat(self) -> Chat:
         """A last message from the assistant is continued."""
-        messages: list[Message] = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        system = system_text(self.system)
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
         messages += [plain for message in self.messages for plain in _template_messages(message)]
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if continues and not messages[-1]["content"]:
@@ -84,7 +94,7 @@ class AnthropicConversation(Struct, kw_only=True):
 
 
 class AnthropicFields(Parameters, kw_only=True):
-    max_tokens: Positive
+    max_tokens: Count
     temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
     stop_sequences: Stops = []
     stream: bool = False
@@ -92,23 +102,24 @@ class AnthropicFields(Parameters, kw_only=True):
 
 
 def _template_messages(message: _Message) -> Iterator[Message]:
-    blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
-    results = [block for block in blocks if block.type == "tool_result"]
+    given = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
+    blocks = [_read(block, _Block) for block in given]
+    pairs = list(zip(blocks, given, strict=True))
+    results = [(block, _read(raw, _Result).content) for block, raw in pairs if block.type == "tool_result"]
     calls = [earlier_tool_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
     if (calls and message.role != "assistant") or (results and message.role != "user"):
         raise InvalidRequestError("In `messages` a tool_use is the assistant's, and its result the user's.", "messages")
-    for result in results:
-        content = ("Error: " if result.is_error else "") + _joined(result.content or "")
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-    texts: list[_Text] = [
-        block for block in blocks if block.type not in ("tool_result", "tool_use", "thinking", "redacted_thinking")
-    ]
+    for result, content in results:
+        text = ("Error: " if result.is_error else "") + text_of(content, is_tool_result=True)
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+    texts = [raw for block, raw in pairs if block.type not in _NOT_CONTENT]
     extras = {"tool_calls": calls, "reasoning_content": "".join(block.thinking for block in blocks)}
     if texts or not results:
-        yield {"role": message.role, "content": _joined(texts), **{k: v for k, v in extras.items() if v}}
+        yield {"role": message.role, "content": text_of(texts), **{k: v for k, v in extras.items() if v}}
 
 
-def _joined(content: str | list[_Text]) -> str:
-    if isinstance(content, str):
-        return content
-    return "\n".join(block.text if block.type == "text" else refuse_media(block.type, "messages") for block in content)
+def _read(block: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return read_fields(block, kind)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"In a content block of `messages`: {error}", "messages") from error

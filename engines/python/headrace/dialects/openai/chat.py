@@ -12,7 +12,7 @@ from headrace.dialects.openai.answer import Envelope, logprob_entries
 from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs
 from headrace.dialects.parsing import read_fields, refuse_unsupported
 from headrace.dialects.tools import segment_id
-from headrace.text.tool_calls.parser import Delta, Kind, Segment
+from headrace.text.tool_calls.segments import Delta, Kind, Segment
 from headrace.text.transcript import Choice, Piece, Transcript
 
 _UNSUPPORTED = {

@@ -10,7 +10,7 @@ from headrace.dialects.openai.answer import Envelope, token_label
 from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs
 from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 from headrace.text.detokenizer import Token
-from headrace.text.request import Prompt
+from headrace.text.request import Infill, Prompt
 from headrace.text.transcript import Choice, Piece, Transcript
 
 
@@ -18,12 +18,13 @@ class Fields(openai.Fields, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: NumTopLogprobs | None = None
     echo: bool = False
+    suffix: str = ""
 
 
 class TextAnswer(Answer):
     def __init__(self, call: HttpCall, settings: Settings) -> None:
         body = call.fields
-        refuse_unsupported(body, {**UNSUPPORTED, "suffix": ("",)})
+        refuse_unsupported(body, UNSUPPORTED)
         refuse_misplaced(body, ["messages"], "send it to /v1/chat/completions")
         # Clients that share code with chat send `logprobs: false`.
         self._fields = fields = read_fields(
@@ -34,8 +35,10 @@ class TextAnswer(Answer):
         prompts = read_prompts(fields.prompt, "prompt")
         if len(prompts) > (limit := settings["option.max_client_batch_size"] or len(prompts)):
             raise InvalidRequestError(f"`prompt` has {len(prompts)} prompts; the limit is {limit}.", "prompt")
+        if fields.suffix and (fields.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+            raise InvalidRequestError("`suffix` needs a `prompt` of text, and no `echo`.", "suffix")
         self.request = fields.text_request(
-            prompts,
+            [Infill(str(prompt), fields.suffix, "suffix") for prompt in prompts] if fields.suffix else prompts,
             prompt_field="prompt",
             **fields.length_limit(),
             default_max_tokens=16,

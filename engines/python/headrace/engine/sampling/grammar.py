@@ -22,6 +22,10 @@ _MAX_SLOW_COMPILES = 8
 _MASK_SECONDS, _MAX_CREDIT_SECONDS = 0.01, 1.0  # Time allowed per mask (most take under 1 ms), and the most saved up.
 # Cut from errors: positions and lines of our wrapper grammar, and advice on an option that users cannot set.
 _OF_OUR_OWN_TEXT = re.compile(r"at \d+\(\d+\): |^ *\d* *\|.*|^ *\^+ *$|Enable 'coerce_one_of'.*", re.MULTILINE)
+_CAUSES = {  # For llguidance's errors that name only its own internals.
+    "Regex is empty": "no string fits its `pattern`, `format`, `minLength` and `maxLength` at once",
+    "NoExtension": "nothing may follow the text so far. Do `pattern`, `format`, `multipleOf` and the bounds agree?",
+}
 _STACK_BYTES = 1 << 29  # The compiler recurses for each rule of a chain. Only touched pages take memory.
 # Otherwise llguidance would tokenise forced text itself, through a tokenizer that may not round-trip bytes.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -104,7 +108,8 @@ class Grammars:
 
 def _check(matcher: Any, field: str) -> None:
     if matcher.is_error():
-        raise _refusal(field, " ".join(_OF_OUR_OWN_TEXT.sub("", matcher.get_error()).split())[:400])
+        error = " ".join(_OF_OUR_OWN_TEXT.sub("", matcher.get_error()).split())[:400]
+        raise _refusal(field, next((cause for sign, cause in _CAUSES.items() if sign in error), error))
 
 
 def _refusal(field: str, cause: str) -> InvalidRequestError:

@@ -73,8 +73,8 @@ def edits_of(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:
         is_allowed = np.zeros(-(-vocab_size // 32) * 32, bool)
         is_allowed[options.allowed_token_ids] = True
         yield _keep(np.packbits(is_allowed, bitorder="little").tobytes(), vocab_size)
-    if sequence.grammar:
-        yield _keep(sequence.grammar.allowed(), vocab_size)
+    if sequence.grammar and (bits := sequence.grammar.allowed()):
+        yield _keep(bits, vocab_size)
 
 
 def _penalties(sequence: Sequence, vocab_size: int) -> Iterator[Edit]:

@@ -1,9 +1,9 @@
-"""Puts tool definitions and earlier tool calls into a chat, in a way that its template can render."""
+"""Puts tool definitions, earlier tool calls and their reasoning into a chat, in a way that its template can render."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -11,82 +11,131 @@ from typing import Any
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.request import Chat, ToolDefinition
-from headrace.text.tool_calls.syntax import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, ToolCallFormat, detect_tool_format
+from headrace.text.tool_calls.form import Form
+from headrace.text.tool_calls.forms import FALLBACK, detect_form, reasons_in
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(frozen=True, slots=True)
+class _Shown:
+    """What a template renders by itself. The rest is written into the messages' content."""
+
+    tools: bool = False
+    calls: bool = False
+    results: bool = False
+    reasoning_key: str | None = None
 
 
 def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:
-    has_tool_calls = any("tool_calls" in message for message in chat.messages)
-    if not (chat.tools.offered or has_tool_calls):
-        return chat
-    tool_format = detect_tool_format(tokenizer.chat_template) or HERMES
-    shows_tools, shows_tool_calls = _probe(tokenizer)
-    messages = list((_for_template if shows_tool_calls else _as_text)(chat.messages, tool_format))
-    if not (offered := [_definition(tool) for tool in chat.tools.offered]):
-        return Chat(messages, chat.variables)
-    if shows_tools:
-        return Chat(messages, {**chat.variables, "tools": offered})
-    system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-    return Chat([{"role": "system", "content": system + _describe(offered, tool_format)}, *messages], chat.variables)
+    known, variables = detect_form(tokenizer.chat_template), dict(chat.variables)
+    form = known or FALLBACK
+    if "enable_thinking" in variables:
+        variables.setdefault(form.thinking_variable, variables["enable_thinking"])
+    if not (chat.tools.offered or any("tool_calls" in message for message in chat.messages)):
+        return Chat(chat.messages, variables)
+    shown = _probe(tokenizer) if known or (tokenizer.response_template and not chat.tools.is_enforced) else _Shown()
+    history = _with_reasoning(chat.messages, form, shown, reasons_in(form, tokenizer.chat_template))
+    history = _for_template(list(history), form) if shown.calls else _calls_as_text(history, form)
+    messages = list(history if shown.results else _results_as_text(history))
+    if not (offered := [definition_of(tool) for tool in chat.tools.offered]):
+        return Chat(messages, variables)
+    if shown.tools:
+        return Chat(messages, {**variables, "tools": offered})
+    system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    functions = [tool["function"] for tool in offered]
+    if form.takes_tools_in_system:
+        told = {"content": system, "tools": json.dumps(functions, ensure_ascii=False)}
+    else:
+        told = {"content": "\n\n".join(filter(None, [system, _describe(functions, form)]))}
+    return Chat([{"role": "system", **told}, *messages], variables)
 
 
-@lru_cache(maxsize=4)
-def _probe(tokenizer: Tokenizer) -> tuple[bool, bool]:
-    """Whether the template renders tool definitions, and whether it renders tool calls with their results."""
-
-    def shows(messages: list[Message], *markers: str) -> bool:
-        with suppress(InvalidRequestError):
-            text = tokenizer.render_chat(messages, {"tools": [_definition(ToolDefinition("f", "Listed9"))]})
-            return all(marker in text for marker in markers)
-        return False
-
-    if not detect_tool_format(tokenizer.chat_template):
-        return False, False
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": "Called9"}}}
-    question: Message = {"role": "user", "content": "?"}
-    asked: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result: Message = {"role": "tool", "content": "Answered9", "tool_call_id": call["id"], "name": "f"}
-    return shows([question], "Listed9"), shows([question, asked, result], "Called9", "Answered9")
-
-
-def _definition(tool: ToolDefinition) -> dict[str, Any]:
+def definition_of(tool: ToolDefinition) -> dict[str, Any]:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     described = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": described}
 
 
-def _describe(offered: list[dict[str, Any]], tool_format: ToolCallFormat) -> str:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in offered)
-    example = tool_format.write([("function_name", {"argument_name": "value"})])
+@lru_cache(maxsize=4)
+def _probe(tokenizer: Tokenizer) -> _Shown:
+    def rendered(*messages: Message) -> str:
+        variables = {"tools": [definition_of(ToolDefinition("f", "Listed9"))], "add_generation_prompt": True}
+        with suppress(InvalidRequestError):
+            return tokenizer.render_chat(messages, {**variables, "enable_thinking": True})
+        return ""
+
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": "Called9"}}}
+    question: Message = {"role": "user", "content": "?"}
+    asked: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result: Message = {"role": "tool", "content": "Answered9", "tool_call_id": call["id"], "name": "f"}
+    keys = (key for key in _REASONING_KEYS if "Thought9" in rendered(question, {**asked, key: "Thought9"}, result))
+    loop, shows_tools = rendered(question, asked, result), "Listed9" in rendered(question)
+    shows_calls = "Called9" in loop and "Answered9" in loop
+    # A template that knows nothing of tools may still print any role's name, which its model has never seen.
+    return _Shown(shows_tools, shows_calls, "Answered9" in loop and (shows_tools or shows_calls), next(keys, None))
+
+
+def _describe(functions: list[dict[str, Any]], form: Form) -> str:
+    listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+    example = form.write([("function_name", {"argument_name": "value"})])
     return f"You can call these functions:\n{listed}\n\nTo call one, answer in exactly this form:\n{example}"
 
 
-def _for_template(messages: Sequence[Message], tool_format: ToolCallFormat) -> Iterator[Message]:
-    """Llama's templates take one tool call per message, and Mistral's take ids of nine letters or digits."""
-
-    def valid_id(call_id: str) -> str:
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9] if tool_format in (MISTRAL, MISTRAL_NAMED) else call_id
-
-    for message in messages:
-        if calls := [{**call, "id": valid_id(call["id"])} for call in message.get("tool_calls", ())]:
-            groups = [[call] for call in calls] if tool_format is LLAMA else [calls]
-            yield from ({**message, "tool_calls": group} for group in groups)
-        elif message["role"] == "tool":
-            yield {**message, "tool_call_id": valid_id(message.get("tool_call_id", ""))}
+def _with_reasoning(messages: Sequence[Message], form: Form, shown: _Shown, reasons: bool) -> Iterator[Message]:
+    """Where the template has no place for it, the reasoning since the user last spoke goes into the content."""
+    last_question = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    for number, message in enumerate(messages):
+        thought = message.get("reasoning_content")
+        if thought and shown.reasoning_key:
+            yield {**message, shown.reasoning_key: thought}
+        elif thought and reasons and number > last_question and "tool_calls" in message:
+            marked = f"{form.reasoning_start.write()}\n{thought}\n{form.reasoning_end.write()}\n{message['content']}"
+            yield {key: marked if key == "content" else v for key, v in message.items() if key != "reasoning_content"}
         else:
             yield message
 
 
-def _as_text(messages: Sequence[Message], tool_format: ToolCallFormat) -> Iterator[Message]:
-    """For templates without tool support. Tool results join the user's next message, so that roles still alternate."""
-    for is_users, run in groupby(messages, key=lambda message: message["role"] in ("user", "tool")):
+def _for_template(messages: Sequence[Message], form: Form) -> Iterator[Message]:
+    """Gives each result its tool's name. If a message may have one call only, each call is followed by its result."""
+    names: dict[str, str] = {}
+    waiting: dict[int, Message] = {}  # Calls that were split off, by their place.
+    places: dict[str, list[int]] = {}
+    for message in messages:
+        if message["role"] == "tool":
+            call_id = message.get("tool_call_id", "")
+            if own := places.get(call_id):
+                yield form.adapt(waiting.pop(own.pop()))
+            yield form.adapt({"name": names[call_id], **message} if call_id in names else message)
+            continue
+        yield from map(form.adapt, waiting.values())
+        calls, waiting, places = message.get("tool_calls", ()), {}, {}
+        names |= {call["id"]: call["function"]["name"] for call in calls}
+        if not (form.takes_one_call and calls[1:]):
+            yield form.adapt(message)
+            continue
+        for place, call in enumerate(calls):
+            waiting[place] = {**({"role": "assistant", "content": ""} if place else message), "tool_calls": [call]}
+        for place in reversed(waiting):
+            places.setdefault(calls[place]["id"], []).append(place)
+    yield from map(form.adapt, waiting.values())
+
+
+def _calls_as_text(messages: Iterable[Message], form: Form) -> Iterator[Message]:
+    for message in messages:
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        if calls := [(function["name"], function["arguments"]) for function in functions]:
+            kept = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = {**kept, "content": f"{message['content'].rstrip()}\n{form.write(calls)}".lstrip()}
+        yield message
+
+
+def _results_as_text(messages: Iterable[Message]) -> Iterator[Message]:
+    """Tool results join the user's next message, so that roles still alternate."""
+    wrappers = {"tool": "<tool_response>\n{}\n</tool_response>", "user": "{}"}
+    for is_users, run in groupby(messages, key=lambda message: message["role"] in wrappers):
         turn = list(run)
         if is_users and any(message["role"] == "tool" for message in turn):
-            wrappers = {"tool": "<tool_response>\n{}\n</tool_response>", "user": "{}"}
             texts = (wrappers[message["role"]].format(message["content"]) for message in turn)
-            yield {"role": "user", "content": "\n".join(texts)}
-            continue
-        for message in turn:
-            functions = (call["function"] for call in message.get("tool_calls", ()))
-            if calls := [(function["name"], function["arguments"]) for function in functions]:
-                message = {"role": "assistant", "content": f"{message['content']}\n{tool_format.write(calls)}".lstrip()}
-            yield message
+            turn = [{"role": "user", "content": "\n".join(texts)}]
+        yield from turn

@@ -10,7 +10,7 @@ from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.dialects.call import HttpCall
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 HEARTBEAT_SECONDS = 0.25
 NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
 
@@ -54,6 +54,7 @@ class Submit(Frame, frozen=True):
     received_millis: int  # Unix time.
     progress: bytes = b""  # The replay log from workers that died while running this request.
     key_name: str = ""  # The name of the request's API key.
+    history: bytes = b""  # What the frontend kept of the response that this request continues.
 
     @property
     def submits(self) -> "list[Submit]":
@@ -61,7 +62,9 @@ class Submit(Frame, frozen=True):
 
     def call(self, model_name: str) -> HttpCall:
         created = self.received_millis // 1000
-        return HttpCall(self.route, self.query, self.headers, self.body, model_name, self.answer_id, created)
+        return HttpCall(
+            self.route, self.query, self.headers, self.body, model_name, self.answer_id, created, self.history
+        )
 
 
 class Batch(Frame, frozen=True):
@@ -119,6 +122,7 @@ class BodyPart(Frame, frozen=True):
     data: bytes  # A BodyPart with no data may come before the Head.
     progress: bytes = b""  # New records for the replay log: see replay_log.py.
     num_tokens: int = 0  # Generated since the last BodyPart, whether or not `data` shows them yet.
+    history: bytes = b""  # For the frontend to keep, in case a later request continues this one.
 
 
 class End(Frame, frozen=True):

@@ -42,6 +42,10 @@ class Reply:
     def write(self, data: bytes, progress: bytes = b"", num_tokens: int = 0) -> list[FromWorker]:
         return [BodyPart(self._request_id, data, progress, num_tokens)] if data or progress or num_tokens else []
 
+    def keep(self, history: bytes) -> list[FromWorker]:
+        """Must come before the last of the body, or a quick client would not find it."""
+        return [BodyPart(self._request_id, b"", history=history)] if history else []
+
     def fail_stream(self, status: int, data: bytes, progress: bytes = b"") -> list[FromWorker]:
         self._late_status = status
         return self.write(data, progress)

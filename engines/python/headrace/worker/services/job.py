@@ -50,14 +50,17 @@ class Job:
     def advance(self, choice: Choice) -> list[FromWorker]:
         """The frames that follow from the change just recorded in `choice`."""
         answer, reply, is_finished = self._answer, self._reply, self.transcript.is_finished
+        kept = reply.keep(answer.history(self.transcript)) if is_finished else []
         if self.is_whole:  # The last event is not logged: the client gets nothing before the End.
             if not is_finished:
                 return self._write(b"", choice.last_event)
             body = answer.ending(self.transcript)
-            return reply.whole(200, self._headers(), body, num_tokens=_num_tokens(choice.last_event)) + self.end()
+            return (
+                kept + reply.whole(200, self._headers(), body, num_tokens=_num_tokens(choice.last_event)) + self.end()
+            )
         data = answer.progress(choice, self.transcript) + (answer.ending(self.transcript) if is_finished else b"")
         self._has_written |= bool(data)
-        return self._write(data, choice.last_event) + (self.end() if is_finished else [])
+        return kept + self._write(data, choice.last_event) + (self.end() if is_finished else [])
 
     def finish(self, choice: Choice) -> list[FromWorker]:
         """`advance` for the last change. Any thread may call this, once the job has left the engine."""

@@ -92,6 +92,7 @@ final class Routes {
 
     private void addInference(Router router) {
         router.route("/invocations").handler(inference.at("/invocations"));
+        router.post("/infill").handler(inference.at("/infill"));
         router.routeWithRegex("/predictions/(?<model>.+?)/?").handler(inference.at("/predictions"));
         router.postWithRegex("/models/(?<model>.+)/invoke").handler(inference.at("/invocations"));
         Stream.concat(ApiError.TGI_ROUTES.stream(), V1_ROUTES.stream().map("/v1/"::concat))

@@ -19,6 +19,9 @@ public final class Job {
         /** The worker has generated {@code count} more tokens, which may not show in the body yet. */
         default void onTokens(int count) {}
 
+        /** Comes before the last of the body, so that it is kept by the time that the client can ask for it. */
+        default void onHistory(byte[] history) {}
+
         /** May come again, from a worker that resumes the job. */
         void onHead(Head head);
 

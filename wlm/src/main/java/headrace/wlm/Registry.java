@@ -163,7 +163,8 @@ public final class Registry {
             return Optional.empty();
         }
         return Optional.ofNullable(families.get(name)).or(() -> listed()
-                .filter(model -> model.servedName().equals(name) || isDjlSpelling(model.name(), name))
+                .filter(model -> model.servedName().equals(name) || isDjlSpelling(model.name(), name)
+                        || model.plan().filter(plan -> plan.aliases().contains(name)).isPresent())
                 .findFirst()
                 .map(model -> families.get(model.name())));
     }

@@ -257,6 +257,9 @@ public final class Worker {
         if (part.numTokens() > 0) {
             job.listener().onTokens(part.numTokens());
         }
+        if (part.history().length > 0) {
+            job.listener().onHistory(part.history());
+        }
         if (job.record(part.progress())) {
             owner.onRoom();
         }

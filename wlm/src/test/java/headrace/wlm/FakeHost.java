@@ -67,7 +67,7 @@ final class FakeHost implements Clock {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
                 4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, retryThreshold, null,
-                adapters, false, Map.of());
+                List.of(), adapters, false, Map.of());
         ModelPlan plan = new ModelPlan("/tiny", List.of(), 1, 1, null, null);
         preparation.onFrame.accept(new FromWorker.Prepared(plan, pool));
         preparation.exit();
@@ -91,7 +91,8 @@ final class FakeHost implements Clock {
     }
 
     Job submit(Model model, long id, long priority, Optional<Integer> cacheKey, String key) {
-        ToWorker.Submit submit = new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0], key);
+        ToWorker.Submit submit =
+                new ToWorker.Submit(id, "/", "", Map.of(), new byte[0], 0, "", 0, new byte[0], key, new byte[0]);
         Job job = new Job(submit, priority, cacheKey, new Job.Listener() {
             @Override
             public void onHead(FromWorker.Head head) {}
@@ -151,7 +152,7 @@ final class FakeHost implements Clock {
 
         void bodyPart(long id, int number) {
             byte[] bytes = {(byte) number};
-            onFrame.accept(new FromWorker.BodyPart(id, bytes, bytes, 1));
+            onFrame.accept(new FromWorker.BodyPart(id, bytes, bytes, 1, new byte[0]));
         }
 
         void end(long id) {

@@ -10,8 +10,10 @@ import java.util.Optional;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** The few body fields that decide a request's model, queue priority, worker affinity and error format. */
-public record BodyFields(Optional<String> model, long priority, Optional<Integer> cacheKey, boolean isOpenAi) {
+/** The few body fields that decide a request's model, queue priority, worker affinity, history and error format. */
+public record BodyFields(
+        Optional<String> model, long priority, Optional<Integer> cacheKey, String previousResponseId,
+        boolean isOpenAi) {
     /** Parsing blocks the event loop, so the parser interns no field names and stops at a limit of JSON tokens. */
     private static final JsonFactory JSON = JsonFactory.builder()
             .disable(JsonFactory.Feature.CANONICALIZE_FIELD_NAMES)
@@ -32,6 +34,7 @@ public record BodyFields(Optional<String> model, long priority, Optional<Integer
         Optional<String> model = Optional.empty();
         long priority = 0;
         Optional<Integer> cacheKey = Optional.empty();
+        String previous = "";
         boolean isOpenAi = false;
         try (JsonParser parser = JSON.createParser(body)) {
             parser.nextToken();
@@ -41,6 +44,8 @@ public record BodyFields(Optional<String> model, long priority, Optional<Integer
                     model = Optional.of(parser.getText());
                 } else if ("priority".equals(key) && value == JsonToken.VALUE_NUMBER_INT) {
                     priority = parser.getLongValue();
+                } else if ("previous_response_id".equals(key) && value == JsonToken.VALUE_STRING) {
+                    previous = parser.getText();
                 } else if ("parameters".equals(key) && value == JsonToken.START_OBJECT) {
                     while (parser.nextValue() != JsonToken.END_OBJECT) {
                         cacheKey = cacheKeyAt(parser, cacheKey);
@@ -53,9 +58,9 @@ public record BodyFields(Optional<String> model, long priority, Optional<Integer
                 parser.skipChildren();
             }
         } catch (IOException e) {
-            return new BodyFields(model, priority, cacheKey, isOpenAi); // The worker reports malformed JSON.
+            return new BodyFields(model, priority, cacheKey, previous, isOpenAi); // The worker reports malformed JSON.
         }
-        return new BodyFields(model, priority, cacheKey, isOpenAi);
+        return new BodyFields(model, priority, cacheKey, previous, isOpenAi);
     }
 
     private static Optional<Integer> cacheKeyAt(JsonParser parser, Optional<Integer> otherwise) throws IOException {

@@ -31,9 +31,11 @@ public final class InferenceRoutes {
     private static final Pattern PAGING = Pattern.compile("(?i)x-starting-token|x-synchronous\\s*=\\s*false");
     private static final Pattern SESSION = Pattern.compile("\"requestType\"\\s*:\\s*\"NEW_SESSION\"");
     private static final int MAX_SESSION_REQUEST_BYTES = 64;
+    private static final long MAX_STORED_BYTES = Math.min(64 << 20, Runtime.getRuntime().maxMemory() / 8);
 
     private final ServerConfig config;
     private final Registry registry;
+    private final ResponseStore responses = new ResponseStore(MAX_STORED_BYTES);
     private long lastRequestId;
 
     public InferenceRoutes(ServerConfig config, Registry registry) {
@@ -82,7 +84,8 @@ public final class InferenceRoutes {
             long priority = isOpenAi ? fields.priority() : 0; // On other routes a handler may own this field.
             Optional<Integer> cacheKey =
                     fields.cacheKey().map(key -> Objects.hash(key, AccessControl.keyName(context)));
-            new ResponseRelay(context, model.get(), submit(context, route, body, lora), priority, cacheKey).start();
+            Submit submit = submit(context, route, body, lora, fields.previousResponseId());
+            new ResponseRelay(context, model.get(), submit, priority, cacheKey, responses).start();
         }
     }
 
@@ -108,7 +111,8 @@ public final class InferenceRoutes {
                 .or(() -> inBody);
     }
 
-    private Submit submit(RoutingContext context, String route, byte[] body, Optional<String> adapter) {
+    private Submit submit(
+            RoutingContext context, String route, byte[] body, Optional<String> adapter, String previousResponseId) {
         Map<String, String> headers = new LinkedHashMap<>();
         context.request().headers().forEach((name, value) -> headers.merge(name, value, (a, b) -> a + ", " + b));
         headers.put("requestId", context.response().headers().get(config.requestIdHeader()));
@@ -119,7 +123,8 @@ public final class InferenceRoutes {
         String answerId = UUID.randomUUID().toString().replace("-", "");
         long now = System.currentTimeMillis();
         String keyName = AccessControl.keyName(context);
-        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0], keyName);
+        return new Submit(++lastRequestId, route, query, headers, body, seed, answerId, now, new byte[0], keyName,
+                responses.find(keyName, previousResponseId));
     }
 
     /** Looks in the path, then the query, then the headers. */

@@ -29,6 +29,7 @@ final class ResponseRelay implements Job.Listener {
     private final Model model;
     private final Job job;
     private final RequestStats stats;
+    private final ResponseStore responses;
     private Head head;
     private byte[] wholeBody = new byte[0];
     private KeepAlive keepAlive;
@@ -36,13 +37,15 @@ final class ResponseRelay implements Job.Listener {
     private boolean isOver;
     private boolean hasClientLeft;
 
-    ResponseRelay(RoutingContext context, Model model, Submit submit, long priority, Optional<Integer> cacheKey) {
+    ResponseRelay(RoutingContext context, Model model, Submit submit, long priority, Optional<Integer> cacheKey,
+            ResponseStore responses) {
         this.context = context;
         this.response = context.response();
         this.client = ClientLimits.clientOf(context);
         this.model = model;
         this.job = new Job(submit, priority, cacheKey, this);
         this.stats = context.get(RequestStats.KEY);
+        this.responses = responses;
     }
 
     void start() {
@@ -59,6 +62,12 @@ final class ResponseRelay implements Job.Listener {
     @Override
     public void onTokens(int count) {
         stats.onTokens(count);
+    }
+
+    @Override
+    public void onHistory(byte[] history) {
+        Submit submit = job.submit();
+        responses.keep(submit.keyName(), "resp_" + submit.answerId(), history);
     }
 
     @Override

@@ -19,6 +19,7 @@ public record PoolPlan(
         int loadSeconds,
         int retryThreshold,
         String servedName,
+        List<String> aliases,
         Map<String, String> adapters,
         boolean speaksTgi,
         Map<String, Object> info) {}

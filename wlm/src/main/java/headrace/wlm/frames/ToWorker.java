@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 6;
+    int PROTOCOL_VERSION = 7;
 
     /** Asks a short-lived process for the plans. serving.properties overrides only {@code defaults}. */
     record Prepare(
@@ -34,7 +34,10 @@ public sealed interface ToWorker {
             Integer maxModelLen)
             implements ToWorker {}
 
-    /** An HTTP request, with the seed, id and time that its answer will use, and its replay log if it is resumed. */
+    /**
+     * An HTTP request, with the seed, id and time that its answer will use, and its replay log if it is resumed.
+     * {@code history} is what was kept of the response that it continues, if any.
+     */
     record Submit(
             long requestId,
             String route,
@@ -45,10 +48,12 @@ public sealed interface ToWorker {
             String answerId,
             long receivedMillis,
             byte[] progress,
-            String keyName)
+            String keyName,
+            byte[] history)
             implements ToWorker {
         public Submit withProgress(byte[] all) {
-            return new Submit(requestId, route, query, headers, body, seed, answerId, receivedMillis, all, keyName);
+            return new Submit(
+                    requestId, route, query, headers, body, seed, answerId, receivedMillis, all, keyName, history);
         }
     }
 

@@ -26,7 +26,7 @@ class FrameCodecTest {
     private static final Device DEVICE = new Device("gpu", List.of(2, 3));
     private static final ToWorker.Submit SUBMIT = new ToWorker.Submit(5_000_000_000L, "/invocations", "a=%20",
             Map.of("Accept", "*/*"), new byte[] {-1, '{', '}'}, Long.MIN_VALUE, "a1", 1_700_000_000,
-            new byte[] {'p'}, "alice");
+            new byte[] {'p'}, "alice", new byte[] {'h'});
     private static final List<ToWorker> SENT = List.of(
             new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
             new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1, 4096),
@@ -37,12 +37,12 @@ class FrameCodecTest {
     private static final List<FromWorker> RECEIVED = List.of(
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
-                            null, Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
+                            null, List.of("b"), Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
             new FromWorker.Ready(32, null, 4, true, true, false, 4321, "10.0.0.2"),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), true,
                     "lost\n".getBytes(UTF_8), ":\n\n".getBytes(UTF_8)),
-            new FromWorker.BodyPart(7, new byte[] {0, -1}, new byte[] {'p'}, 1),
+            new FromWorker.BodyPart(7, new byte[] {0, -1}, new byte[] {'p'}, 1, new byte[] {'h'}),
             new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125), 424),
             new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7),
             new FromWorker.AdapterChanged(424, "No such weights"));

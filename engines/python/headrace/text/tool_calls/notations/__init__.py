@@ -1,0 +1,1 @@
+"""The notations in which forms write a tool call's arguments."""
