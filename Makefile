@@ -24,7 +24,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
 	$(BIN)/pytest -n 2 engines/python/gpu_tests $(ARGS)
 
-test-all: test $(SLOW_BACKENDS)
+test-all: test $(SLOW_BACKENDS) .tools/agents/installed
 	$(BIN)/pytest -m slow_install $(ARGS)
 
 soak: setup
@@ -88,6 +88,13 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(
 	$(UV) venv --quiet --clear --python $(BIN)/python .tools/xla
 	$(UV) pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
 		'transformers>=5.27,<6' accelerate filelock httpx2 javaproperties llguidance msgspec numba psutil xxhash
+	touch $@
+
+# These need Node.js, and take about a gigabyte.
+.tools/agents/installed: | $(INSTALLED)
+	npm install --silent --prefix .tools/agents --ignore-scripts --no-audit --no-fund @openai/codex@0.177.3 opencode-ai@1.19.5
+	$(UV) venv --quiet --clear --python $(BIN)/python .tools/agents/venv
+	$(UV) pip install --quiet --python .tools/agents/venv/bin/python openai-agents==0.30.0
 	touch $@
 
 $(JAR): $(JAR_SOURCES)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from chat_templates import FAMILIES
 from grammars import accepts, syntax_of, tool_grammar
+from headrace.dialects.tools import MAX_TOOLS
 from headrace.text.request import ToolDefinition, Tools
 from headrace.text.tool_calls.forms import FORMS, detect_form
 from headrace.text.tool_calls.parser import AnswerParser
@@ -169,3 +170,11 @@ def test_reasoning_that_the_prompt_began_ends_at_its_marker():
 
 def test_a_call_within_reasoning_binds_nothing():
     assert accepts("hermes", tool_grammar("hermes", TOOLS), "<think>I could say <tool_call> here.</think>No.")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen_xml", "harmony"])
+def test_the_most_tools_that_a_request_may_have_are_all_enforced(name):
+    tools = Tools([ToolDefinition(f"tool_{number}", parameters=EDIT) for number in range(MAX_TOOLS)])
+    grammar, rendered = tool_grammar(name, tools), FAMILIES[name].rendered
+    assert accepts(name, grammar, rendered([("tool_51", {"path": "a"})]))
+    assert not accepts(name, grammar, rendered([("tool_511", {})]))

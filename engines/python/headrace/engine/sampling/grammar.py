@@ -15,7 +15,7 @@ from headrace.contracts.errors import GenerationError, InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.turns import standing_aside
 
-MAX_GRAMMAR_CHARACTERS = 1 << 18
+MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_COMPILE_SECONDS = 30
 _QUICK_SECONDS = 0.25
 _MAX_SLOW_COMPILES = 8

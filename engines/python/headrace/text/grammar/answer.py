@@ -1,20 +1,21 @@
 """Writes a request's structured output, with its reasoning and tool calls, as one grammar in llguidance's Lark."""
 
+import json
 import re
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.engine.sampling.grammar import MAX_GRAMMAR_CHARACTERS
 from headrace.text.grammar.rules import ANY_TEXT, Rules, literal, regex_terminal
 from headrace.text.grammar.schemas import Schema
 from headrace.text.grammar.simplify import simplified
 from headrace.text.grammar.values import JSON, ValueGrammar
-from headrace.text.markup import NOTHING, SPACE, Markup
+from headrace.text.markup import NAME, NOTHING, SPACE, Markup
 from headrace.text.request import Constraint
 from headrace.text.tool_calls.syntax import OutputSyntax, Reasoning
 
+MAX_CONSTRAINT_CHARACTERS = 1 << 18
 MAX_GBNF_RULES = 1000
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
@@ -76,10 +77,16 @@ class AnswerGrammar:
             opener = rules.rule(" | ".join(rules.plain_markup(form.leading_opener)), "[lazy]")
             choices.append(f"{opener} {calls} {after_calls}")
         elif form.leading_opener:  # With no marker at all, only a whole head tells a tool call from other JSON.
-            heads = " | ".join(rules.plain_markup(form.head, names))
-            other_text = rules.terminal(f"{ANY_TEXT} & ~(({heads}) {ANY_TEXT})")
-            choices = [f"{other_text} ({rules.markup(form.opener)} {calls} {after_calls})?", f"{calls} {after_calls}"]
+            starts = Markup(*dict.fromkeys(text.partition(NAME)[0] for text in form.head.spellings))
+            ends = Markup(*dict.fromkeys(NAME + text.partition(NAME)[2] for text in form.head.spellings))
+            others = f"({self._not_starting(starts)} | {rules.markup(starts)} {self._not_starting(ends, names)})"
+            choices = [f"{others} ({rules.markup(form.opener)} {calls} {after_calls})?", f"{calls} {after_calls}"]
         return rules.any_of(choices)
+
+    def _not_starting(self, markup: Markup, name: str = "") -> str:
+        """Any text that does not start with the markup."""
+        starts = " | ".join(self._rules.plain_markup(markup, name))
+        return self._rules.terminal(f"{ANY_TEXT} & ~(({starts}) {ANY_TEXT})")
 
     def _calls(self, syntax: OutputSyntax, schemas: Mapping[str, Schema]) -> str:
         """All that follows one opener."""
@@ -94,6 +101,11 @@ class AnswerGrammar:
         return rules.rule(f"{call} {more} {rules.markup(form.closing)}")
 
     def _content(self, constraint: Constraint) -> str:
+        text = (
+            constraint.value if isinstance(constraint.value, str) else json.dumps(constraint.value, ensure_ascii=False)
+        )
+        if len(text) > MAX_CONSTRAINT_CHARACTERS:
+            raise self._rules.refusal(f"it has more than {MAX_CONSTRAINT_CHARACTERS} characters")
         if constraint.kind != "json":
             return _expression(constraint, self._owner)
         schema = simplified(constraint.value, constraint.field)
@@ -101,9 +113,6 @@ class AnswerGrammar:
 
 
 def _expression(constraint: Constraint, owner: Hashable) -> str:
-    if isinstance(constraint.value, str) and len(constraint.value) > MAX_GRAMMAR_CHARACTERS:
-        message = f"`{constraint.field}` cannot be enforced: it has more than {MAX_GRAMMAR_CHARACTERS} characters"
-        raise InvalidRequestError(message, constraint.field)
     if constraint.kind == "choice":
         # As one terminal: a rule's alternatives are each tried at every token.
         return f"CHOICE\nCHOICE: {' | '.join(map(literal, constraint.value))}"

@@ -19,7 +19,7 @@ MAYBE_SPACE = f"/({WHITE_SPACE})?/"
 LARK_KEYWORD = "x-lark"
 """In a string's schema: a grammar for its text."""
 
-_MAX_WORK_CHARACTERS = 8 * MAX_GRAMMAR_CHARACTERS
+_MAX_WORK_CHARACTERS = 2 * MAX_GRAMMAR_CHARACTERS
 
 
 def literal(text: str) -> str:
@@ -102,9 +102,11 @@ class Rules:
 
     def _spelling(self, spelling: str, name: str, after_any_text: bool) -> str:
         parts = []
-        for token, run in groupby(pieces_of(spelling), key=self.special_token):
-            pieces = list(run)
-            parts += [token] * len(pieces) if token else [self._run(pieces, name)]
+        before, wildcard, after = spelling.partition(NAME)  # So that hundreds of names can share what comes before.
+        for pieces in (pieces_of(before), pieces_of(wildcard + after)):
+            for token, group in groupby(pieces, key=self.special_token):
+                run = list(group)
+                parts += [token] * len(run) if token else [self._run(run, name)]
         if after_any_text:  # Plain text would match the markup too, unless the lexeme ends at its first chance.
             first = f"{ANY_TEXT} {parts[0]}"
             parts[0] = first if parts[0].startswith("<") else self.rule(first, "[lazy]")

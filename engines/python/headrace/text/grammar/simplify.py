@@ -192,7 +192,7 @@ class _Simplifier:
             node[key] = self._node(node[key], closes)
         if "prefixItems" in node:
             node["prefixItems"] = [self._node(member, closes) for member in node["prefixItems"]]
-        listed = node.get("properties")
+        listed = node.get("properties", {})
         is_plain = listed and not node.keys() & {"additionalProperties", "patternProperties", "minProperties"}
         if closes and is_plain and all(name in listed for name in node.get("required", ())):
             node["additionalProperties"] = False

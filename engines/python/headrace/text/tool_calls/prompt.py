@@ -35,7 +35,9 @@ def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:
     if not (chat.tools.offered or any("tool_calls" in message for message in chat.messages)):
         return Chat(chat.messages, variables)
     shown = _probe(tokenizer) if known or (tokenizer.response_template and not chat.tools.is_enforced) else _Shown()
-    history = _with_reasoning(chat.messages, form, shown, reasons_in(form, tokenizer.chat_template))
+    is_own_message = form.reasoning_end.markers & form.dropped.markers
+    fits_content = reasons_in(form, tokenizer.chat_template) and not is_own_message
+    history = _with_reasoning(chat.messages, form, shown, fits_content)
     history = _for_template(list(history), form) if shown.calls else _calls_as_text(history, form)
     messages = list(history if shown.results else _results_as_text(history))
     if not (offered := [definition_of(tool) for tool in chat.tools.offered]):
@@ -82,14 +84,14 @@ def _describe(functions: list[dict[str, Any]], form: Form) -> str:
     return f"You can call these functions:\n{listed}\n\nTo call one, answer in exactly this form:\n{example}"
 
 
-def _with_reasoning(messages: Sequence[Message], form: Form, shown: _Shown, reasons: bool) -> Iterator[Message]:
+def _with_reasoning(messages: Sequence[Message], form: Form, shown: _Shown, fits_content: bool) -> Iterator[Message]:
     """Where the template has no place for it, the reasoning since the user last spoke goes into the content."""
     last_question = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=-1)
     for number, message in enumerate(messages):
         thought = message.get("reasoning_content")
         if thought and shown.reasoning_key:
             yield {**message, shown.reasoning_key: thought}
-        elif thought and reasons and number > last_question and "tool_calls" in message:
+        elif thought and fits_content and number > last_question and "tool_calls" in message:
             marked = f"{form.reasoning_start.write()}\n{thought}\n{form.reasoning_end.write()}\n{message['content']}"
             yield {key: marked if key == "content" else v for key, v in message.items() if key != "reasoning_content"}
         else:

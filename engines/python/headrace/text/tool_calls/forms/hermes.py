@@ -7,7 +7,7 @@ from headrace.text.tool_calls.notations.json_object import JSON_OBJECT
 HEAD, TAIL = Markup('~{~"name": "$name", "arguments": '), Markup("~}")
 
 HERMES = Form(
-    sign=r"\A(?!.*<invoke).*<tool_call>",
+    sign=r"\A(?!.*(<invoke|<tool_calls>)).*<tool_call>",
     opener=Markup("<tool_call>"),
     head=Markup("\n") + HEAD,
     arguments=JSON_OBJECT,
