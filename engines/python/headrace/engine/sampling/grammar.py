@@ -19,6 +19,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_COMPILE_SECONDS = 30
 _QUICK_SECONDS = 0.25
 _MAX_SLOW_COMPILES = 8
+_MAX_ALTERNATIVES = 8192  # At one place: enough for each spelling of each tool's name.
 _MASK_SECONDS, _MAX_CREDIT_SECONDS = 0.01, 1.0  # Time allowed per mask (most take under 1 ms), and the most saved up.
 # Cut from errors: positions and lines of our wrapper grammar, and advice on an option that users cannot set.
 _OF_OUR_OWN_TEXT = re.compile(r"at \d+\(\d+\): |^ *\d* *\|.*|^ *\^+ *$|Enable 'coerce_one_of'.*", re.MULTILINE)
@@ -95,7 +96,7 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         def build() -> Any:
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(max_items_in_row=_MAX_ALTERNATIVES, verbose_errors=False)
             matcher = LLMatcher(self._vocabulary, _OPTIONS + lark, log_level=0, limits=limits)
             matcher.compute_bitmask()
             return matcher
