@@ -1,13 +1,14 @@
 """What coding agents and editors send, beyond a plain chat."""
 
 import json
+from functools import partial
 
 import anthropic
 import openai
 import pytest
 
 from chat_templates import FAMILIES
-from harness import CHAT, Server, assert_refused, model_dir, user
+from harness import CHAT, Server, assert_refused, at_once, model_dir, user
 from reciter import save_reciter
 from tiny_models import byte_tokenizer
 
@@ -147,3 +148,10 @@ def test_infill_keeps_the_last_files_that_fit(server):
     assert 100 < answer["tokens_evaluated"] < 150
     events = [json.loads(line[6:]) for line in server.post("/infill", **body, stream=True).text.split("\n\n") if line]
     assert ("".join(event["content"] for event in events), events[-1]["stop"]) == ("a + b", True)
+
+
+def test_large_requests_with_tools_are_parsed_side_by_side(server):
+    keys = {f"key{number}": {"type": "string", "description": "A key."} for number in range(1500)}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": keys}}}]
+    post = partial(server.post, CHAT, model="agent", messages=user("a"), tools=tools, truncate=50, max_tokens=1)
+    assert [response.status_code for response in at_once(*[post] * 8)] == [200] * 8

@@ -220,3 +220,14 @@ def test_hard_grammars_harm_no_other_request(smol):
     usual = partial(smol.text, "The mill", max_tokens=20)
     *responses, text = at_once(*(partial(smol.post, TEXT, prompt="a", max_tokens=3, **each) for each in hard), usual)
     assert ({each.status_code for each in responses} <= {200, 400}, text) == (True, usual())
+
+
+def test_a_single_call_that_is_cut_short_says_so_and_no_stop_string_cuts_it(smol):
+    body = {"messages": user("Weather in Paris?"), "tools": [WEATHER], "tool_choice": "get_weather"}
+    whole = both_ways(smol, **body, stop=["city"])
+    assert (whole.finish_reason, [*json.loads(whole.message.tool_calls[0].function.arguments)]) == (
+        "tool_calls",
+        ["city"],
+    )
+    num_tokens = smol.json(CHAT, **body, temperature=0)["usage"]["completion_tokens"]
+    assert both_ways(smol, **body, max_tokens=num_tokens - 5).finish_reason == "length"

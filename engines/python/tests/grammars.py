@@ -7,6 +7,7 @@ from chat_templates import FAMILIES
 from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
 from headrace.engine.sampling.grammar import Grammars
 from headrace.text.grammar.compiling import grammar_of
+from headrace.text.grammar.simplify import schemas_of
 from headrace.text.request import TextRequest
 from headrace.text.tool_calls.forms import detect_form
 from headrace.text.tool_calls.syntax import OutputSyntax, Reasoning
@@ -23,7 +24,7 @@ def runner_of(name):
 
 
 def syntax_of(name, tools, reasoning=Reasoning.POSSIBLE):
-    return OutputSyntax(reasoning, detect_form(FAMILIES[name].template), tools)
+    return OutputSyntax(reasoning, detect_form(FAMILIES[name].template), tools, schemas_of(tools))
 
 
 def tool_grammar(name, tools=None, constraint=None):

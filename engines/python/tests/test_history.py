@@ -45,6 +45,8 @@ def render(template, *messages, **fields):
     ("messages", "text"),
     [
         ([say("user", "A"), say("user", "B")], "|user:A\n\nB"),
+        ([say("user", "A"), asks("f"), say("user", "B")], "|user:A|assistant:(f 1)|tool:B"),
+        ([say("user", "A"), result("f")], "|user:A\n\n<tool_response>\nF\n</tool_response>"),
         ([say("assistant", "Hi"), say("user", "A")], "|user:|assistant:Hi|user:A"),
         ([say("user", "A"), asks("f"), result("f"), say("user", "B")], "|user:A|assistant:(f 1)|tool:F\n\nB"),
     ],
@@ -131,3 +133,7 @@ def test_each_of_anthropics_blocks_that_holds_text_reaches_the_model(block, text
 def test_media_that_the_user_sends_is_refused(block):
     with pytest.raises(InvalidRequestError, match="takes only text"):
         content_of(block)
+
+
+def test_mistral_takes_a_call_id_with_brackets():
+    assert render(STRICT, say("user", "A"), asks("f[0]"), result("f[0]")).endswith("|tool:F[0]")

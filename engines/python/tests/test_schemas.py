@@ -150,6 +150,7 @@ def test_a_one_of_leaves_no_object_open():
         ({"type": "object", "properties": {"a": False}, "required": ["a"]}, "no value"),
         ({"type": "array", "items": {"type": "null"}, "minItems": 3, "maxItems": 2}, "minItems"),
         ({"type": "object", "properties": []}, "properties"),
+        ({"type": "integer", "minimum": 2**63}, "minimum"),
         ({"$ref": "#"}, r"\$ref"),
     ],
 )
@@ -178,3 +179,34 @@ def test_a_custom_tools_grammar_holds_in_every_form(name):
     assert allows('BEGIN\n+say "hi" \\ é\n+\nEND\n')
     assert allows("BEGIN\n+a\nEND")
     assert not allows("BEGIN\n-a\nEND")
+
+
+def test_a_choice_of_required_keys_leaves_the_object_closed_and_unordered():
+    schema = {**LINES, "type": "object", "anyOf": [{"required": ["start"]}, {"required": ["end"]}]}
+    assert fits(schema, {"end": 2, "path": "a"})
+    assert not fits(schema, {"path": "a"})
+    assert not fits(schema, {"end": 2, "invented": 1})
+
+
+@pytest.mark.parametrize("siblings", [{"type": "object"}, {"allOf": [{"type": "object"}]}])
+def test_references_with_siblings_do_not_grow_exponentially(siblings):
+    members = [{key: {"$ref": f"#/$defs/{level + 1}", **siblings} for key in "ab"} for level in range(40)]
+    levels = {str(level): {"type": "object", "properties": own} for level, own in enumerate([*members, {}])}
+    tools = Tools([ToolDefinition("f", parameters={"$defs": levels, **levels["0"]})])
+    assert accepts("hermes", tool_grammar("hermes", tools), FAMILIES["hermes"].rendered([("f", {"a": {"b": {}}})]))
+
+
+@pytest.mark.parametrize("name", ["gemma4", "lfm2"])
+def test_a_constant_object_is_enforced_in_other_notations(name):
+    tools = Tools([ToolDefinition("f", parameters={"properties": {"a": {"const": {"k": [True, "b"]}}}})])
+    grammar, rendered = tool_grammar(name, tools), FAMILIES[name].rendered
+    assert accepts(name, grammar, rendered([("f", {"a": {"k": [True, "b"]}})]))
+    assert not accepts(name, grammar, rendered([("f", {"a": {"k": [True]}})]))
+
+
+def test_a_required_custom_tool_with_a_recursive_grammar_still_needs_its_input():
+    schema = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    tool = ToolDefinition("f", parameters=schema, input_grammar='start: "(" start ")" | "x"')
+    grammar, rendered = tool_grammar("hermes", Tools([tool], is_required=True)), FAMILIES["hermes"].rendered
+    assert accepts("hermes", grammar, rendered([("f", {"input": "(x)"})]))
+    assert not accepts("hermes", grammar, rendered([("f", {})]))

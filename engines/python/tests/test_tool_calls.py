@@ -178,3 +178,32 @@ def test_the_most_tools_that_a_request_may_have_are_all_enforced(name):
     grammar, rendered = tool_grammar(name, tools), FAMILIES[name].rendered
     assert accepts(name, grammar, rendered([("tool_51", {"path": "a"})]))
     assert not accepts(name, grammar, rendered([("tool_511", {})]))
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "arguments"),
+    [
+        ("qwen_xml", {"properties": {"a": {"type": "array"}}}, {"a": ['x"</parameter>y\\']}),
+        ("qwen_xml", {"patternProperties": {"^a": TEXT}}, {"ab": "12"}),
+        ("glm", {"properties": {"a": {"allOf": [{**TEXT, "maxLength": 5}, {"maxLength": 4}]}}}, {"a": "12"}),
+        ("gemma4", {"properties": {"xml:lang": TEXT, "page[size]": NUMBER}}, {"page[size]": 1, "xml:lang": "en"}),
+        ("gemma4", {"additionalProperties": TEXT}, {"Full Name": "Ada"}),
+        ("lfm2", {"properties": {"page[size]": TEXT}}, {"page[size]": "\x1b\U000e0001"}),
+    ],
+)
+def test_unusual_keys_and_values_are_read_as_the_grammar_allows_them(name, schema, arguments):
+    tools, text = Tools([ToolDefinition("f", parameters=schema)], True), FAMILIES[name].rendered([("f", arguments)])
+    assert accepts(name, tool_grammar(name, tools), text)
+    assert calls_in(split(name, text, tools=tools)) == [("f", arguments)]
+
+
+def test_a_string_that_is_too_short_cannot_run_on_through_its_closer():
+    tools = Tools([ToolDefinition("f", parameters={"properties": {"a": {**TEXT, "minLength": 20}}})])
+    text = FAMILIES["qwen_xml"].rendered([("f", {"a": "x\n</parameter>\nmore than enough"})])
+    assert not accepts("qwen_xml", tool_grammar("qwen_xml", tools), text)
+
+
+def test_blank_lines_do_not_let_a_llama_call_escape_its_schema():
+    grammar, rendered = tool_grammar("llama", TOOLS), FAMILIES["llama"].rendered
+    assert accepts("llama", grammar, "\n\n" + rendered([("edit", {"path": "a"})]))
+    assert not accepts("llama", grammar, "\n\n" + rendered([("edit", {})]))

@@ -73,8 +73,10 @@ class ToolFields(Struct, kw_only=True):
 
 def choose_tools(offered: Sequence[ToolDefinition], choice: str | ToolChoice, allows_parallel: bool) -> Tools:
     by_name = {tool.name: tool for tool in offered}
-    if len(by_name) < len(offered) or len(offered) > MAX_TOOLS:
-        raise InvalidRequestError(f"`tools` may have {MAX_TOOLS} tools, each with a unique name.", "tools")
+    if len(offered) > MAX_TOOLS:
+        raise InvalidRequestError(f"`tools` has {len(offered)} tools; the limit is {MAX_TOOLS}.", "tools")
+    if repeated := [tool.name for tool in offered if by_name[tool.name] is not tool]:
+        raise InvalidRequestError(f"`tools` has two tools named {quote(repeated[0])}.", "tools")
     names, is_required = list(by_name), choice == "required"
     if choice == "none":
         return Tools()
@@ -88,7 +90,7 @@ def choose_tools(offered: Sequence[ToolDefinition], choice: str | ToolChoice, al
     if unknown := [name for name in names if name not in by_name]:
         raise InvalidRequestError(f"`tool_choice` names {quote(unknown[0])}, which is not in `tools`.", "tool_choice")
     if is_required and not names:
-        raise InvalidRequestError("`tool_choice` asks for a tool call, but there are no `tools`.", "tool_choice")
+        raise InvalidRequestError("`tool_choice` asks for a tool call, but `tools` has no function.", "tool_choice")
     return Tools([by_name[name] for name in dict.fromkeys(names)], is_required, allows_parallel)
 
 

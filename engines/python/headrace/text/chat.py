@@ -11,8 +11,8 @@ from headrace.contracts.turns import checkpoint
 from headrace.text.escaping import escaping_for, unescaped, with_breaks_restored
 from headrace.text.lengths import MAX_CHAT_CHARACTERS, MAX_MESSAGES, check_characters
 from headrace.text.request import Chat
+from headrace.text.roles import alternating, with_one_system_message, without_system_messages
 from headrace.text.tool_calls.prompt import with_tools
-from headrace.text.turns import alternating, with_one_system_message, without_system_messages
 
 _MARK = "\ue000message\ue000"  # Private-use characters, which neither a template nor a user writes.
 _INDENT = 4

@@ -124,6 +124,7 @@ class Choice:
         text = self._decoder.text(b"" if is_hidden else token.raw, is_last=is_last)
         thought, answer = self._reasoning.push(text, is_last=is_last) if self._reasoning else ("", text)
         may_stop = len(self.pieces) + 1 >= self._request.min_tokens and not self._is_reasoning
+        may_stop &= not (self._parser and self._parser.is_calling)
         released = self._stops.push(answer, may_stop=may_stop, is_last=is_last)
         if self._stops.found:
             self.finish, self.stop_reason = Finish.STOP_STRING, self._stops.found
@@ -148,7 +149,7 @@ class Choice:
         parser.push(text, is_last=self.finish is not None)
         deltas = self._segments.take_deltas()
         self.num_reasoning_tokens += self._is_reasoning or Kind.REASONING in (delta.segment.kind for delta in deltas)
-        if parser.is_done:
+        if parser.is_done and not self.finish:
             self.finish = Finish.END_TOKEN
         return deltas
 

@@ -43,10 +43,16 @@ def functions_of(tools: Sequence[Tool]) -> Iterator[Function]:
     """Passes over every other type: those tools run on OpenAI's servers, or are trained into its models."""
     for tool in tools:
         namespace, members = (tool.name, tool.tools) if tool.type == "namespace" else (None, [tool])
-        for member in (member for member in members if member.type in ("function", "custom")):
+        for member in members:
+            if member.type not in ("function", "custom"):
+                if member.name and member.parameters is not None:  # No built-in tool has both.
+                    raise InvalidRequestError(f"In `tools`, {quote(member.type)} is no type of tool.", "tools")
+                continue
             name = full_name(namespace, member.name)
             if not member.name or len(name) > _MAX_NAME_CHARACTERS:
-                message = f"In `tools`, {quote(name)} needs a `name` of 1 to {_MAX_NAME_CHARACTERS} characters."
+                message = (
+                    f"Each of `tools` needs a `name` beside its `type`, of at most {_MAX_NAME_CHARACTERS} characters."
+                )
                 raise InvalidRequestError(message, "tools")
             names = {"name": member.name, **({"namespace": namespace} if namespace else {})}
             plain = ToolDefinition(name, member.description or "", member.parameters or {}, bool(member.strict))

@@ -86,7 +86,7 @@ class AnswerGrammar:
     def _not_starting(self, markup: Markup, name: str = "") -> str:
         """Any text that does not start with the markup."""
         starts = " | ".join(self._rules.plain_markup(markup, name))
-        return self._rules.terminal(f"{ANY_TEXT} & ~(({starts}) {ANY_TEXT})")
+        return self._rules.terminal(f"{ANY_TEXT} & ~(/\\s*/ ({starts}) {ANY_TEXT})")
 
     def _calls(self, syntax: OutputSyntax, schemas: Mapping[str, Schema]) -> str:
         """All that follows one opener."""

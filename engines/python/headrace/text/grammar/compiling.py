@@ -10,7 +10,8 @@ from headrace.contracts.runner import Runner
 from headrace.engine.sampling.grammar import Grammars
 from headrace.text.grammar.answer import AnswerGrammar
 from headrace.text.grammar.schemas import ANY_ARGUMENTS, Schema
-from headrace.text.request import TextRequest, Tools
+from headrace.text.grammar.simplify import simplified
+from headrace.text.request import TextRequest, ToolDefinition, Tools
 from headrace.text.tool_calls.syntax import OutputSyntax
 
 _FAILURES = InvalidRequestError, GenerationError
@@ -33,17 +34,22 @@ def grammar_of(text: TextRequest, syntax: OutputSyntax | None, runner: Runner, g
         return compiled({}) if text.constraint else None
     if is_optional and (text.ignores_eos or syntax.response_template):
         return None
-    loose = {
-        tool.name: syntax.schemas[tool.name] for tool in tools.offered if not (tool.is_strict or tools.is_required)
-    }
+    fallbacks = {tool.name: fallback for tool in tools.offered if (fallback := _fallback(tool, tools))}
     deadline = time.monotonic() + _SEARCH_SECONDS
-    with suppress(*(_FAILURES if loose else ())):
+    with suppress(*(_FAILURES if fallbacks else ())):
         return compiled(syntax.schemas)
-    unenforceable = dict.fromkeys(_culprits(loose, compiled, deadline), ANY_ARGUMENTS)
-    for relaxed in (unenforceable, dict.fromkeys(loose, ANY_ARGUMENTS)):
-        with suppress(*(_FAILURES if is_optional or len(relaxed) < len(loose) else ())):
-            return compiled(syntax.schemas | relaxed)
+    culprits = _culprits({name: syntax.schemas[name] for name in fallbacks}, compiled, deadline)
+    for relaxed in ({name: fallbacks[name] for name in culprits}, fallbacks):
+        with suppress(*(_FAILURES if is_optional or len(relaxed) < len(fallbacks) else ())):
+            return compiled({**syntax.schemas, **relaxed})
     return None
+
+
+def _fallback(tool: ToolDefinition, tools: Tools) -> Schema | None:
+    """What to enforce if the tool's own schema does not compile. None if the request is then refused."""
+    if tool.input_grammar:
+        return simplified(tool.parameters, "tools")
+    return None if tool.is_strict or tools.is_required else ANY_ARGUMENTS
 
 
 class _BestEffort:

@@ -14,7 +14,7 @@ from headrace.text.markup import ID, MARKER, NAME, Markup, is_space, pieces_of
 
 ANY_TEXT = "/(?s:.*)/"
 # With no bound a model can fill its whole answer with legal white space.
-WHITE_SPACE = r" |\n[ \t]{0,20}"
+WHITE_SPACE = r" |\n\n?[ \t]{0,20}"
 MAYBE_SPACE = f"/({WHITE_SPACE})?/"
 LARK_KEYWORD = "x-lark"
 """In a string's schema: a grammar for its text."""
@@ -86,11 +86,12 @@ class Rules:
         if grammar := schema.get(LARK_KEYWORD):
             return self.rule(f"{pad} {self.nested(grammar)} {pad} {end or literal(closer)}")
         limits = _limits_of_text(schema)
-        text = f"{pad} ({' & '.join(limits)}) {pad}" if limits else ANY_TEXT
-        if not end:
-            return self.rule(f"{text} {literal(closer)}", "[lazy]")
-        # The parser could not tell the closer from its spelling. Beside other limits, ruling that out costs too much.
-        return self.rule(f"{self.terminal(text if limits else f'{text} & ~({text} {literal(closer)} {text})')} {end}")
+        # The parser stops at the closer's spelling, so the text must not hold it. A lazy lexeme sees to that, unless
+        # a limit is still unmet there. Beside a pattern, ruling the closer out costs too much.
+        if (end or "minLength" in schema) and "pattern" not in schema:
+            limits = [*(limits or [ANY_TEXT]), f"~({ANY_TEXT} {literal(closer)} {ANY_TEXT})"]
+        text = f"{pad} ({' & '.join(limits)}) {pad}{'?' if pad else ''}" if limits else ANY_TEXT
+        return self.rule(f"{self.terminal(text)} {end}") if end else self.rule(f"{text} {literal(closer)}", "[lazy]")
 
     def refusal(self, cause: str) -> InvalidRequestError:
         return InvalidRequestError(f"`{self._field}` cannot be enforced: {cause}", self._field)

@@ -36,8 +36,8 @@ class Schema:
         return [case for leaf in self._leaves(node) for case in _by_type(leaf)]
 
     def cases_of_key(self, key: str) -> list[Node]:
-        nodes = (case.get("properties", {}).get(key, case.get("additionalProperties")) for case in self._objects)
-        return [case for node in nodes for case in self.cases({} if node is None else node)]
+        nodes = (case.get("properties", {}).get(key, other_members(case)) for case in self._objects)
+        return [case for node in nodes for case in self.cases(node)]
 
     def is_combination(self, node: Node) -> bool:
         """Whether `cases` would pass over something."""
@@ -82,6 +82,13 @@ class Schema:
 
 
 ANY_ARGUMENTS = Schema({"type": "object"}, {})
+
+
+def other_members(case: Node) -> Node:
+    """What a key that the object does not list may have, whichever pattern it matches."""
+    patterns = [*case.get("patternProperties", {}).values()]
+    others = case.get("additionalProperties", False if patterns else {})
+    return {"anyOf": [*patterns, others]} if patterns else others
 
 
 def type_of(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Rewrites a JSON Schema, as pydantic, zod and people write it, into the few keywords that a grammar enforces."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.turns import checkpoint
 from headrace.text.grammar.rules import LARK_KEYWORD
 from headrace.text.grammar.schemas import ANY_ARGUMENTS, COMBINATIONS, KEYWORDS, Node, Schema, types_of
-from headrace.text.request import ToolDefinition
+from headrace.text.request import ToolDefinition, Tools
 
 _KEPT = {"type", "enum", *COMBINATIONS}.union(*KEYWORDS.values()) - {LARK_KEYWORD}
 _UNENFORCEABLE = {"not", "if", "contains", "dependentRequired", "dependentSchemas", "dependencies", "$dynamicRef"}
@@ -33,7 +34,11 @@ class _Reference(NamedTuple):
     tag: str | None = None  # A discriminator, which pydantic needs even if it has a default.
 
 
-def arguments_schema(tool: ToolDefinition, is_required: bool) -> Schema:
+def schemas_of(tools: Tools) -> dict[str, Schema]:
+    return {tool.name: _arguments_schema(tool, tools.is_required) for tool in tools.offered}
+
+
+def _arguments_schema(tool: ToolDefinition, is_required: bool) -> Schema:
     """Unless the call is required or the tool is strict, whatever cannot be enforced is left out."""
     given = dict(tool.parameters or {"properties": {}})
     if given.get("properties") == {} and not given.keys() & {"additionalProperties", "patternProperties", "required"}:
@@ -41,9 +46,9 @@ def arguments_schema(tool: ToolDefinition, is_required: bool) -> Schema:
     is_strict = is_required or tool.is_strict
     try:
         schema = simplified({**given, "type": "object"}, "tools", is_strict)
-    except InvalidRequestError:
+    except InvalidRequestError as error:
         if is_strict:
-            raise
+            raise InvalidRequestError(f"{error} (in the tool {tool.name})", "tools") from error
         return ANY_ARGUMENTS
     if tool.input_grammar:
         schema.root["properties"]["input"][LARK_KEYWORD] = tool.input_grammar
@@ -64,6 +69,7 @@ class _Simplifier:
         self._document, self._field, self._is_strict = document, field, is_strict
         self._keys: dict[_Reference, str] = {}
         self._pending: list[_Reference] = []
+        self._num_nodes_left = len(json.dumps(document))  # Merging copies schemas, which could grow exponentially.
 
     def schema(self) -> Schema:
         root, definitions = self._node(self._document, closes=True), {}
@@ -77,6 +83,9 @@ class _Simplifier:
     def _node(self, given: Any, closes: bool) -> Node:
         """`closes` is False where another schema may list further properties of the same object."""
         checkpoint()
+        self._num_nodes_left -= 1
+        if self._num_nodes_left < 0:
+            raise self._refusal("`allOf` and `$ref` expand to too many schemas")
         if isinstance(given, bool) or (isinstance(given, dict) and given.get("not") == {}):
             return {} if given is True else False
         given = self._checked(given)
@@ -106,6 +115,9 @@ class _Simplifier:
         for least, most in (("minItems", "maxItems"), ("minLength", "maxLength")):
             if not problems and not 0 <= given.get(least, 0) <= given.get(most, math.inf):
                 problems[least] = f"must be from 0 to `{most}`"
+        for key, sign in {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}.items():
+            if isinstance(given.get(key), int | float) and sign * given[key] > _LARGEST_BOUND:
+                problems[key] = "is too far from zero"
         if problems and self._is_strict:
             raise self._refusal(f"`{min(problems)}` {problems[min(problems)]}")
         return {key: value for key, value in given.items() if key not in problems}
@@ -146,6 +158,8 @@ class _Simplifier:
 
     def _combination(self, node: dict[str, Any], closes: bool) -> Node:
         own = {key: value for key, value in node.items() if key not in COMBINATIONS}
+        if node.keys() == {"$ref", "type"} and self._resolved({"$ref": node["$ref"]}).get("type") == node["type"]:
+            return self._reference(node["$ref"], closes)
         if merged := self._merged(node, own):
             return self._node(merged, closes)
         if "oneOf" in node and "anyOf" not in node and (not self._is_strict or self._are_disjoint(node["oneOf"])):
@@ -156,8 +170,15 @@ class _Simplifier:
             cases = [own | case if isinstance(case, dict) else case for case in node["anyOf"]]
             usable = [case for case in cases if not (self._is_strict and _is_unenforceable_text(case))]
             return {"anyOf": [self._node(case, closes) for case in usable or cases]}
+        if keys == {"anyOf"} and all(isinstance(c, dict) and c.keys() & _KEPT == {"required"} for c in node["anyOf"]):
+            lists = (self._checked(case).get("required", []) for case in node["anyOf"])
+            return {
+                "anyOf": [self._node({**own, "required": own.get("required", []) + more}, closes) for more in lists]
+            }
         if keys == {"$ref"} and not own:
             return self._reference(node["$ref"], closes)
+        typed = (part["type"] for part in map(self._resolved, node.get("allOf", ())) if part.get("type") in [*KEYWORDS])
+        own |= {} if "type" in own or not (kind := next(typed, None)) else {"type": kind}
         parts = {key: [self._node(case, closes=False) for case in node[key]] for key in keys - {"$ref"}}
         return (
             self._with_members(own, closes=False)

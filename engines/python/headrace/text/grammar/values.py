@@ -7,10 +7,11 @@ writes a later key first loses the earlier one. So objects and lists are written
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from headrace.text.grammar.quoted import quoted_grammar
 from headrace.text.grammar.rules import LARK_KEYWORD, WHITE_SPACE, Rules, literal
-from headrace.text.grammar.schemas import Node, Schema
+from headrace.text.grammar.schemas import Node, Schema, other_members
 from headrace.text.markup import Markup
 
 COMMA = "~,~"
@@ -22,7 +23,7 @@ _HANDLED = {
     "array": {"type", "items", "minItems", "maxItems"},
 }
 _SCALARS = ("string", "number", "integer", "boolean", "null")
-_OTHER_BARE_KEY = r"/[^\s<>=:,(){}\[\]\x22']{1,200}/"
+_OTHER_BARE_KEY = r"/[^\s<>=:,(){}\[\]\x22']+( [^\s<>=:,(){}\[\]\x22']+)*/"
 _OTHER_QUOTED_KEY = r"/[^\x22'\\\x00-\x1f]{1,200}/"
 _PYTHON_STRING = r"/\x22([^\x22\\]|\\.)*\x22/ | /'([^'\\]|\\.)*'/"
 
@@ -78,6 +79,8 @@ class ValueGrammar:
 
     def _case(self, case: Node) -> str:
         rules, kind = self._rules, case["type"]
+        if kind in ("object", "array") and "enum" in case:
+            return rules.any_of(map(self._constant, case["enum"]))
         if kind == "object":
             members = self._members(case, self._style.key, self.value, COMMA)
             return f"{rules.markup(Markup('{~'))} {members} {rules.markup(Markup('~}'))}"
@@ -86,6 +89,15 @@ class ValueGrammar:
         if kind == "string":
             return self._string(case)
         return self.word(case) or self._json(case)
+
+    def _constant(self, value: dict[str, Any] | list[Any]) -> str:
+        if isinstance(value, dict):
+            members = {key: {"enum": [member]} for key, member in value.items()}
+            return self.value(
+                {"type": "object", "properties": members, "required": [*value], "additionalProperties": False}
+            )
+        start, comma, end = (self._rules.markup(Markup(text)) for text in ("[~", COMMA, "~]"))
+        return f"{start} {f' {comma} '.join(self.value({'enum': [member]}) for member in value)} {end}"
 
     def word(self, case: Node) -> str | None:
         """A boolean or null, as JSON or Python spells it. None for another type."""
@@ -113,11 +125,11 @@ class ValueGrammar:
 
     def _members(self, case: Node, key: Markup, value: Callable[[Node], str], separator: str) -> str:
         """A rule's parameter has a bit for each key that has been written. Required keys have the low bits."""
-        rules, listed, others = self._rules, case.get("properties", {}), case.get("additionalProperties", {})
-        others = {} if "patternProperties" in case else others
-        nodes = {**listed, **{name: others for name in case.get("required", ()) if name not in listed}}
-        required = [name for name in nodes if name in set(case.get("required", ()))]
-        names = [name for name in dict.fromkeys([*required, *nodes]) if nodes[name] is not False or name in required]
+        rules, listed, others = self._rules, case.get("properties", {}), other_members(case)
+        needed = dict.fromkeys(case.get("required", ()))
+        nodes = {**listed, **{name: others for name in needed if name not in listed}}
+        required = [name for name in nodes if name in needed]
+        names = [name for name in dict.fromkeys([*required, *nodes]) if nodes[name] is not False or name in needed]
         is_quoted = key.write().startswith('"')
         spelled = [literal(json.dumps(name, ensure_ascii=False)[1:-1] if is_quoted else name) for name in nodes]
         terminals = dict(zip(nodes, spelled, strict=True))

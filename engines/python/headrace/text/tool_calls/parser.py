@@ -15,6 +15,7 @@ class AnswerParser:
 
     def __init__(self, syntax: OutputSyntax, segments: Segments) -> None:
         self.is_done = False  # Parallel tool calls are off, and the one allowed call is complete.
+        self.is_calling = False
         self._form, self._tools, self._schemas = syntax.form, syntax.tools, syntax.schemas
         self._segments = segments
         self._reader = Reader()
@@ -57,8 +58,10 @@ class AnswerParser:
         reader.unread = reader.unread[match.end() :]
         self._segments.open(Kind.TOOL_CALL, match["name"])
         emit = partial(self._segments.add, Kind.TOOL_CALL)
+        self.is_calling = True
         yield from self._form.arguments.parse(reader, self._schemas[match["name"]], emit)
         yield from self._take_or_end(self._form.tail)
+        self.is_calling = False
         return True
 
     def _take_or_end(self, markup: Markup) -> Parsing[None]:

@@ -2,29 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message, Tokenizer
-from headrace.text.request import Chat, ToolDefinition
+from headrace.text.request import Chat
 from headrace.text.tool_calls.form import Form
 from headrace.text.tool_calls.forms import FALLBACK, detect_form, reasons_in
-
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
-
-@dataclass(frozen=True, slots=True)
-class _Shown:
-    """What a template renders by itself. The rest is written into the messages' content."""
-
-    tools: bool = False
-    calls: bool = False
-    results: bool = False
-    reasoning_key: str | None = None
+from headrace.text.tool_calls.probing import Shown, definition_of, probe
 
 
 def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:
@@ -32,9 +17,11 @@ def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:
     form = known or FALLBACK
     if "enable_thinking" in variables:
         variables.setdefault(form.thinking_variable, variables["enable_thinking"])
-    if not (chat.tools.offered or any("tool_calls" in message for message in chat.messages)):
+    if not (
+        chat.tools.offered or any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
+    ):
         return Chat(chat.messages, variables)
-    shown = _probe(tokenizer) if known or (tokenizer.response_template and not chat.tools.is_enforced) else _Shown()
+    shown = probe(tokenizer) if known or (tokenizer.response_template and not chat.tools.is_enforced) else Shown()
     is_own_message = form.reasoning_end.markers & form.dropped.markers
     fits_content = reasons_in(form, tokenizer.chat_template) and not is_own_message
     history = _with_reasoning(chat.messages, form, shown, fits_content)
@@ -53,38 +40,13 @@ def with_tools(tokenizer: Tokenizer, chat: Chat) -> Chat:
     return Chat([{"role": "system", **told}, *messages], variables)
 
 
-def definition_of(tool: ToolDefinition) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    described = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": described}
-
-
-@lru_cache(maxsize=4)
-def _probe(tokenizer: Tokenizer) -> _Shown:
-    def rendered(*messages: Message) -> str:
-        variables = {"tools": [definition_of(ToolDefinition("f", "Listed9"))], "add_generation_prompt": True}
-        with suppress(InvalidRequestError):
-            return tokenizer.render_chat(messages, {**variables, "enable_thinking": True})
-        return ""
-
-    call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": "Called9"}}}
-    question: Message = {"role": "user", "content": "?"}
-    asked: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result: Message = {"role": "tool", "content": "Answered9", "tool_call_id": call["id"], "name": "f"}
-    keys = (key for key in _REASONING_KEYS if "Thought9" in rendered(question, {**asked, key: "Thought9"}, result))
-    loop, shows_tools = rendered(question, asked, result), "Listed9" in rendered(question)
-    shows_calls = "Called9" in loop and "Answered9" in loop
-    # A template that knows nothing of tools may still print any role's name, which its model has never seen.
-    return _Shown(shows_tools, shows_calls, "Answered9" in loop and (shows_tools or shows_calls), next(keys, None))
-
-
 def _describe(functions: list[dict[str, Any]], form: Form) -> str:
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     example = form.write([("function_name", {"argument_name": "value"})])
     return f"You can call these functions:\n{listed}\n\nTo call one, answer in exactly this form:\n{example}"
 
 
-def _with_reasoning(messages: Sequence[Message], form: Form, shown: _Shown, fits_content: bool) -> Iterator[Message]:
+def _with_reasoning(messages: Sequence[Message], form: Form, shown: Shown, fits_content: bool) -> Iterator[Message]:
     """Where the template has no place for it, the reasoning since the user last spoke goes into the content."""
     last_question = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=-1)
     for number, message in enumerate(messages):
@@ -101,9 +63,13 @@ def _with_reasoning(messages: Sequence[Message], form: Form, shown: _Shown, fits
 def _for_template(messages: Sequence[Message], form: Form) -> Iterator[Message]:
     """Gives each result its tool's name. If a message may have one call only, each call is followed by its result."""
     names: dict[str, str] = {}
+    calls: Sequence[Any] = ()
     waiting: dict[int, Message] = {}  # Calls that were split off, by their place.
     places: dict[str, list[int]] = {}
     for message in messages:
+        if message["role"] == "tool" and not calls:  # Its call was cut from the history, so a template may drop it.
+            yield from _results_as_text([message])
+            continue
         if message["role"] == "tool":
             call_id = message.get("tool_call_id", "")
             if own := places.get(call_id):
@@ -111,7 +77,10 @@ def _for_template(messages: Sequence[Message], form: Form) -> Iterator[Message]:
             yield form.adapt({"name": names[call_id], **message} if call_id in names else message)
             continue
         yield from map(form.adapt, waiting.values())
-        calls, waiting, places = message.get("tool_calls", ()), {}, {}
+        calls, waiting, places = message.get("tool_calls", calls if message["role"] == "system" else ()), {}, {}
+        if "tool_calls" not in message:
+            yield form.adapt(message)
+            continue
         names |= {call["id"]: call["function"]["name"] for call in calls}
         if not (form.takes_one_call and calls[1:]):
             yield form.adapt(message)

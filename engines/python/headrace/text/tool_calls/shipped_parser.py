@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from headrace.text.tool_calls.prompt import definition_of
+from headrace.text.tool_calls.probing import definition_of
 from headrace.text.tool_calls.segments import Kind, Segments
 from headrace.text.tool_calls.syntax import OutputSyntax
 
@@ -17,7 +17,7 @@ class ShippedParser:
     def __init__(self, syntax: OutputSyntax, segments: Segments) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self.is_reasoning = self.is_done = False
+        self.is_reasoning = self.is_calling = self.is_done = False
         self._tools, self._segments = syntax.tools, segments
         self._call_text = ""
         self._is_fresh = True  # No text of the open region has been emitted.
@@ -35,7 +35,7 @@ class ShippedParser:
             self._handle(self._parser.feed(text))
             self._handle(self._parser.finalize()[1] if is_last else ())
         except (ValueError, KeyError, TypeError, RecursionError):
-            self._parser, self.is_reasoning = None, False
+            self._parser, self.is_reasoning, self.is_calling = None, False, False
             self._segments.add(Kind.CONTENT, self._call_text)
 
     def _handle(self, events: Iterable[Mapping[str, Any]]) -> None:
@@ -53,6 +53,7 @@ class ShippedParser:
 
     def _track(self, event: Mapping[str, Any]) -> None:
         self.is_reasoning = event["type"] != "region_close" and _KINDS.get(event["field"]) is Kind.REASONING
+        self.is_calling = event["type"] != "region_close" and event["field"] == "tool_calls"
         if event["type"] == "region_open":
             self._is_fresh, self._space, self._call_text = True, "", ""
 

@@ -9,7 +9,7 @@ from typing import Any
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.text.escaping import unescaped
 from headrace.text.grammar.schemas import Schema
-from headrace.text.grammar.simplify import arguments_schema
+from headrace.text.grammar.simplify import schemas_of
 from headrace.text.request import Chat, Tools
 from headrace.text.tool_calls.form import Form
 from headrace.text.tool_calls.forms import FALLBACK, detect_form, reasons_in
@@ -28,6 +28,7 @@ class OutputSyntax:
     reasoning: Reasoning
     form: Form
     tools: Tools
+    schemas: Mapping[str, Schema]  # Of each tool's arguments.
     response_template: Mapping[str, Any] | None = None  # If set, it parses the output, and the form is unused.
     prompt: str = ""  # For the response template.
 
@@ -39,17 +40,14 @@ class OutputSyntax:
         expected = set() if self.reasoning is Reasoning.UNEXPECTED else of_reasoning
         return expected | form.dropped.markers | (form.call_markers if self.tools.offered else set())
 
-    @cached_property
-    def schemas(self) -> dict[str, Schema]:
-        """Each tool's arguments. Raises InvalidRequestError if a schema that must be enforced cannot be."""
-        return {tool.name: arguments_schema(tool, self.tools.is_required) for tool in self.tools.offered}
-
 
 def output_syntax_of(chat: Chat, rendered: str, tokenizer: Tokenizer, is_constrained: bool) -> OutputSyntax:
+    """Raises InvalidRequestError if a tool's schema must be enforced, and cannot be."""
+    schemas = schemas_of(chat.tools)
     known = detect_form(tokenizer.chat_template)
     if tokenizer.response_template and not (known or is_constrained or chat.tools.is_enforced):
         return OutputSyntax(
-            Reasoning.UNEXPECTED, FALLBACK, chat.tools, tokenizer.response_template, unescaped(rendered)
+            Reasoning.UNEXPECTED, FALLBACK, chat.tools, schemas, tokenizer.response_template, unescaped(rendered)
         )
     form, end = known or FALLBACK, rendered.rstrip()
     reasoning = Reasoning.BEGUN if end.endswith(form.reasoning_start.write()) else Reasoning.POSSIBLE
@@ -58,4 +56,4 @@ def output_syntax_of(chat: Chat, rendered: str, tokenizer: Tokenizer, is_constra
     )
     if is_over or not reasons_in(form, tokenizer.chat_template):
         reasoning = Reasoning.UNEXPECTED
-    return OutputSyntax(reasoning, form, chat.tools)
+    return OutputSyntax(reasoning, form, chat.tools, schemas)

@@ -75,7 +75,7 @@ class GenerationService:
         self._inbox.put([self._parse(submit) for submit in submits])
 
     def _parse(self, submit: Submit) -> Parsed:
-        if (num_bytes := len(submit.body) + len(submit.progress)) <= _SMALL_BODY_BYTES:
+        if (num_bytes := len(submit.body) + len(submit.progress) + len(submit.history)) <= _SMALL_BODY_BYTES:
             return self._jobs.parse(submit)
         try:
             with self._turns.taking(lambda: submit.request_id in self._cancelled, num_bytes):

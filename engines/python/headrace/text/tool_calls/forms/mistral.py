@@ -14,7 +14,7 @@ def _with_short_ids(message: Message) -> Message:
     """The templates take only ids of nine letters or digits."""
 
     def short(call_id: str) -> str:
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:9]
 
     if calls := message.get("tool_calls"):
         return {**message, "tool_calls": [{**call, "id": short(call["id"])} for call in calls]}

@@ -16,13 +16,13 @@ from headrace.text.tool_calls.notations.tags import as_json, escaped
 from headrace.text.tool_calls.reader import Emit, Parsing, Reader
 
 _MAX_DEPTH = 64
-_KEY = r"""[^\s<>=:,(){}\[\]"'](?:[^\n<>=:,(){}\[\]"']{0,254}[^\s<>=:,(){}\[\]"'])?"""
+_KEY = r"""[^\s<>=,(){}"'](?:[^\n<>=,(){}"']{0,254}[^\s<>=,(){}"'])?"""
 _QUOTED_KEY = r"""[^"'\\\n]{0,256}"""
 _WORD = regex.compile(r"[\w.+-]+")
 _COMMA, _OBJECT, _LIST = (Markup(text).pattern for text in ("~,~", "{~", "[~"))
 _QUOTE = regex.compile("[\"']")
 _STRING_STOPS = {quote: regex.compile(rf"[\\{quote}]") for quote in "\"'"}
-_ESCAPE = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\s\S]")
+_ESCAPE = regex.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\U000[0-9a-fA-F]{5}|\\[\s\S]")
 
 
 @dataclass(frozen=True)
@@ -113,4 +113,8 @@ def _unescaped(escape: str) -> str:
     """As in Python, an unknown escape keeps its backslash."""
     if len(escape) == 2 and escape[1] not in '"\\/bfnrt':
         return "'" if escape == "\\'" else escape
-    return str(json.loads(f'"{escape}"')).encode(errors="replace").decode()
+    return (
+        (chr(int(escape[2:], 16)) if escape[1] in "xU" else str(json.loads(f'"{escape}"')))
+        .encode(errors="replace")
+        .decode()
+    )

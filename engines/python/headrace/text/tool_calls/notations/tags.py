@@ -17,6 +17,7 @@ from headrace.text.markup import Markup
 from headrace.text.tool_calls.reader import Emit, Parsing, Reader
 
 _KEY = r"[^<>\n]{1,256}"
+_QUOTE, _STRING_STOP, _ESCAPE_OR_END = map(regex.compile, ('"', r'[\\"\n]', r'\\.|["\n]'))
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Tags:
             texts: list[str] = []
             if is_string := (cases := schema.cases_of_key(key["name"])) and all(c["type"] == "string" for c in cases):
                 emit('"')
+            if cases and all(case["type"] != "string" for case in cases):
+                yield from _through_json_strings(reader, self.closer, texts.append)
             yield from reader.until(end, (lambda text: emit(escaped(text))) if is_string else texts.append)
             if not (yield from reader.take(end)):
                 return
@@ -85,6 +88,22 @@ def escaped(text: str) -> str:
 def as_json(word: str) -> str:
     """Templates write booleans and null as Python does, and models follow them."""
     return {"True": "true", "False": "false", "None": "null"}.get(word, word)
+
+
+def _through_json_strings(reader: Reader, closer: str, emit: Emit) -> Parsing[None]:
+    """Reads up to the first closer that is not inside a JSON string."""
+    stop = regex.compile(f'"|{regex.escape(closer)}')
+    while True:
+        yield from reader.until(stop, emit)
+        if not (quote := (yield from reader.take(_QUOTE))):
+            return
+        emit(quote[0])
+        while True:
+            yield from reader.until(_STRING_STOP, emit)
+            match = yield from reader.take(_ESCAPE_OR_END)
+            emit(match[0] if match else "")
+            if not (match and match[0][0] == "\\"):
+                break
 
 
 def _typed(text: str, cases: list[Node]) -> str:

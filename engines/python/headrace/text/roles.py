@@ -41,6 +41,8 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     """Starts with the user, and joins consecutive messages of one role. A user's text after a tool result joins it."""
     turns: list[list[Message]] = []
     for role, run in groupby(messages, key=lambda message: message["role"]):
+        if role == "user" and turns and (calls := turns[-1][-1].get("tool_calls")):  # The user has interrupted them.
+            turns += [[{"role": "tool", "tool_call_id": call["id"], "content": ""}] for call in calls]
         if role == "user" and turns and turns[-1][0]["role"] == "tool":
             turns[-1] += run
         else:
