@@ -10,6 +10,7 @@ from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
 from headrace.dialects.anthropic.request import AnthropicConversation
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai.responses_request import Fields
+from headrace.dialects.openai.responses_tools import functions_of
 from headrace.dialects.parsing import read_fields
 from headrace.text.chat import render_chat
 from headrace.text.prompts import encode_prompt
@@ -63,7 +64,8 @@ def everywhere(text):
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": text, "content": text}]}
     yield read_fields({"system": text, "messages": [result]}, AnthropicConversation).chat()
     output = {"type": "function_call_output", "call_id": text, "output": text}
-    yield read_fields({"instructions": text, "input": [output], "tools": [{"type": "function", **tool}]}, Fields).chat()
+    fields = read_fields({"instructions": text, "input": [output], "tools": [{"type": "function", **tool}]}, Fields)
+    yield fields.chat(fields.items, [function.definition for function in functions_of(fields.tools)])
 
 
 @pytest.mark.parametrize(
