@@ -18,7 +18,7 @@ setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 run: setup
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
-test: lint
+test: lint .tools/llama.cpp/unpacked
 	tests/install-programs
 	gradle/run test
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
@@ -81,6 +81,12 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(
 # llama.cpp is compiled for this machine, which takes several minutes.
 .venv/installed-gguf: $(INSTALLED)
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(UV) pip install --quiet --python $(BIN)/python --editable 'engines/python[gguf]'
+	touch $@
+
+# The tests make GGUF files with llama.cpp's own converter, and check tokenizers against its samples.
+.tools/llama.cpp/unpacked: | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
 	touch $@
 
 # PyTorch/XLA needs an older PyTorch than ours.

@@ -26,8 +26,9 @@ def settings_of(**options):
 
 
 def load(source, **options):
-    settings = settings_of(**options) if isinstance(source, Path) else settings_of(model_id=source, **options)
-    model = resolve_model(source if isinstance(source, Path) else None, settings, Notes())
+    is_folder = isinstance(source, Path) and not source.is_file()
+    settings = settings_of(**options) if is_folder else settings_of(model_id=source, **options)
+    model = resolve_model(source if is_folder else None, settings, Notes())
     return load_runner(plan_load(model, share_out(settings)).load, settings)
 
 

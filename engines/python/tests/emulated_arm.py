@@ -13,9 +13,9 @@ from llvmlite import ir
 from unicorn import arm64_const as arm
 
 import matmuls
-from headrace.kernels.cpu import squares, tile
+from headrace.kernels.cpu import tile
 from headrace.kernels.cpu.emit import I64
-from headrace.kernels.cpu.formats import FORMATS
+from headrace.kernels.cpu.formats import FORMATS, floats, integers
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.isa.arm import Arm
 
@@ -79,11 +79,13 @@ if __name__ == "__main__":
     assert all(
         getattr(ISA, name) == getattr(Arm, name) for name in ("float_rows", "int8_rows", "int8_bias", "int4_bias")
     )
-    tile.ISA = squares.ISA = Arm(frozenset())
+    tile.ISA = floats.ISA = integers.ISA = Arm(frozenset())
     tile._tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 11))
     tile._pair_tile = tile.cache(lambda name: Emulated(tile.emit_multiply, FORMATS[name], 13))
     tile._widener = tile.cache(lambda name: Emulated(tile.emit_widen, FORMATS[name], 3))
     for form in matmuls.FORMS:
         matmuls.check(form, 64, 96, 18)
+    for kind in [*matmuls.TELLING_KINDS, "MXFP4"]:
+        matmuls.check(kind, 64, 256, 26)
     assert not faults, faults
     assert any("sdot" in each for each in listings)

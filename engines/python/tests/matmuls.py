@@ -1,18 +1,21 @@
 """Checks the CPU's matrix product in every format. As a script it does so for the instruction set in force."""
 
+import gguf
 import numpy as np
 
+from headrace.checkpoints.gguf.blocks import UNPACKERS, unpack
 from headrace.kernels.bfloat16 import to_bfloat16, to_float32
-from headrace.kernels.cpu import quantizing
-from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, Inputs
+from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, Inputs, format_of, quantizing
 from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.linear import linear
 from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.program import Counts, Program, Threads
-from headrace.kernels.int4 import as_floats
+from headrace.kernels.quantized import FP8, Quantized, as_floats, concatenated
 
 FORMS = [FP32, FP16, BF16, INT8, INT4, *[BF16_DOT] * ISA.has_bfloat16_dot]
+KINDS = [*UNPACKERS, "FP8", "Q4_K+Q6_K"]
+TELLING_KINDS = ["Q5_K", "Q6_K", "IQ4_XS", "FP8"]  # Between them, they take most ways of unpacking and scaling.
 
 
 def multiply(matrix, rows, num_threads=1):
@@ -39,19 +42,49 @@ def as_stored(form, weights):
     return stored, to_float32(stored)
 
 
+def random_blocks(kind, num_rows, num_inputs, size=1.0):
+    """Rows of a GGUF type with any bits in their values, and scales that make the weights of about that size."""
+    noise, number = np.random.default_rng(0), gguf.GGMLQuantizationType[kind]
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[number]
+    blocks = noise.integers(0, 256, (4000, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, number)).max(1)
+    usable = blocks[(peaks > 0.1 * size) & (peaks < 3 * size)]
+    return usable[noise.integers(0, len(usable), num_rows * num_inputs // block_size)].reshape(num_rows, -1)
+
+
+def quantized(kind, num_outputs, num_inputs):
+    if kind == "FP8":
+        values = np.random.default_rng(0).integers(0, 256, (num_outputs, num_inputs), np.uint8) & 0xF7
+        return Quantized.in_groups(
+            FP8, values, np.linspace(0.01, 0.02, num_outputs * 2, dtype=np.float32).reshape(-1, 2), num_inputs // 2
+        )
+    parts = kind.split("+")
+    return concatenated(*(unpack(part, random_blocks(part, num_outputs // len(parts), num_inputs)) for part in parts))
+
+
 def check(form, num_outputs, num_inputs, num_rows):
+    """`form` is a format for floats, or one of KINDS."""
     noise = np.random.default_rng(0)
     weights, rows = (noise.normal(size=(each, num_inputs)).astype(np.float32) for each in (num_outputs, num_rows))
     weights[0], weights[1], weights[2], rows[0], rows[1] = 1, -1, 0, 1, -1  # The largest sums that integers can have.
-    (stored, floats), bias = as_stored(form, weights), noise.normal(size=num_outputs)
-    matrix = pack(form, stored, bias)
+    if isinstance(form, str):
+        stored = quantized(form, num_outputs, num_inputs)
+        stored.values[0] = np.nanargmax(stored.scheme.levels)
+        form, floats = format_of(stored.scheme), as_floats(stored)
+        rows[2:] = noise.integers(-60, 61, rows[2:].shape)  # With each group's peak at 127, int8 holds these exactly.
+        rows[2:, 0::GROUP], rows[2:, 1::GROUP] = 127, 0
+        rows[:2], tolerance = rows[:2] * np.tile([127, 0], num_inputs // 2), 3e-3
+    else:
+        (stored, floats), tolerance = as_stored(form, weights), 1e-5 if form.input_bytes == 4 else 0.05
+    matrix = pack(form, stored, bias := noise.normal(size=num_outputs))
+    np.testing.assert_allclose(matrix.rows(np.arange(num_outputs)), floats, rtol=1e-6, atol=1e-6)
     together, expected = multiply(matrix, rows), rows @ floats.T + bias
-    tolerance = 1e-5 if form.input_bytes == 4 else 0.05
     np.testing.assert_allclose(together, expected, rtol=tolerance / 2, atol=tolerance * num_inputs**0.5)
     for count in range(1, min(num_rows, form.tile_rows + 2)):
         np.testing.assert_array_equal(multiply(matrix, rows[-count:]), together[-count:])
 
 
 if __name__ == "__main__":
-    for each in FORMS:
-        check(each, 64, 1088, 40)
+    for each in [*FORMS, *TELLING_KINDS]:
+        check(each, 64, 1280, 40)

@@ -4,16 +4,19 @@ import os
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from driving import engine_of, load, random_ids, run, tokens_of
+from headrace.checkpoints.gguf.blocks import UNPACKERS, unpack
 from headrace.contracts.request import Request, Sampling
 from headrace.kernels.cpu.formats import INT4, INT8, PRUNED
 from headrace.kernels.cpu.isa import ISA, TARGET
 from headrace.kernels.cpu.matrix import compressed, pack
-from matmuls import FORMS, as_stored, check, multiply
+from headrace.kernels.quantized import as_floats
+from matmuls import FORMS, KINDS, as_stored, check, multiply, random_blocks
 from tiny_models import mean_kl, reference_logits, save_model
 
 OTHER_CPU = """
@@ -48,6 +51,19 @@ def test_a_matmul_is_right_and_no_row_depends_on_the_others(form, sizes):
     check(form, *sizes)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoints_quantised_weights_multiply_exactly_and_no_row_depends_on_the_others(kind):
+    check(kind, 96, 768, 60)
+
+
+@pytest.mark.parametrize("kind", UNPACKERS)
+def test_a_gguf_type_keeps_the_values_that_the_gguf_package_gives(kind):
+    blocks = random_blocks(kind, 8, 512)
+    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    has_codebook = kind.startswith(("IQ1", "IQ2", "IQ3", "NV"))  # Their scales are found again by a division.
+    np.testing.assert_allclose(as_floats(unpack(kind, blocks)), expected, rtol=3e-7 * has_codebook)
+
+
 @pytest.mark.skipif(not ISA.expands_bytes, reason="This CPU lacks the instruction.")
 @pytest.mark.parametrize("share", [0.5, 0.9, 1.0])
 def test_pruned_weights_are_smaller_and_give_the_bits_of_dense_ones(share):
@@ -62,8 +78,6 @@ def test_pruned_weights_are_smaller_and_give_the_bits_of_dense_ones(share):
 
 
 def test_int4_errs_less_than_q4_0():
-    import gguf
-
     weights = np.random.default_rng(0).standard_t(6, (64, 960)).astype(np.float32)
     theirs = gguf.dequantize(gguf.quantize(weights, kind := gguf.GGMLQuantizationType.Q4_0), kind)
     assert np.std(as_stored(INT4, weights)[1] - weights) < 0.9 * np.std(theirs - weights)

@@ -11,7 +11,7 @@ from headrace.checkpoints.lora import load_adapter
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
-from headrace.kernels.int4 import as_floats
+from headrace.kernels.quantized import as_floats
 from tiny_models import (
     QUANTIZED,
     change_config,
@@ -42,7 +42,7 @@ def test_the_weights_are_taken_exactly(method, desc_act, tmp_path):
     config = {"quant_method": method.removesuffix("_v2"), "bits": 4, "group_size": 48}
     config |= {} if method == "awq" else {"format": method.upper()}
     runs, order = read_int4(Checkpoint(packed), NAME, 96, 192, config).in_runs()
-    floats = as_floats(runs)
+    floats = as_floats(runs) * (order >= 0)
     np.testing.assert_array_equal(
         floats, load_file(plain / "model.safetensors")[f"{NAME}.weight"][:, order] * (order >= 0)
     )
@@ -63,7 +63,7 @@ def test_an_adapter_fits_reordered_weights(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"bits": 8}, "other than FP8, MXFP4, and AWQ and GPTQ of 4 bits"),
+        ({"bits": 8}, "other than FP8, FP4, 4-bit AWQ and GPTQ"),
         ({"checkpoint_format": "marlin"}, "the quantised layout marlin"),
         ({"dynamic": {"+:.*down_proj": {"bits": 8}}}, "each in its own way"),
         ({"group_size": 64}, r"scales is F16 \[3, 96\], but config.json implies"),

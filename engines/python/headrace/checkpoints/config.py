@@ -1,7 +1,9 @@
 """Loads a model's `transformers` config, and applies the RoPE scaling settings to it."""
 
+from pathlib import Path
 from typing import Any
 
+from headrace.checkpoints.files import read_config
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
@@ -15,10 +17,14 @@ def scales_rope(settings: Settings) -> bool:
 def load_config(weights_dir: str, settings: Settings) -> Any:
     from transformers import AutoConfig  # The import takes a second, too slow for choosing a backend.
 
+    stored = read_config(Path(weights_dir)) if Path(weights_dir).is_file() else None
     try:
-        config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
+        if stored:
+            config = AutoConfig.for_model(**stored)
+        else:
+            config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
     except Exception as error:  # Each config class validates its fields in its own way.
-        raise ConfigError(f"config.json: {_cause(error)}") from error
+        raise ConfigError(f"{weights_dir if stored else 'config.json'}: {_cause(error)}") from error
     if getattr(config, "text_config", None) and getattr(config, "tie_word_embeddings", False):
         config.text_config.tie_word_embeddings = True  # The text model may be built alone, from its own config.
     if scales_rope(settings):

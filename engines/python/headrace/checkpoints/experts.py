@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from headrace.checkpoints.safetensors import Checkpoint
-from headrace.kernels.int4 import RUN, Int4, Weight
+from headrace.kernels.quantized import MXFP4, RUN, Quantized, Weight, fp4_scales, nibbles
 
-ReadFloats = Callable[[str, tuple[int, ...], int], NDArray[Any]]  # By a stack's name and shape, and the expert.
-
-_MXFP4_EXPONENT_BIAS = 128  # The format's 127, and one more because `FP4_LEVELS` are doubled.
+Read = Callable[[str, tuple[int, ...], int], Weight]  # By a stack's name and shape, and the expert.
 
 
 def read_stacked(
-    checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int, int], read: ReadFloats
+    checkpoint: Checkpoint, name: str, expert: int, shape: tuple[int, int, int], read: Read
 ) -> Weight | None:
     """`name` has "{}" for the expert's number, and `shape` is [experts, outputs, inputs]. None if there is no stack."""
     prefix, leaf = name.split(".{}.")
@@ -25,7 +22,8 @@ def read_stacked(
     if f"{stack}.weight" in checkpoint:
         return read(f"{stack}.weight", shape, expert)
     if stack in checkpoint and _is_transposed(checkpoint, prefix):
-        return read(stack, (num_experts, num_inputs, num_outputs), expert).T
+        stored = read(stack, (num_experts, num_inputs, num_outputs), expert)
+        return stored.transposed() if isinstance(stored, Quantized) else stored.T
     if stack in checkpoint:
         return read(stack, shape, expert)
     if leaf not in ("gate_proj", "up_proj"):
@@ -48,13 +46,10 @@ def _is_transposed(checkpoint: Checkpoint, prefix: str) -> bool:
     return bool(gate_up and down and gate_up[1:] == (down[-1], 2 * down[1]))
 
 
-def _mxfp4(checkpoint: Checkpoint, stack: str, expert: int, shape: tuple[int, int, int]) -> Int4:
+def _mxfp4(checkpoint: Checkpoint, stack: str, expert: int, shape: tuple[int, int, int]) -> Quantized:
     """Each block of 32 weights has a power of two as its scale. A byte's low nibble is the earlier weight."""
     num_experts, num_outputs, num_inputs = shape
     by_block = num_experts, num_outputs, num_inputs // RUN
     pairs = checkpoint.read_bytes(f"{stack}_blocks", "U8", *by_block, RUN // 2)[expert].reshape(num_outputs, -1)
-    wide = pairs.astype(np.uint16)
-    values = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
     exponents = checkpoint.read_bytes(f"{stack}_scales", "U8", *by_block)[expert]
-    scales = np.ldexp(np.float32(1), exponents.astype(np.int32) - _MXFP4_EXPONENT_BIAS).astype(np.float16)
-    return Int4(values, scales, np.zeros(scales.shape, np.uint8), np.arange(num_inputs) // RUN, is_fp4=True)
+    return Quantized.in_groups(MXFP4, nibbles(pairs), fp4_scales(exponents))

@@ -2,9 +2,13 @@
 
 import hashlib
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoints.gguf.configs import UnsupportedError
+from headrace.checkpoints.gguf.model import read_gguf_config
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Settings
 
@@ -13,6 +17,7 @@ MERGED_FROM = "adapter.sha256"  # A file in MERGED: the adapter's digest.
 
 MODEL_KEY = "option.model_id"
 FILE_KEY = "option.model_file"
+NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # A vision projector, or a later shard.
 ONNX_FOLDERS = ("", "onnx/", "deployment/")
 ONNX_NAMES = ("model", "decoder_model_merged", "decoder_with_past_model", "model_quantized")
 
@@ -46,8 +51,14 @@ def wants_onnx(weights: Path, settings: Settings) -> bool:
 
 
 def read_config(weights: Path, name: str = "config.json") -> dict[str, Any]:
-    """The plain config.json, for decisions that should import nothing heavy. Empty if there is none."""
+    """The plain config.json, for decisions that should import nothing heavy. Empty if there is none.
+
+    A GGUF file has one if the native backend runs it.
+    """
     file = weights / name
+    if weights.is_file() and name == "config.json":
+        with suppress(UnsupportedError):
+            return read_gguf_config(weights)
     try:
         return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else {}
     except (ValueError, TypeError) as error:

@@ -13,6 +13,8 @@ from transformers import AutoTokenizer
 
 from headrace.checkpoints.control_tokens import PieceEncoder, encode_apart, find_control_tokens
 from headrace.checkpoints.files import read_config
+from headrace.checkpoints.gguf.header import read_header
+from headrace.checkpoints.gguf.vocabulary import build_tokenizer, end_token_ids
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Message
@@ -26,6 +28,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def load_tokenizer(directory: str, config: Any, settings: Settings) -> "PretrainedTokenizer":
+    if Path(directory).is_file():
+        return _load_from_gguf(Path(directory), settings)
     options = {"trust_remote_code": settings["option.trust_remote_code"]}
     if read_config(Path(directory)).get("model_type") == "mistral3":
         options["fix_mistral_regex"] = True  # Its published tokenizer.json splits words otherwise than in training.
@@ -44,6 +48,16 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
     prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
     ends = listed_end_tokens(SimpleNamespace(**generation) if generation else config)
     return PretrainedTokenizer(tokenizer, ends, prefix)
+
+
+def _load_from_gguf(file: Path, settings: Settings) -> "PretrainedTokenizer":
+    metadata = read_header(file).metadata
+    try:
+        tokenizer, ends = build_tokenizer(metadata), end_token_ids(metadata)
+    except Exception as error:  # `tokenizers` raises plain exceptions.
+        raise ConfigError(f"{file}: its tokenizer is unusable: {error!r:.200}") from error
+    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template
+    return PretrainedTokenizer(tokenizer, ends)
 
 
 def configured_template(settings: Settings) -> str | None:

@@ -49,6 +49,14 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._tensors[name][2]["shape"]) if name in self else None
 
+    def dtype(self, name: str) -> str | None:
+        return str(self._tensors[name][2]["dtype"]) if name in self else None
+
+    def has_nonzero(self, name: str) -> bool:
+        file, data_start, entry = self._tensors[name]
+        start, end = entry["data_offsets"]
+        return bool(np.fromfile(file, np.uint8, end - start, offset=data_start + start).any())
+
     def shapes(self) -> dict[str, list[int]]:
         return {name: entry["shape"] for name, (_, _, entry) in self._tensors.items() if name != "__metadata__"}
 

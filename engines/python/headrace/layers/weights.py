@@ -65,9 +65,13 @@ class Linear:
         return slice(self.columns.start, self.columns.stop) if self.columns else slice(None)
 
     @property
+    def num_own_inputs(self) -> int:
+        return len(self.columns) if self.columns else self.num_inputs
+
+    @property
     def num_weights(self) -> int:
-        num_columns = len(self.columns) if self.columns else self.num_inputs
-        return 0 if self.tied_to else max(1, self.num_experts) * num_columns * sum(p.num_rows for p in self.parts)
+        num_rows = max(1, self.num_experts) * sum(part.num_rows for part in self.parts)
+        return 0 if self.tied_to else num_rows * self.num_own_inputs
 
     @property
     def is_lora_target(self) -> bool:

@@ -6,7 +6,6 @@ from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.support import why_unlike, why_unsupported
 from headrace.checkpoints.config import scales_rope
 from headrace.checkpoints.files import is_onnx_only, read_config
-from headrace.checkpoints.quantization import quantization_method
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
@@ -22,7 +21,7 @@ _BY_DJL_NAME = {
 def fit_backend(name: str, weights: Path, settings: Settings, share: Share, notes: Notes) -> LoadPlan:
     """Checks the named backend against this Python, the device and the settings, and picks the quantisation."""
     if name == "native" and share.device == "auto" and settings[_ENGINE] == "auto":
-        name = "transformers"  # The native backend cannot spread one process over several GPUs.
+        name = _fallback(weights)  # The native backend cannot spread one process over several GPUs.
     if not BACKENDS[name].is_installed:
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if scales_rope(settings) and not BACKENDS[name].scales_rope:
@@ -37,38 +36,39 @@ def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) 
     if name == "auto":
         return _infer(weights, settings, notes or Notes())
     if obstacle := _obstacle(name, weights):
-        other = _by_files(weights) or ("transformers" if _obstacle("native", weights) else "native")
-        raise settings.error(_ENGINE, f"{obstacle}; use {other}")
+        raise settings.error(
+            _ENGINE, f"{obstacle}; use {_fallback(weights) if _obstacle('native', weights) else 'native'}"
+        )
     return name
 
 
 def _infer(weights: Path, settings: Settings, notes: Notes) -> str:
     """The file format decides first. Next comes an engine that is named in DJL's way, if it can run here."""
-    if name := _by_files(weights):
-        return name
+    if is_onnx_only(weights):
+        return "onnxruntime"
     name = _BY_DJL_NAME.get(settings["engine"]) or _BY_DJL_NAME.get(settings["option.entryPoint"])
     if name and not _obstacle(name, weights):
         if BACKENDS[name].is_installed or other_python(settings):
             return name
         notes.warn(f"The settings suggest {name}, but another backend will do. For {name}, {BACKENDS[name].install}")
     if obstacle := _obstacle("native", weights):
-        notes.info(f"The transformers backend takes this model, since {obstacle}")
-    elif obstacle := why_unlike(read_config(weights), settings):
+        notes.info(f"The {_fallback(weights)} backend takes this model, since {obstacle}")
+    elif not weights.is_file() and (obstacle := why_unlike(read_config(weights), settings)):
         notes.info(f"option.engine=native would be faster, but {obstacle}")
-    return "transformers" if obstacle else "native"
+    return _fallback(weights) if obstacle else "native"
 
 
-def _by_files(weights: Path) -> str | None:
-    return "llama.cpp" if weights.is_file() else "onnxruntime" if is_onnx_only(weights) else None
+def _fallback(weights: Path) -> str:
+    return "llama.cpp" if weights.is_file() else "onnxruntime" if is_onnx_only(weights) else "transformers"
 
 
 def _obstacle(name: str, weights: Path) -> str | None:
-    if weights.is_file() != (name == "llama.cpp"):
-        return "llama.cpp reads GGUF files, and no other backend does"
+    if name != "native" and weights.is_file() != (name == "llama.cpp"):
+        return "only native and llama.cpp read GGUF files" if weights.is_file() else "llama.cpp reads only GGUF files"
     if name != "onnxruntime" and is_onnx_only(weights):
         return "the weights are an ONNX file"
     if name == "native":
-        return why_unsupported(read_config(weights), weights)
+        return why_unsupported(weights)
     if read_config(weights).get("is_encoder_decoder") and not BACKENDS[name].runs_encoders:
         return f"the {name} backend does not run encoder-decoders"
     return None
@@ -85,7 +85,4 @@ def _quantize(name: str, weights: Path, settings: Settings, notes: Notes) -> str
         nearest = "are quantised to int8; see option.quantize for the others" if supported else "stay as stored"
         notes.info(f"The settings ask for another server's quantisation. Here the weights {nearest}")
         return "int8" if supported else None
-    is_widened = settings["option.dtype"] in ("fp32", "bf16")
-    if name == "native" and not is_widened and quantization_method(read_config(weights)) == "fp8":
-        return "int8"  # There are no FP8 kernels, and this keeps the stored size.
     return None

@@ -8,6 +8,8 @@ from headrace.backends.sizing import context_length
 from headrace.backends.transformers.precision import widens
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.files import find_onnx, read_config, stored_dtype
+from headrace.checkpoints.gguf.header import read_header
+from headrace.checkpoints.gguf.model import packed_bytes
 from headrace.checkpoints.quantization import quantization_method
 from headrace.contracts.cache import Footprint
 from headrace.contracts.errors import ConfigError
@@ -43,8 +45,11 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
     if plan.backend != "native":
         return Estimate(weight_bytes, _plain_footprint(text, kv_item_bytes), context_length(text, settings))
     model = build_model(config)
-    # The files may also hold a vision tower, which is not loaded. FP8 is dequantised, but four bits stay.
-    if quantization_method(read_config(weights)) in (None, "fp8"):
+    if weights.is_file():
+        weight_bytes = packed_bytes(read_header(weights))
+    elif (
+        quantization_method(read_config(weights)) is None
+    ):  # The files may also hold a vision tower, which is not loaded.
         usual = _bytes_per_weight(plan, settings)
         in_blocks = sum(linear.num_weights for linear in model.linears if linear.role is Role.BLOCK)
         weight_bytes = int(in_blocks * usual + (model.num_weights - in_blocks) * max(usual, _QUANTIZED_BYTES["int8"]))
@@ -68,7 +73,7 @@ def _size_ratio(plan: LoadPlan, settings: Settings) -> float:
     method = quantization_method(config)
     if plan.backend != "native" and plan.share.device == "cpu" and method in _WIDENED_ON_A_CPU:
         return _WIDENED_ON_A_CPU[method]
-    if not config or method:
+    if not config or method or Path(plan.weights).is_file():
         return 1
     return _bytes_per_weight(plan, settings) / _stored_bytes(plan)
 

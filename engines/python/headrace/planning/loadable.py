@@ -7,7 +7,7 @@ from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
-from headrace.checkpoints.safetensors import Checkpoint, canonical_name
+from headrace.checkpoints.stored_weights import StoredWeights, open_weights
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
@@ -32,20 +32,20 @@ def check_loadable(plan: LoadPlan, settings: Settings, has_contents: bool) -> No
     if not has_contents:
         return
     if plan.backend == "native":
-        _check_tensors(config, Checkpoint(Path(plan.weights), rename=canonical_name))
+        _check_tensors(config, open_weights(Path(plan.weights), config))
     try:
         load_tokenizer(plan.weights, config, settings.with_value("option.trust_remote_code", "false"))
     except (ValueError, OSError) as error:
         raise ConfigError(str(error).splitlines()[0]) from error
 
 
-def _check_tensors(config: Any, checkpoint: Checkpoint) -> None:
+def _check_tensors(config: Any, stored: StoredWeights) -> None:
     """The names and shapes in the files' headers. Of experts it takes the last.
 
     A quantised matrix takes time to unpack, so only the first of each shape is.
     """
     model = build_model(config)
-    reader = WeightReader(checkpoint, model, getattr(config, "quantization_config", None))
+    reader = WeightReader(stored, model)
     unpacked = set()
     for weight in model.weights:
         if isinstance(weight, Table):
@@ -54,6 +54,6 @@ def _check_tensors(config: Any, checkpoint: Checkpoint) -> None:
             reader.vectors(weight)
         elif not weight.tied_to:
             shape = weight.num_inputs, *(part.num_stored_rows for part in weight.parts)
-            if not (reader.is_quantized(weight) and shape in unpacked):
+            if not (stored.is_quantized(weight.parts[0].name) and shape in unpacked):
                 reader.projections(weight, max(0, weight.num_experts - 1))
             unpacked.add(shape)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoints.files import read_config
+from headrace.checkpoints.gguf.model import read_sampling
 from headrace.contracts.errors import ConfigError, InvalidRequestError
 from headrace.contracts.request import MODELS_DEFAULTS
 from headrace.contracts.settings import Settings
@@ -38,8 +39,6 @@ def _overrides(settings: Settings) -> dict[str, Any]:
 
 def _stored(weights: Path) -> dict[str, Any]:
     if weights.is_file():
-        from headrace.backends.llama_cpp.metadata import read_sampling
-
         return read_sampling(weights)
     # Checkpoints that predate generation_config.json have the values in config.json.
     return read_config(weights, "generation_config.json") or read_config(weights)

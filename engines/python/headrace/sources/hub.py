@@ -5,11 +5,13 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 from headrace.checkpoints.files import (
     FILE_KEY,
     MODEL_KEY,
+    NOT_A_MODEL,
     ONNX_FOLDERS,
     ONNX_NAMES,
     has_pytorch_weights,
@@ -21,6 +23,7 @@ from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 
 _PYTORCH_FORMATS = ("*.safetensors", "*_model*.bin")
+_HEADER_BYTES = 32 << 20  # Twice what the largest vocabularies take in a GGUF file.
 
 
 def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -> Path:
@@ -30,13 +33,13 @@ def download(model_id: str, settings: Settings, prefers_pickles: bool = False) -
 
 
 def outline(model_id: str, settings: Settings, folder: Path) -> Path:
-    """Fills a folder with a repository's config files, and a sparse placeholder for every other file."""
+    """Fills a folder with a repository's config files and GGUF headers, and a sparse placeholder for all the rest."""
     from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
 
     if constants.HF_HUB_OFFLINE:
         return download(model_id, settings)
-    (repository, named), revision = _split(model_id, settings), settings["option.revision"]
     with _hub_errors(model_id, settings):
+        (repository, named), revision = _split(model_id, settings), settings["option.revision"]
         for entry in HfApi().list_repo_tree(repository, revision=revision, recursive=True):
             if isinstance(entry, RepoFile) and ".." not in (file := folder / entry.path.lstrip("/")).parts:
                 file.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +49,10 @@ def outline(model_id: str, settings: Settings, folder: Path) -> Path:
                 ):
                     shutil.copyfile(hf_hub_download(repository, entry.path, revision=revision), file)
                 else:
-                    file.touch()
+                    is_wanted = fnmatch(entry.path, named.replace("-00001-of-", "-*-of-")) and named.lower().endswith(
+                        ".gguf"
+                    )
+                    file.write_bytes(_start_of(repository, entry.path, revision) if is_wanted else b"")
                     os.truncate(file, entry.size)
     if named.lower().endswith(".gguf") and not (folder / named).is_file():
         raise settings.error(MODEL_KEY, f"{repository} has no {named}")
@@ -55,8 +61,34 @@ def outline(model_id: str, settings: Settings, folder: Path) -> Path:
 
 def _split(model_id: str, settings: Settings) -> tuple[str, str]:
     """The repository, and the name of a file in it, or "" if no file is named."""
+    if tagged := re.fullmatch(r"([\w.-]+/[\w.-]+):([\w.-]+)", model_id):
+        return tagged[1], _tagged_file(tagged[1], tagged[2], settings)
     in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
     return (in_id[1], in_id[2]) if in_id else (model_id, settings[FILE_KEY] or "")
+
+
+def _tagged_file(repository: str, tag: str, settings: Settings) -> str:
+    """The GGUF file that llama.cpp means by `repository:Q4_K_M`. Without the Hub, one that was downloaded before."""
+    import httpx2
+    from huggingface_hub import HfApi, constants
+
+    try:
+        names = HfApi().list_repo_files(repository, revision=settings["option.revision"])
+    except (OSError, httpx2.TransportError):
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+        if not (names := [str(Path(*file.relative_to(snapshots).parts[1:])) for file in snapshots.rglob("*.gguf")]):
+            raise
+    models = sorted(name for name in names if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name))
+    if found := [name for name in models if re.search(rf"(?i)(^|[-./]){re.escape(tag)}(-00001-of-\d+)?\.gguf$", name)]:
+        return min(found, key=len)
+    raise settings.error(MODEL_KEY, f"{repository} has no such GGUF file. It has: {', '.join(models)[:500] or 'none'}")
+
+
+def _start_of(repository: str, name: str, revision: str | None) -> bytes:
+    from huggingface_hub import HfFileSystem
+
+    with HfFileSystem().open(f"{repository}/{name}", revision=revision, block_size=0) as stream:
+        return bytes(stream.read(_HEADER_BYTES))
 
 
 @contextmanager
@@ -128,6 +160,7 @@ def _fetch(model_id: str, settings: Settings, formats: Sequence[str]) -> Path:
     fetch_onnx()
     if not onnx_files(folder):
         raise settings.error(
-            MODEL_KEY, f"it has no safetensors, PyTorch or ONNX weights; for a GGUF file, set {FILE_KEY}"
+            MODEL_KEY,
+            f"it has no safetensors, PyTorch or ONNX weights; for GGUF, add a type such as :Q4_K_M or set {FILE_KEY}",
         )
     return folder

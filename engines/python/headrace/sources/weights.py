@@ -1,6 +1,5 @@
 """Finds a model's weights, in a folder or on the Hub."""
 
-import re
 from pathlib import Path
 
 from headrace.checkpoints.files import (
@@ -8,6 +7,7 @@ from headrace.checkpoints.files import (
     MERGED,
     MERGED_FROM,
     MODEL_KEY,
+    NOT_A_MODEL,
     adapter_digest,
     find_onnx,
     has_pytorch_weights,
@@ -17,8 +17,6 @@ from headrace.checkpoints.files import (
 from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 from headrace.sources.hub import download
-
-_NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")  # A vision projector, or a later shard.
 
 
 def find_weights(model_dir: Path | None, settings: Settings) -> Path:
@@ -60,5 +58,5 @@ def _find_gguf(folder: Path, settings: Settings) -> Path | None:
     if named or (has_pytorch_weights(folder) and settings["option.engine"] != "llama.cpp"):
         return None
     return only_file(
-        [file for file in folder.glob("*.[gG][gG][uU][fF]") if not _NOT_A_MODEL.search(file.name)], settings
+        [file for file in folder.glob("*.[gG][gG][uU][fF]") if not NOT_A_MODEL.search(file.name)], settings
     )

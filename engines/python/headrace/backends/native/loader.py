@@ -4,7 +4,7 @@ from pathlib import Path
 
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
-from headrace.checkpoints.safetensors import Checkpoint, canonical_name
+from headrace.checkpoints.stored_weights import open_weights
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
@@ -14,11 +14,11 @@ from headrace.kernels.gpu import uses_triton
 def load(plan: LoadPlan, settings: Settings) -> Runner:
     config = load_config(plan.weights, settings.with_value("option.trust_remote_code", "false"))
     tokenizer = load_tokenizer(plan.weights, config, settings)
-    checkpoint = Checkpoint(Path(plan.weights), rename=canonical_name)
+    stored = open_weights(Path(plan.weights), config)
     if uses_triton(plan.share.device):
         from headrace.backends.native.gpu.loader import load_on_gpu
 
-        return load_on_gpu(config, checkpoint, tokenizer, plan, settings)
+        return load_on_gpu(config, stored, tokenizer, plan, settings)
     from headrace.backends.native.cpu.loader import load_on_cpu
 
-    return load_on_cpu(config, checkpoint, tokenizer, plan, settings)
+    return load_on_cpu(config, stored, tokenizer, plan, settings)

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoints.quantization import int4_layout, quantization_method
+from headrace.checkpoints.files import read_config
+from headrace.checkpoints.gguf.configs import UnsupportedError
+from headrace.checkpoints.gguf.model import read_gguf_config
+from headrace.checkpoints.quantization import has_readable_scales, int4_layout, quantization_method
 from headrace.contracts.settings import Settings
 from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
@@ -18,14 +21,18 @@ _WITH_OLD_CODE = ("phi3", "nemotron_h", "deepseek_v3", "lfm2_moe")
 _LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
-def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
+def why_unsupported(weights: Path) -> str | None:
+    try:
+        stored = read_gguf_config(weights) if weights.is_file() else read_config(weights)
+    except UnsupportedError as error:
+        return f"the native backend does not run {error}"
     text, kind = stored.get("text_config") or {}, str(stored.get("model_type"))
     config, kind = {**stored, **text}, text.get("model_type", WRAPPERS[kind]) if kind in WRAPPERS else kind
     rope, head = _rope(config), (stored.get("architectures") or ["CausalLM"])[0]
     activation = next(filter(None, map(config.get, ("hidden_activation", "hidden_act", "mamba_hidden_act"))), "silu")
     quantization = stored.get("quantization_config") or {}
     layout, method = int4_layout(quantization), quantization_method(stored)
-    is_readable = layout or method == "fp8" or (method == "mxfp4" and kind == "gpt_oss")
+    is_readable = layout or has_readable_scales(quantization) or (method == "mxfp4" and kind == "gpt_oss")
     obstacles = {
         f"the model type {kind}": kind not in FAMILIES,
         "heads other than a language model's": not head.endswith(("CausalLM", "ForConditionalGeneration")),
@@ -40,13 +47,14 @@ def why_unsupported(stored: Mapping[str, Any], weights_dir: Path) -> str | None:
         "this family with partial RoPE": {**config, **rope}.get("partial_rotary_factor") not in (None, 1)
         and not kind.startswith(_WITH_PARTIAL_ROPE + _WITHOUT_PLAIN_ROPE),
         "attention in both directions": config.get("use_bidirectional_attention") not in (None, False, "vision"),
-        "quantised checkpoints other than FP8, MXFP4, and AWQ and GPTQ of 4 bits": quantization and not is_readable,
+        "quantised checkpoints other than FP8, FP4, 4-bit AWQ and GPTQ, and plain compressed-tensors": quantization
+        and not is_readable,
         f"the quantised layout {layout}": layout not in (None, "gemm", "gptq", "gptq_v2"),
         "layers that are quantised each in its own way": any((quantization.get("dynamic") or {}).values()),
         "experts that GPTQ has reordered": quantization.get("desc_act")
         and (config.get("num_experts_per_tok") or config.get("top_k_experts")),
         "a model with code of its own": _has_code(config) and kind not in _WITH_OLD_CODE,
-        "weights other than safetensors": not any(weights_dir.glob("model*.safetensors")),
+        "weights other than safetensors and GGUF": not (weights.is_file() or any(weights.glob("model*.safetensors"))),
     }
     return next((f"the native backend does not run {what}" for what, present in obstacles.items() if present), None)
 

@@ -24,7 +24,10 @@ def gather(
     spans: NDArray[np.int64] | None = None,
     sources: NDArray[np.int32] | None = None,
 ) -> Operation:
-    """`order` permutes the columns. With `spans`, the rows of `out` are expert slots, and `sources` has their rows."""
+    """`order` permutes the columns, with zeros where it is negative.
+
+    With `spans`, the rows of `out` are expert slots, and `sources` has their rows.
+    """
     arguments = {"given": given.data, "given_groups": given.num_groups, "out": out.data, "num_groups": out.num_groups}
     arguments |= {"order": order, "spans": spans, "sources": sources}
     return Operation(_gather(out.form.name), arguments, 1, Per.BAND if spans is None else Per.EXPERT, 4 * GROUP)
@@ -43,8 +46,8 @@ def _gather(name: str) -> Any:
                 if op.order:
                     values = scratch
                     for i in range(GROUP):
-                        other, place = divmod(max(0, as_ints(op.order)[group * GROUP + i]), GROUP)
-                        as_floats(scratch)[i] = as_floats(source)[other * _ROWS * GROUP + place]
+                        other, place = divmod(as_ints(op.order)[group * GROUP + i], GROUP)
+                        as_floats(scratch)[i] = as_floats(source)[other * _ROWS * GROUP + place] if other >= 0 else 0
                 put_inputs(name, op.out, op.num_groups, row, group, load(values, 0), load(values, LANES))
 
     return gather_task

@@ -24,7 +24,18 @@ from headrace.kernels.cpu.vectors import load
 
 _MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "num_slabs", "slab_groups")
 _INPUT_FIELDS = ("inputs", "input_groups", "head_groups", "head_panels")
-_FIELDS = (*_MATRIX_FIELDS, *TILE_FIELDS, *SITE_FIELDS, *_INPUT_FIELDS, "out", "bounds", "num_parts", "spans")
+_FIELDS = (
+    *_MATRIX_FIELDS,
+    *TILE_FIELDS,
+    *SITE_FIELDS,
+    *_INPUT_FIELDS,
+    "out",
+    "out_panels",
+    "first_panel",
+    "bounds",
+    "num_parts",
+    "spans",
+)
 _ARGUMENTS = record(*_FIELDS, floats=ACTIVATION_FIELDS)
 _OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
 _MAX_INPUT_BYTES = 384 << 10  # Larger activations would not stay in L2 from one panel to the next.
@@ -41,12 +52,13 @@ def linear(
     spans: NDArray[np.int64] | None = None,
     first_panel: int = 0,
 ) -> Operation:
-    """out = inputs @ matrix.T + bias. The rows of `out` are as long as the padded matrix's outputs.
+    """out = inputs @ matrix.T + bias. The padded matrix's outputs go into `out` from `first_panel` on.
 
     With `spans` the matrix is a stack of experts, and `spans` gives each expert's rows.
     """
-    bounds = first_panel + _task_bounds(matrix.num_panels - first_panel, num_threads)
-    return _operation(_linear(), matrix, inputs, bounds, spans, {**site, "out": out, **activation_arguments(None)}, 0)
+    arguments = {**site, "out": out, "out_panels": out.shape[1] // GROUP, "first_panel": first_panel}
+    bounds = _task_bounds(matrix.num_panels, num_threads)
+    return _operation(_linear(), matrix, inputs, bounds, spans, arguments | activation_arguments(None), 0)
 
 
 def gated_linear(
@@ -60,7 +72,7 @@ def gated_linear(
     activation: tuple[float, ...],
 ) -> Operation:
     """activation(gate) * up, packed for the next matmul. Gate and up panels alternate, as `interleave` lays them."""
-    arguments = {**site, "out": out.data, **activation_arguments(activation)}
+    arguments = {**site, "out": out.data, "out_panels": 0, "first_panel": 0, **activation_arguments(activation)}
     bounds, scratch_bytes = _task_bounds(matrix.num_panels, num_threads), out.max_rows * _L2_PANELS * _PANEL_BYTES
     return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
 
@@ -149,7 +161,7 @@ def _multiply(op: Any, work: _Work, first: int, end: int, out: int, stride: int)
                     length = _aim_streams(op, work, high, 0)
                 _multiply_slabs(op, work, panel, slab, out + (panel - first) * _PANEL_BYTES, stride, length)
         for panel in range(low, high):
-            expand(op, panel, out + (panel - first) * _PANEL_BYTES, stride, work.scratch)
+            expand(op, op.first_panel + panel, out + (panel - first) * _PANEL_BYTES, stride, work.scratch)
 
 
 @helper
@@ -199,8 +211,8 @@ def _multiply_slabs(op: Any, work: _Work, panel: int, slab: int, out: int, strid
 def _linear() -> Any:
     @compile_task(_ARGUMENTS)
     def linear_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        work, stride = _begin_task(op, task, num_rows, scratch), op.num_panels * _PANEL_BYTES
-        out = op.out + work.row * stride + (work.first - work.base) * _PANEL_BYTES
+        work, stride = _begin_task(op, task, num_rows, scratch), op.out_panels * _PANEL_BYTES
+        out = op.out + work.row * stride + (op.first_panel + work.first - work.base) * _PANEL_BYTES
         _multiply(op, work, work.first, work.end, out, stride)
 
     return linear_task

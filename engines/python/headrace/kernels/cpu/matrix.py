@@ -7,29 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.kernels.bfloat16 import BFLOAT16, to_bfloat16, to_float32
-from headrace.kernels.cpu import quantizing
-from headrace.kernels.cpu.formats import (
-    BF16,
-    BF16_DOT,
-    FP16,
-    FP32,
-    GROUP,
-    INT4,
-    INT8,
-    MXFP4,
-    PRUNED,
-    SCALES_BYTES,
-    WeightFormat,
-)
+from headrace.kernels.cpu.formats import GROUP, INT8, PRUNED, WeightFormat, format_of
+from headrace.kernels.cpu.formats.pruned import SCALES_BYTES, drop_zeros
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
-from headrace.kernels.int4 import Int4, Weight
+from headrace.kernels.quantized import Quantized, Weight
 
 SLAB_BYTES = 16 << 10
 """A slab is a panel's cache block along the inputs (BLIS's KC). Two slabs, widened, stay in L1."""
 
-_FLOATS: dict[WeightFormat, Any] = {FP32: np.float32, FP16: np.float16, BF16: BFLOAT16, BF16_DOT: BFLOAT16}
 _PANELS_AT_ONCE = 8  # Keeps the copies made while packing small enough for the CPU's cache.
 _MIN_ZEROS = 0.35  # Below this sparsity, expanding the zeros costs more than reading them.
 
@@ -62,23 +48,21 @@ class Matrix:
     def rows(self, indices: NDArray[np.int32]) -> NDArray[np.float32]:
         """Unpacks some rows. The embedding lookup uses this, so that a tied embedding needs no second copy."""
         panels, columns = np.divmod(indices, GROUP)
-        scales, _, values = _parts(self.form, self.squares.reshape(self.num_panels, self.num_groups, -1))
-        rows = values[panels, :, :, columns].view(_FLOATS.get(self.form, np.uint8))
-        if self.form == INT8:
-            rows = (rows - np.uint8(ISA.int8_bias)).view(np.int8) * to_float32(scales[panels, :, columns])[:, :, None]
-        return to_float32(rows.reshape(len(indices), -1))
+        return self.form.rows(self.squares.reshape(self.num_panels, self.num_groups, -1), panels, columns)
 
 
 def pack(form: WeightFormat, weights: Weight, bias: NDArray[Any] | None = None) -> Matrix:
-    """A checkpoint's 4-bit weights stay as they are, whatever `form` is."""
+    """A checkpoint's quantised weights stay as they are, whatever `form` is."""
     order = None
-    if isinstance(weights, Int4):
-        form, (weights, order) = MXFP4 if weights.is_fp4 else INT4, weights.in_runs()
+    if isinstance(weights, Quantized):
+        weights, order = weights.in_runs()
+        form = format_of(weights.scheme)
+        order = None if order is None else np.pad(order, (0, -len(order) % GROUP), constant_values=-1)
     num_panels, num_groups = (round_up(size, GROUP) // GROUP for size in weights.shape)
     squares = allocate((num_panels, num_groups, form.square_bytes), np.uint8)
     for first in range(0, num_panels, _PANELS_AT_ONCE):
         end = first + _PANELS_AT_ONCE
-        _fill(form, squares[first:end], weights[first * GROUP : end * GROUP, :])
+        form.fill(squares[first:end], weights[first * GROUP : end * GROUP, :])
     padded_bias = np.zeros(num_panels * GROUP, np.float32)
     if bias is not None:
         padded_bias[: len(bias)] = bias
@@ -106,58 +90,17 @@ def compressed(matrix: Matrix) -> Matrix:
     if np.mean(squares[::7, SCALES_BYTES:] == ISA.int8_bias) < _MIN_ZEROS:
         return matrix
     out, sizes = allocate((2 * squares.size,), np.uint8), np.empty(len(squares), np.int64)
-    quantizing.drop_zeros(squares, out, sizes)
+    drop_zeros(squares, out, sizes)
     starts = _starts(PRUNED, sizes.reshape(-1, matrix.num_groups))
     return replace(matrix, form=PRUNED, squares=out[: starts[-1]], starts=starts)
 
 
 def _slab_groups(form: WeightFormat, num_groups: int) -> int:
-    num_slabs = -(-num_groups // (SLAB_BYTES // form.wide.square_bytes))
-    return -(-num_groups // num_slabs)
+    num_slabs = -(-num_groups // (SLAB_BYTES // form.widened.square_bytes))
+    return form.squares_together if form.squares_together > 1 else -(-num_groups // num_slabs)
 
 
 def _starts(form: WeightFormat, square_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     num_groups = square_sizes.shape[1]
     slab_sizes = np.add.reduceat(square_sizes, np.arange(0, num_groups, _slab_groups(form, num_groups)), axis=1)
     return np.concatenate([[0], slab_sizes.cumsum()])
-
-
-def _parts(form: WeightFormat, squares: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Views of the scales, the offsets and the values. A column's values in one step are one word."""
-    header = form.header_bytes
-    words = squares[:, :, header:].view(np.uint16 if form == FP16 else np.uint32)
-    values = words.reshape(*squares.shape[:2], -1, GROUP)
-    return squares[:, :, :SCALES_BYTES].view(np.float16), squares[:, :, SCALES_BYTES:header], values
-
-
-def _fill(form: WeightFormat, squares: NDArray[np.uint8], weights: Weight) -> None:
-    num_panels, num_groups, _ = squares.shape
-    scales, offsets, values = _parts(form, squares)
-
-    def padded(array: NDArray[Any], width: int = num_groups * GROUP) -> NDArray[Any]:
-        whole = np.zeros((num_panels * GROUP, width), array.dtype)
-        whole[: len(array), : array.shape[1]] = array
-        return whole
-
-    def by_column(array: NDArray[Any]) -> NDArray[Any]:
-        return padded(array, num_groups).reshape(num_panels, GROUP, num_groups).transpose(0, 2, 1)
-
-    if form.has_nibbles:
-        weights = weights if isinstance(weights, Int4) else quantizing.to_int4(padded(to_float32(weights)))
-        scales[:] = by_column(weights.scales)
-        if form == INT4:
-            offsets[:] = by_column(np.uint8(ISA.int4_bias) - weights.zeros)
-        steps = padded(weights.values).view(np.uint32)
-        stored: Any = steps[:, 0::2] | steps[:, 1::2] << 4
-    elif isinstance(weights, Int4):
-        raise AssertionError(form)
-    elif form == INT8:
-        stored, own_scales = quantizing.to_int8(padded(to_float32(weights)))
-        scales[:] = by_column(own_scales)
-    elif weights.dtype == _FLOATS[form]:
-        stored = padded(weights)
-    else:
-        stored = padded(to_float32(weights))
-        stored = to_bfloat16(stored) if _FLOATS[form] == BFLOAT16 else stored.astype(_FLOATS[form])
-    words = stored.view(values.dtype)
-    values[:] = words.reshape(num_panels, GROUP, num_groups, -1).transpose(0, 2, 3, 1)

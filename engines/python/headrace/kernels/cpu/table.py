@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from headrace.kernels.bfloat16 import to_float32
 from headrace.kernels.cpu.formats import GROUP
-from headrace.kernels.cpu.isa import ISA
-from headrace.kernels.cpu.quantizing import to_int8
+from headrace.kernels.cpu.formats.quantizing import to_int8
+from headrace.kernels.quantized import INT8
 
 _ROWS_AT_ONCE = 512
 
@@ -23,7 +23,7 @@ class PackedTable:
     def rows(self, indices: NDArray[np.int32]) -> NDArray[np.float32]:
         if self.scales is None:
             return to_float32(self.values[indices])
-        levels = (self.values[indices] - np.uint8(ISA.int8_bias)).view(np.int8)
+        levels = (self.values[indices] - np.uint8(INT8.zero)).view(np.int8)
         return levels * to_float32(self.scales[indices]).repeat(GROUP, 1)
 
 
@@ -37,5 +37,6 @@ def pack_table(map_table: Callable[[], NDArray[Any]], quantizes: bool) -> Packed
         if scales is None:
             values[rows] = map_table()[rows]
         else:
-            values[rows], scales[rows] = to_int8(np.require(to_float32(map_table()[rows]), requirements=["A", "W"]))
+            own = to_int8(np.require(to_float32(map_table()[rows]), requirements=["A", "W"]))
+            values[rows], scales[rows] = own.values, own.scales
     return PackedTable(values, scales)

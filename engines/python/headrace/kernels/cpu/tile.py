@@ -6,26 +6,23 @@ summed in input order, so its bits do not depend on the other rows, on where a p
 
 import itertools
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headrace.kernels.cpu import emit, formats
-from headrace.kernels.cpu.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, constant
-from headrace.kernels.cpu.formats import BF16_DOT, FORMATS, SHIFTER, WeightFormat
+from headrace.kernels.cpu import emit
+from headrace.kernels.cpu.emit import FLOATS, I64, Builder, Value
+from headrace.kernels.cpu.formats.base import FORMATS, TURN_STEPS, VECTOR_BYTES, Cursor, Sums, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
-from headrace.kernels.cpu.squares import TURN_STEPS, VECTOR_BYTES, Squares, turns_in
 from headrace.kernels.cpu.streams import LINE_BYTES, NUM_STREAMS
 from headrace.kernels.cpu.vectors import instruction
 
 TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "tile_rows", "group_bytes")
 _FEW_TILES = 6  # Up to this many row tiles a matmul is memory-bound, and widening the weights first would not pay.
-
-Sums = dict[tuple[int, int], Value]  # Accumulators, by row and by half of the panel.
 
 
 class Operands(NamedTuple):
@@ -61,15 +58,14 @@ It prefetches little, since it runs only from `many_rows` rows on, where many ti
 """
 
 widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
-"""`widen(op.widener, panel, num_groups, out)`: unpacks squares into the wide format."""
+"""`widen(op.widener, panel, num_groups, out)`: unpacks squares into the widened format."""
 
 
 def tile_arguments(form: WeightFormat) -> dict[str, int]:
     """The values of TILE_FIELDS."""
-    is_quickest = form.has_nibbles and ISA.sums_in_pairs
-    many_rows = 1 << 30 if is_quickest else _FEW_TILES * form.tile_rows + 1
-    widener = 0 if form == form.wide else _widener(form.name).address
-    values = _tile(form.name).address, _pair_tile(form.wide.name).address, widener, many_rows
+    many_rows = _FEW_TILES * form.tile_rows + 1
+    widener = 0 if form is form.widened else _widener(form.name).address
+    values = _tile(form.name).address, _pair_tile(form.widened.name).address, widener, many_rows
     return dict(zip(TILE_FIELDS, (*values, form.tile_rows, form.group_bytes), strict=True))
 
 
@@ -111,14 +107,9 @@ def _generated(_: Any, name: Any, what: Any, integers: Any) -> Any:
 
 
 def emit_widen(b: Builder, form: WeightFormat, panel: Value, num_groups: Value, out: Value) -> None:
-    squares, header_bytes = Squares(b, form, panel, range(2)), form.wide.header_bytes
+    cursor = Cursor(b, panel, range(2))
     with cgutils.for_range(b, num_groups) as group:
-        square = emit.offset(b, out, group.index, form.wide.square_bytes)
-        if header_bytes:
-            emit.store(b, emit.load(b, INTS, squares.address), square)
-        for step in squares.steps():
-            for half, values in step.columns.items():
-                emit.store(b, values, step.address(b, square, 2 * VECTOR_BYTES), header_bytes + half * VECTOR_BYTES)
+        form.emit_widen(cursor, group.index, emit.offset(b, out, group.index, form.widened.square_bytes))
 
 
 def emit_multiply(b: Builder, form: WeightFormat, *operands: Value) -> None:
@@ -158,22 +149,11 @@ def _multiply(
         cell: cgutils.alloca_once_value(b, emit.load(b, FLOATS, place(given.start, given.start_stride, *cell)))
         for cell in itertools.product(rows, halves)
     }
-    squares = Squares(b, form, given.panel, halves, second.panel if second else 0)
-    prefetcher = _Prefetcher(b, form, given, is_pair_tile=bool(second))
-
-    def steps(inputs: Value) -> Iterator[tuple[Value, dict[int, Value]]]:
-        """Yields each step's activation address and weight vectors."""
-        for step in squares.steps():
-            if (0, 0) in sums:
-                prefetcher.step(step.number)
-            yield step.address(b, inputs, 4), step.columns
-
+    cursor = Cursor(b, given.panel, halves, second.panel if second else 0)
+    on_step = _Prefetcher(b, form, given, is_pair_tile=bool(second)).step if (0, 0) in sums else lambda _: None
     with cgutils.for_range(b, given.num_groups) as group:
         inputs = emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes)
-        if form.is_integer:
-            _add_integer_square(b, form, inputs, partial(squares.scales, squares.address), steps(inputs), sums)
-        else:
-            _accumulate(b, form, steps(inputs), ISA.dot_bfloat16 if form is BF16_DOT else ISA.multiply_add, sums)
+        form.emit_multiply(cursor, group.index, inputs, sums, on_step)
     for cell, variable in sums.items():
         emit.store(b, b.load(variable), place(given.out, given.out_stride, *cell))
 
@@ -184,9 +164,9 @@ class _Prefetcher:
     def __init__(self, b: Builder, form: WeightFormat, given: Operands, is_pair_tile: bool) -> None:
         self._b = b
         self._streams = [emit.load(b, I64, given.streams, 8 * stream) for stream in range(NUM_STREAMS)]
-        lines = form.square_bytes / LINE_BYTES / turns_in(form) / TURN_STEPS
+        lines = form.square_bytes / LINE_BYTES / form.num_turns / TURN_STEPS
         self._num_lines = 1 if is_pair_tile else round(lines + 0.35)
-        self._stride = b.udiv(given.pace, I64(turns_in(form) * self._num_lines))
+        self._stride = b.udiv(given.pace, I64(form.num_turns * self._num_lines))
         self._ahead = cgutils.alloca_once_value(b, given.ahead)
 
     def step(self, number: int) -> None:
@@ -197,30 +177,3 @@ class _Prefetcher:
             emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
         if number == TURN_STEPS - 1:
             b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)
-
-
-def _accumulate(b: Builder, form: WeightFormat, steps: Any, combine: Any, sums: Sums) -> None:
-    for inputs, columns in steps:
-        for (row, half), variable in sums.items():
-            x = emit.splat(b, emit.load(b, F32 if form.input_bytes == 4 else I32, inputs, row * form.group_bytes))
-            b.store(combine(b, columns[half], x, b.load(variable)), variable)
-
-
-def _add_integer_square(b: Builder, form: WeightFormat, inputs: Value, scales: Any, steps: Any, sums: Sums) -> None:
-    def field(kind: Any, row: int, place: int) -> Value:
-        return emit.splat(b, emit.load(b, kind, inputs, row * form.group_bytes + place))
-
-    stays_in_pairs = form.has_nibbles and ISA.sums_in_pairs  # With int4 weights, a whole square's sums fit 16 bits.
-    start = formats.INT4_START if form.has_nibbles else formats.INT8_START
-    whole = {
-        (row, half): cgutils.alloca_once_value(b, constant(INTS, 0) if stays_in_pairs else field(I32, row, start))
-        for row, half in sums
-    }
-    _accumulate(b, form, steps, ISA.dot_pairs if stays_in_pairs else ISA.dot_int8, whole)
-    by_half = {half: scales(half) for half in dict.fromkeys(half for _, half in sums)}
-    for (row, half), variable in sums.items():
-        shifted = b.load(whole[row, half])
-        shifted = ISA.add_pairs(b, shifted, field(I32, row, start)) if stays_in_pairs else shifted
-        scale = by_half[half]
-        product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, b.fmul(scale, constant(FLOATS, -SHIFTER)))
-        b.store(ISA.multiply_add(b, product, field(F32, row, formats.INPUT_SCALE), b.load(variable)), variable)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.kernels.gpu.step import GpuStep
-from headrace.kernels.int4 import FP4_LEVELS, RUN
+from headrace.kernels.quantized import FP4_LEVELS
 
 GOLDEN, FIRST_MIX, SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 MAX_NOISE = 40.0  # Above any noise from 52 random bits. It replaces the infinity that float32 may round to.
@@ -85,25 +85,29 @@ def gate(gate_up: Tensor, slope: float, cube: float, limit: float, up_offset: fl
 
 
 def matmul(
-    inputs: Tensor, weight: Tensor, scales: Tensor | None, zeros: Tensor | None, experts: Tensor | None
+    inputs: Tensor, weight: Tensor, scales: Tensor | None, offsets: Tensor | None, experts: Tensor | None
 ) -> Tensor:
     """`weight` is [expert, output, input]. With `experts`, each tile of rows uses its own expert, or none.
 
-    Int8 has a float32 scale for each output. Int4 has a float16 scale and a zero point for each RUN of inputs.
-    MXFP4 has no zero points. A run's first half is in the low nibbles of its bytes.
+    Quantised weights are int8, or as uint8 either FP8 or nibbles, with a run's first half in the low ones. `scales` has
+    one for each output, or for each run of 16 or 32 inputs. `offsets` are uint8 zero points, or else minimums to
+    subtract after scaling. Nibbles with no offsets are FP4.
     """
 
     def expert_matmul(rows: Tensor, expert: int) -> Tensor:
         if expert == len(weight):
             return rows.new_zeros((len(rows), weight.shape[1]))
         own = weight[expert]
-        if scales is not None and own.dtype == torch.uint8:
-            pairs = own.view(len(own), -1, RUN // 2)
-            nibbles = torch.cat([pairs & 15, pairs >> 4], 2).long()
-            levels = nibbles.new_tensor(FP4_LEVELS)[nibbles] if zeros is None else nibbles - zeros[expert, :, :, None]
-            own = (levels * scales[expert, :, :, None].float()).flatten(1)
-        elif scales is not None:
-            own = own * scales[expert, :, None]
+        if scales is not None:
+            scale = scales[expert].view(len(own), -1, 1).float()
+            levels = own.view(*scale.shape[:2], -1)
+            if own.shape[1] < rows.shape[1]:
+                levels = torch.cat([levels & 15, levels >> 4], 2).long()
+                levels = levels.new_tensor(FP4_LEVELS)[levels] if offsets is None else levels
+            elif own.dtype == torch.uint8:
+                levels = levels.view(torch.float8_e4m3fn).float()
+            offset = scale * 0 if offsets is None else offsets[expert, :, :, None]
+            own = ((levels - offset) * scale if offset.dtype == torch.uint8 else levels * scale - offset).flatten(1)
         return rows @ own.to(rows.dtype).T
 
     if experts is None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu.launching import takes_large_tiles
 from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
-from headrace.kernels.int4 import RUN
 
 Arguments = tuple[Any, ...]
 Spans = Sequence[tuple[int, int]]
@@ -85,20 +84,24 @@ class Trials:
     def gate(self, size: int) -> Iterator[Arguments]:
         yield self._normal(3, 2 * size), 1.5, 0.1, 1.25, 0.5
 
-    def matmul(self, shape: Sequence[int], dtype: torch.dtype, is_fp4: bool = False) -> Iterator[Arguments]:
-        """For a weight of that shape and type. uint8 means four bits, packed."""
-        num_inputs, scales, zeros = shape[2] * (2 if dtype == torch.uint8 else 1), None, None
+    def matmul(self, num_inputs: int, *kinds: tuple[Sequence[int], torch.dtype] | None) -> Iterator[Arguments]:
+        """`kinds` has the shape and type of the weight, and of the scales and the offsets if there are any."""
+        described: list[Any] = [kind or ((), None) for kind in (*kinds, None, None)[:3]]
+        (shape, dtype), *others = described
+        has_nibbles, unit = shape[2] < num_inputs, num_inputs**-0.5
         if dtype.is_floating_point:
-            weight = self._normal(*shape).div_(num_inputs**0.5)
-        elif dtype == torch.int8:
-            weight, scales = self._bytes(*shape).view(dtype), self._normal(*shape[:2]).float() / (70 * num_inputs**0.5)
+            weight = self._normal(*shape).mul_(unit)
         else:
-            weight, zeros = self._bytes(*shape), self._bytes(*shape[:2], num_inputs // RUN) % 16
-            scales = (self._normal(*zeros.shape) / (6 * num_inputs**0.5)).half()
-            zeros = None if is_fp4 else zeros
+            weight = self._bytes(*shape).view(dtype)
+            weight = weight & 0xF7 if dtype == torch.uint8 and not has_nibbles else weight  # FP8 has a NaN.
+        scales, offsets = (
+            own_type
+            and (self._bytes(*own) % 16 if own_type == torch.uint8 else (self._normal(*own) * unit / size).to(own_type))
+            for (own, own_type), size in zip(others, (6 if has_nibbles else 70, 1), strict=True)
+        )
         experts = torch.tensor([shape[0] - 1, 0, shape[0]], device=self._device) if shape[0] > 1 else None
         counts = (3, 70) if experts is None else (3 * 16, 3 * 64)[: 1 + takes_large_tiles(self._device)]
-        yield from ((self._normal(count, num_inputs), weight, scales, zeros, experts) for count in counts)
+        yield from ((self._normal(count, num_inputs), weight, scales, offsets, experts) for count in counts)
 
     def convolve(
         self, num_channels: int, width: int, has_bias: bool = False, applies_silu: bool = True

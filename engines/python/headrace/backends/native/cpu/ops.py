@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.kv_cache import KvCache
 from headrace.kernels.cpu.linear import gated_linear, linear
 from headrace.kernels.cpu.lora import NO_SITE, Site
-from headrace.kernels.cpu.matrix import Matrix
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.norm import add_and_norm, rms_norm
 from headrace.kernels.cpu.program import Operation
@@ -41,6 +40,8 @@ from headrace.layers.weights import Linear, Table
 
 Floats = NDArray[np.float32]
 
+_PLAIN = FP32, id(None)
+
 
 @dataclass(eq=False, slots=True)
 class _Deferred:
@@ -48,7 +49,8 @@ class _Deferred:
 
     num_groups: int
     write: Callable[[Inputs], Operation]
-    written: Inputs | None = None
+    written: dict[tuple[WeightFormat, int], Inputs] = field(default_factory=dict)  # By format and order.
+    operation: Operation | None = None
 
 
 class Cut(NamedTuple):
@@ -114,13 +116,17 @@ class CpuOps:
         return total
 
     def matmul(self, weight: Linear, x: _Deferred | Floats) -> Floats:
-        matrix, inputs, site = self._operands(weight, x)
-        out = self._floats(matrix.num_panels * GROUP)
-        self.operations.append(linear(matrix, inputs, out, self._num_threads, site, self._spans))
+        x, matrices, first_panel = self._as_deferred(x), self._weights.matrices(weight), 0
+        out, site = self._floats(sum(matrix.num_panels for matrix in matrices) * GROUP), self._site(weight, x)
+        for matrix in matrices:
+            inputs = self._inputs(x, matrix.form, matrix.order)
+            self.operations.append(linear(matrix, inputs, out, self._num_threads, site, self._spans, first_panel))
+            first_panel += matrix.num_panels
         return out
 
     def gated_matmul(self, weight: Linear, x: _Deferred, activation: Activation) -> _Deferred:
-        matrix, inputs, site = self._operands(weight, x)
+        matrix, site = self._weights.matrix(weight), self._site(weight, x)
+        inputs = self._inputs(x, matrix.form, matrix.order)
         options = {"num_threads": self._num_threads, "site": site, "spans": self._spans, "activation": activation}
         return _Deferred(matrix.num_panels // 2, partial(gated_linear, matrix, inputs, **options))
 
@@ -181,7 +187,7 @@ class CpuOps:
         return self._convolve(layer, projected)
 
     def dispatch(self, layer: MixtureOfExperts, scores: Floats, x: _Deferred | Floats) -> _Deferred:
-        normed, vector = self._written(x, FP32), self._weights.vector
+        normed, vector = self._inputs(self._as_deferred(x), FP32), self._weights.vector
         form, rules = self._weights.matrix(layer.experts.down).form.wide, asdict(layer.routing)
         counts = layer.routing.num_experts, layer.routing.num_active
         routing = self._routing = self._buffer(RoutingTables, form, self._max_rows, *counts)
@@ -201,7 +207,8 @@ class CpuOps:
         return part
 
     def logits(self, lm_head: Linear, x: _Deferred, softcap: float | None) -> Floats:
-        matrix, inputs, _ = self._operands(lm_head, x)
+        matrix = self._weights.matrix(lm_head)
+        inputs = self._inputs(x, matrix.form, matrix.order)
         out = allocate((MAX_LOGIT_ROWS, matrix.num_panels * GROUP))
         self.operations.append(linear(matrix, inputs, out, self._num_threads))
         self.operations += [elementwise.softcap(out, softcap)] if softcap else []
@@ -228,27 +235,37 @@ class CpuOps:
     def _deferred(self, rows: Floats, **options: Any) -> _Deferred:
         return _Deferred(rows.shape[1] // GROUP, partial(pack_rows, rows, spans=self._spans, **options))
 
-    def _operands(self, weight: Linear, x: _Deferred | Floats) -> tuple[Matrix, Inputs, Site]:
-        """Records what precedes a matmul: packing its activations, and LoRA's shrink."""
-        matrix = self._weights.matrix(weight)
-        inputs = self._written(x, matrix.form if matrix.order is None else FP32)
-        if matrix.order is not None or inputs.form != matrix.form.wide:
-            if inputs.form != FP32:
-                raise ValueError(f"{weight.parts[0].name} is quantised unlike another projection of the same input")
-            floats, inputs = inputs, self._buffer(Inputs, matrix.form.wide, self._max_rows, matrix.num_groups)
-            self.operations.append(gather(floats, inputs, matrix.order, self._spans))
-        if site := self._sites.get(weight):
-            self.operations.append(self.batch.segments.shrink(site, inputs))
-        return matrix, inputs, site or NO_SITE
+    def _as_deferred(self, x: _Deferred | Floats) -> _Deferred:
+        return x if isinstance(x, _Deferred) else self._deferred(x)
 
-    def _written(self, x: _Deferred | Floats, form: WeightFormat) -> Inputs:
-        """The activations, packed for `form` unless an earlier matmul has already had them packed."""
-        x = x if isinstance(x, _Deferred) else self._deferred(x)
-        if x.written is None:
-            x.written = inputs = self._buffer(Inputs, form.wide, self._max_rows, x.num_groups)
-            self.operations.append(x.write(inputs))
-        assert x.written
-        return x.written
+    def _site(self, weight: Linear, x: _Deferred) -> Site:
+        """Records LoRA's shrink, if adapters may target the matmul."""
+        if site := self._sites.get(weight):
+            inputs = self._inputs(x, self._weights.input_format, self._weights.matrix(weight).order)
+            self.operations.append(self.batch.segments.shrink(site, inputs))
+        return site or NO_SITE
+
+    def _inputs(self, x: _Deferred, form: WeightFormat, order: NDArray[np.int32] | None = None) -> Inputs:
+        """The activations for a matmul in that format. If two formats are needed, both are made from float32."""
+        if (key := (form.wide, id(order))) not in x.written:
+            num_groups = x.num_groups if order is None else len(order) // GROUP
+            inputs = self._buffer(Inputs, form.wide, self._max_rows, num_groups)
+            if not x.written and order is None:
+                x.operation = x.write(inputs)
+                self.operations.append(x.operation)
+            elif key == _PLAIN:
+                self._write_floats_first(x, inputs)
+            else:
+                self.operations.append(gather(self._inputs(x, FP32), inputs, order, self._spans))
+            x.written[key] = inputs
+        return x.written[key]
+
+    def _write_floats_first(self, x: _Deferred, floats: Inputs) -> None:
+        """Rewrites what has been recorded, since the operation that writes `x` may run only once."""
+        place = next(number for number, operation in enumerate(self.operations) if operation is x.operation)
+        (packed,) = x.written.values()
+        self.operations[place : place + 1] = x.write(floats), gather(floats, packed, None, self._spans)
+        self.cuts = [cut._replace(num_before=cut.num_before + (cut.num_before > place)) for cut in self.cuts]
 
     def _floats(self, width: int) -> Floats:
         rows: Floats = self._buffer(allocate, (self._max_rows, width))

@@ -15,7 +15,7 @@ from headrace.backends.native.gpu.placed import PlacedModel
 from headrace.backends.native.gpu.runner import GpuRunner
 from headrace.backends.native.gpu.weights import Placer
 from headrace.backends.native.weights import WeightReader
-from headrace.checkpoints.safetensors import Checkpoint
+from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.contracts.cache import PoolSize
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Chunk
@@ -31,7 +31,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def load_on_gpu(
-    config: Any, checkpoint: Checkpoint, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
+    config: Any, stored: StoredWeights, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
 ) -> GpuRunner:
     model, share = build_model(config), plan.share
     max_model_len = sizing.context_length(config.get_text_config(), settings)
@@ -39,7 +39,7 @@ def load_on_gpu(
         raise settings.error("option.tensor_parallel_degree", f"the model has only {model.max_world_size} heads")
     if share.num_ranks > 1:
         model = model.on_rank(Rank(torch.distributed.get_rank(), share.num_ranks))
-    reader = WeightReader(checkpoint, model, getattr(config, "quantization_config", None))
+    reader = WeightReader(stored, model)
     device = torch.device(share.device.replace("auto", "cuda:0"))
     dtype = _dtype(reader.dtype, device, settings)
     log.info("Placing the weights on %s as %s", device, plan.quantize or dtype)

@@ -80,7 +80,7 @@ class GpuOps:
             out = functional.linear(x, matrix.weight[0], None if matrix.bias is None else matrix.bias[0])
         else:
             ordered, experts = x if matrix.order is None else x[:, matrix.order], self._routes and self._routes.experts
-            out = self._kernels["matmul"](ordered, matrix.weight, matrix.scales, matrix.zeros, experts)
+            out = self._kernels["matmul"](ordered, matrix.weight, matrix.scales, matrix.offsets, experts)
             if matrix.bias is not None:
                 biases = matrix.bias[experts] if self._routes else matrix.bias[:1]
                 torch.unflatten(out, 0, (len(biases), -1)).add_(biases[:, None])

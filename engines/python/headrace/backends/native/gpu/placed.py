@@ -41,7 +41,7 @@ class PlacedModel:
             self.matrices[linear] = self.matrices[model.embedding] if is_tied else placer.linear(linear, reader)
         vectors = (weight for weight in model.weights if isinstance(weight, Vector))
         self.vectors = {vector: placer.tensor(np.concatenate(reader.vectors(vector))) for vector in vectors}
-        self.tables = {table: placer.tensor(reader.table(table), self.dtype) for table in model.tables}
+        self.tables = {table: placer.table(reader.table(table)) for table in model.tables}
         cases: dict[str, list[tuple[Any, ...]]] = {}
         for name, *sizes in dict.fromkeys(self._kernel_cases()):
             cases.setdefault(name, []).append(tuple(sizes))
@@ -81,7 +81,8 @@ class PlacedModel:
             if linear.is_gated:
                 yield "gate", linear.parts[0].num_rows
             if not matrix.is_plain:
-                yield "matmul", matrix.weight.shape, matrix.weight.dtype, matrix.zeros is None
+                parts = (None if part is None else (part.shape, part.dtype) for part in matrix[:3])
+                yield "matmul", linear.num_own_inputs if matrix.order is None else len(matrix.order), *parts
         for layer in (block.layer for block in model.blocks):
             if isinstance(layer, Attention):
                 heads = Heads(layer.heads.num_heads, layer.heads.num_kv_heads, layer.head_size, layer.head_size)

@@ -11,17 +11,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.backends.native.weights import WeightReader
+from headrace.checkpoints.gguf.weights import QuantizedTable
 from headrace.kernels.bfloat16 import BFLOAT16
-from headrace.kernels.int4 import RUN, SPANS, Int4, Weight, as_floats, join_outputs
+from headrace.kernels.quantized import FP4_LEVELS, RUN, SPANS, Quantized, Weight, as_floats, concatenated
 from headrace.layers.weights import Linear, Role
 
 
 class Matrix(NamedTuple):
-    """`weight`, `scales` and `zeros` are laid out as `kernels.gpu.plain.matmul` takes them."""
+    """`weight`, `scales` and `offsets` are laid out as `kernels.gpu.plain.matmul` takes them."""
 
     weight: Tensor
     scales: Tensor | None = None
-    zeros: Tensor | None = None
+    offsets: Tensor | None = None
     order: Tensor | None = None  # The input of each column, if the columns are permuted.
     bias: Tensor | None = None  # [expert, output], with a last row for the tiles that have no expert.
 
@@ -48,11 +49,9 @@ class Placer:
         return matrix._replace(bias=functional.pad(matrix.bias, (0, 0, 0, 1)) if matrix.bias.any() else None)
 
     def matrix(self, weight: Weight, quantize: str | None = None) -> Matrix:
-        if isinstance(weight, Int4):
-            weight, order = weight.in_runs()
-            tensors = (self.tensor(array) for array in (weight.values, weight.scales, weight.zeros))
-            matrix = _int4_matrix(*tensors)._replace(order=None if order is None else self.tensor(order))
-            return matrix._replace(zeros=None) if weight.is_fp4 else matrix
+        if isinstance(weight, Quantized) and not (weight.scheme.is_fp8 and quantize):
+            return self._quantized(weight.flattened())
+        weight = as_floats(weight) if isinstance(weight, Quantized) else weight
         floats = self.tensor(weight, self.dtype)
         if quantize == "int4":
             padding = (0, -weight.shape[1] % RUN)
@@ -63,12 +62,51 @@ class Placer:
             return Matrix((floats / scales[:, None]).round_().to(torch.int8)[None], scales[None])
         return Matrix(floats[None])
 
+    def table(self, table: NDArray[Any] | QuantizedTable) -> Tensor:
+        if not isinstance(table, QuantizedTable):
+            return self.tensor(table, self.dtype)
+        parts = np.array_split(np.arange(len(table.blocks)), 64)
+        return torch.cat([self.tensor(table.rows(rows), self.dtype) for rows in parts if len(rows)])
+
+    def _quantized(self, weight: Quantized) -> Matrix:
+        """Keeps the values. Those that are no plain nibble, FP4 or FP8 become int8."""
+        scheme, order = weight.scheme, None
+        is_by_output = scheme.bits == 8 and weight.scales.shape[1] == 1
+        if not is_by_output:
+            weight, order = weight.in_runs()
+        values, scales = self.tensor(weight.values), self.tensor(weight.scales)
+        given = weight.zeros if weight.minimums is None else weight.minimums
+        offsets = None if given is None else self.tensor(given)
+        if order is not None:  # Padding takes the first input, so its weights must come out as zero.
+            if scheme.has_minimums and (order < 0).any():
+                return Matrix(self.tensor(as_floats(weight) * (order >= 0), self.dtype)[None], order=self.tensor(order))
+            zeros = (
+                self.tensor(np.array(np.nanargmin(np.abs(scheme.levels))))
+                if offsets is None or scheme.has_minimums
+                else offsets.repeat_interleave(scheme.run, 1)
+            )
+            values = torch.where(self.tensor(order < 0), zeros.byte(), values)
+        if scheme.bits == 4 and scheme.table in ((), FP4_LEVELS):
+            offsets = torch.full_like(scales, scheme.zero).byte() if offsets is None and not scheme.table else offsets
+            values = _in_pairs(values, scheme.run)
+        elif not scheme.is_fp8:
+            values = self.tensor(scheme.levels).to(torch.int8)[values.int()]
+        scales = scales[:, 0].float() if is_by_output else scales
+        return Matrix(
+            values[None],
+            scales[None],
+            None if offsets is None else offsets[None],
+            None if order is None else self.tensor(order),
+        )
+
     def _fused(self, linear: Linear, reader: WeightReader, expert: int) -> Matrix:
         weights, biases = zip(*reader.projections(linear, expert), strict=True)
-        weight = join_outputs(lambda *parts: np.concatenate(parts), *weights) if weights[1:] else weights[0]
+        weight = concatenated(*weights)
         bias = np.concatenate(biases)[None]
         if linear.role is Role.ROUTER:
             return Matrix(self.tensor(as_floats(weight))[None], bias=self.tensor(bias))
+        if isinstance(weight, Quantized) and linear.role is Role.EMBEDDING:  # Rows are looked up in it.
+            weight = as_floats(weight)
         matrix = self.matrix(weight, self.quantize if linear.role is Role.BLOCK else None)
         return matrix._replace(bias=self.tensor(bias, self.dtype))
 
@@ -77,13 +115,17 @@ def _stack(matrices: Iterable[Matrix]) -> Matrix:
     first, *others = matrices
     if not others:
         return first
-    names = [name for name in ("weight", "scales", "zeros", "bias") if getattr(first, name) is not None]
+    names = [name for name in ("weight", "scales", "offsets", "bias") if getattr(first, name) is not None]
     return first._replace(**{name: torch.cat([getattr(own, name) for own in (first, *others)]) for name in names})
 
 
 def _int4_matrix(values: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:
-    low, high = values.view(len(values), -1, 2, RUN // 2).unbind(2)
-    return Matrix((low | high << 4).flatten(1)[None], scales[None], zeros[None])
+    return Matrix(_in_pairs(values, RUN)[None], scales[None], zeros[None])
+
+
+def _in_pairs(values: Tensor, run: int) -> Tensor:
+    low, high = values.view(len(values), -1, 2, run // 2).unbind(2)
+    return (low | high << 4).flatten(1)
 
 
 def _to_int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

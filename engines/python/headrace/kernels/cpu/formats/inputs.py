@@ -1,18 +1,8 @@
-"""The packed layouts of a matmul's weights and activations.
+"""Packed activations: [row tile][group][row within the tile][the group's values].
 
-Weights are packed in panels of GROUP output columns. A panel is a sequence of squares: the GROUP x GROUP weights that
-meet one group of GROUP inputs. A square is [step][column][input within the step], where a step is the few inputs whose
-weights share a word, as VNNI needs them. A quantised square begins with a float16 scale for each column, followed by:
-- int8: the values.
-- int4: an offset byte for each column (the ISA's bias less the zero point); then the values, two steps to a byte.
-- mxfp4: the values, as in int4. Each is an index into FP4_LEVELS.
-- pruned: a bitmask of the int8 square's nonzero values; then those values.
-
-Activations (`Inputs`) are [row tile][group][row within the tile][the group's values]. An int8 group ends with its
-float32 scale, and the int32 accumulators' initial values for int8 and for int4 weights.
+An int8 group ends with its float32 scale and sum, and the starts of the int32 accumulators.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,62 +11,11 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import F32, FLOATS, I8, I32, INTS, LANES, SHORTS, Builder, Value, constant
+from headrace.kernels.cpu.formats import base
+from headrace.kernels.cpu.formats.base import FORMATS, GROUP, SHIFTER, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.vectors import VECTOR
-
-GROUP = 2 * LANES
-SQUARE = GROUP * GROUP
-SCALES_BYTES = 2 * GROUP
-INPUT_SCALE, INT8_START, INT4_START = GROUP, GROUP + 4, GROUP + 8  # Byte offsets in a group of int8 activations.
-
-SHIFTER = 12582912.0
-"""1.5 * 2**23. Adding it rounds a float to an integer, and leaves that integer in the float's low bits."""
-
-
-@dataclass(frozen=True, slots=True)
-class WeightFormat:
-    name: str
-    header_bytes: int  # Of each square: the scales, and the offsets or the bitmask.
-    values_bytes: int  # Of each square. For pruned weights, an estimate at 50% sparsity.
-    step_inputs: int  # Inputs whose weights lie side by side in a column.
-    input_bytes: int
-
-    @property
-    def square_bytes(self) -> int:
-        return self.header_bytes + self.values_bytes
-
-    @property
-    def is_integer(self) -> bool:
-        return self.input_bytes == 1
-
-    @property
-    def has_nibbles(self) -> bool:
-        return self.step_inputs == 8
-
-    @property
-    def group_bytes(self) -> int:
-        return GROUP * self.input_bytes + (12 if self.is_integer else 0)
-
-    @property
-    def tile_rows(self) -> int:
-        return ISA.int8_rows if self.is_integer else ISA.float_rows
-
-    @property
-    def wide(self) -> "WeightFormat":
-        """The format that these weights are unpacked (widened) to for multiplying. It takes the same activations."""
-        return {4: FP32, 2: BF16_DOT, 1: INT8}[self.input_bytes]
-
-
-FP32 = WeightFormat("fp32", 0, 4 * SQUARE, step_inputs=1, input_bytes=4)
-FP16 = WeightFormat("fp16", 0, 2 * SQUARE, step_inputs=1, input_bytes=4)
-BF16 = WeightFormat("bf16", 0, 2 * SQUARE, step_inputs=2, input_bytes=4)
-BF16_DOT = WeightFormat("bf16_dot", 0, 2 * SQUARE, step_inputs=2, input_bytes=2)
-INT8 = WeightFormat("int8", SCALES_BYTES, SQUARE, step_inputs=4, input_bytes=1)
-INT4 = WeightFormat("int4", SCALES_BYTES + GROUP, SQUARE // 2, step_inputs=8, input_bytes=1)
-MXFP4 = WeightFormat("mxfp4", SCALES_BYTES, SQUARE // 2, step_inputs=8, input_bytes=1)
-PRUNED = WeightFormat("pruned", SCALES_BYTES + SQUARE // 8, SQUARE // 2, step_inputs=4, input_bytes=1)
-FORMATS = {form.name: form for form in (FP32, FP16, BF16, BF16_DOT, INT8, INT4, MXFP4, PRUNED)}
 
 
 class Inputs:
@@ -132,9 +71,13 @@ def _quantize(b: Builder, halves: list[Value], address: Value) -> list[Value]:
     inverse, shifter = emit.splat(b, b.fdiv(F32(127), peak)), constant(FLOATS, SHIFTER)
     shifted = [b.bitcast(b.fadd(b.fmul(half, inverse), shifter), INTS) for half in halves]
     whole = [b.sub(bits, b.bitcast(shifter, INTS)) for bits in shifted]
-    emit.store(b, b.fmul(peak, F32(1 / 127)), address, INPUT_SCALE)
-    total = emit.fold(b, b.add(*whole), b.add)
+    scale, (low, high) = b.fmul(peak, F32(1 / 127)), (emit.fold(b, half, b.add) for half in whole)
+    total = b.add(low, high)
+    emit.store(b, scale, address, base.INPUT_SCALE)
+    emit.store(b, b.fmul(b.sitofp(total, F32), scale), address, base.INPUT_SUM)
     # An accumulator that starts here cancels the weights' bias, and can be read as a float with no conversion.
-    for place, bias in ((INT8_START, ISA.int8_bias), (INT4_START, ISA.int4_bias)):
-        emit.store(b, b.sub(b.bitcast(F32(SHIFTER), I32), b.mul(total, I32(bias))), address, place)
+    starts = [(base.INT8_START, total, ISA.int8_bias), (base.INT4_START, total, ISA.int4_bias)]
+    starts += [(base.HALF_STARTS, low, base.HALF_BIAS), (base.HALF_STARTS + 4, high, base.HALF_BIAS)]
+    for place, summed, bias in starts:
+        emit.store(b, b.sub(b.bitcast(F32(SHIFTER), I32), b.mul(summed, I32(bias))), address, place)
     return [b.trunc(values, emit.vector(I8)) for values in whole]

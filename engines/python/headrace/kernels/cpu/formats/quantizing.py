@@ -6,17 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import GROUP, SCALES_BYTES, SHIFTER, SQUARE
-from headrace.kernels.cpu.isa import ISA
+from headrace.kernels.cpu.formats.base import GROUP, SHIFTER
 from headrace.kernels.cpu.jit import helper, kernel
 from headrace.kernels.cpu.vectors import filled, if_at_least, load, maximum, minimum, multiply_add, store
-from headrace.kernels.int4 import SPANS, Int4
+from headrace.kernels.quantized import INT4, INT8, SPANS, Quantized
 
-_INT8_BIAS = ISA.int8_bias
+_INT8_ZERO = INT8.zero
 
 
-def to_int8(weights: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
-    """Symmetric absmax quantisation. The values include the instruction set's `int8_bias`."""
+def to_int8(weights: NDArray[np.float32]) -> Quantized:
+    """Symmetric absmax quantisation."""
     peaks = np.empty((len(weights), weights.shape[1] // GROUP), np.uint32)
     _find_peaks(weights.view(np.uint32).reshape(-1), peaks.reshape(-1))
     exact = peaks.view(np.float32) / np.float32(127)
@@ -24,36 +23,16 @@ def to_int8(weights: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np
     scales.view(np.uint16)[:] += scales < exact  # Rounds the scale up, so that the absmax still fits.
     values = np.empty(weights.shape, np.uint8)
     _round(weights.reshape(-1), scales.astype(np.float32).reshape(-1), values.reshape(-1))
-    return values, scales
+    return Quantized.in_groups(INT8, values, scales)
 
 
-def to_int4(weights: NDArray[np.float32]) -> Int4:
+def to_int4(weights: NDArray[np.float32]) -> Quantized:
     """Tries each scale that SPANS gives, and keeps the one with the least squared error for each group."""
     columns = np.ascontiguousarray(weights.T)  # Each lane of a vector then works on an independent group.
     scales, zeros = np.empty((2, len(columns) // GROUP, len(weights)), np.float32)
     _search(columns, scales, zeros)
-    groups = np.arange(len(columns)) // GROUP
-    return Int4(columns.astype(np.uint8).T, scales.T.astype(np.float16), zeros.T.astype(np.uint8), groups)
-
-
-@kernel
-def drop_zeros(squares: Any, out: Any, sizes: Any) -> None:
-    """Converts int8 squares to the pruned format."""
-    end = 0
-    for number in range(len(squares)):
-        square, first = squares[number], end
-        for i in range(SCALES_BYTES):
-            out[first + i] = square[i]
-        end += SCALES_BYTES + SQUARE // 8
-        for byte in range(SQUARE // 8):
-            mask = 0
-            for bit in range(8):
-                value = square[SCALES_BYTES + 8 * byte + bit]
-                out[end] = value
-                mask |= (value != _INT8_BIAS) << bit
-                end += value != _INT8_BIAS
-            out[first + SCALES_BYTES + byte] = mask
-        sizes[number] = end - first
+    values = np.ascontiguousarray(columns.astype(np.uint8).T)
+    return Quantized.in_groups(INT4, values, scales.T.astype(np.float16), zeros=zeros.T.astype(np.uint8))
 
 
 @kernel
@@ -70,7 +49,7 @@ def _round(weights: Any, scales: Any, values: Any) -> None:
     for group in range(len(scales)):
         first, inverse = np.uint64(group * GROUP), np.float32(1) / max(scales[group], np.float32(1e-30))
         for i in range(GROUP):
-            values[first + np.uint64(i)] = np.int32(np.rint(weights[first + np.uint64(i)] * inverse)) + _INT8_BIAS
+            values[first + np.uint64(i)] = np.int32(np.rint(weights[first + np.uint64(i)] * inverse)) + _INT8_ZERO
 
 
 @helper
