@@ -60,6 +60,7 @@ bench: setup
 	$(if $(PEER),$(BIN)/python -m benchmarks.hybrid $(PEER) $(ARGS))
 
 bench-large: setup
+	$(BIN)/python -m benchmarks.same_file $(PEER) $(ARGS)
 	$(BIN)/python -m benchmarks.large $(PEER) $(ARGS)
 	$(BIN)/python -m benchmarks.families $(PEER) $(ARGS)
 

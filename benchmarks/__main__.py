@@ -1,7 +1,6 @@
 """`python -m benchmarks PEER`: loads Headrace and llama-server in alternating rounds."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,8 +12,6 @@ from benchmarks.in_process import InProcess
 from benchmarks.peer import Peer
 from benchmarks.report import STREAMS, Contest
 from headrace.contracts.runner import Logits
-from headrace.kernels.cpu.isa import ISA, TARGET
-from headrace.planning.machine import allowed_cpus
 
 
 def main() -> None:
@@ -43,7 +40,7 @@ def main() -> None:
             _race(contest, model_dir, None if is_narrowed else engine, peer, files, num_streams, arguments.rounds)
         ggufs |= files
         engines[contest.ours] = engine.logits
-    text = report.race_table(contests, mean_kl(model_dir, peer, ggufs, engines), _describe(peer, arguments.rounds))
+    text = report.race_table(contests, mean_kl(model_dir, peer, ggufs, engines), peer.describe(arguments.rounds))
     text += "" if is_narrowed else report.footprint_table(contests)
     report.publish("narrowed" if is_narrowed else "results", text, arguments)
     if not (arguments.dry_run or is_narrowed):
@@ -87,12 +84,6 @@ def _race(
                 rate = runners[name](prompts, streams)
                 contest.rates.setdefault((name, streams), []).append(rate)
                 print(f"{streams:2} streams, round {number + 1}: {name}: {rate:.1f} tokens a second", flush=True)
-
-
-def _describe(peer: Peer, rounds: int) -> str:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine = f"{allowed_cpus()} cores of {cpu[1] if cpu else 'a CPU'} ({TARGET[1]}, {ISA.name})"
-    return f"{machine}; llama.cpp {peer.version()}. Medians of {rounds} rounds, with their ranges."
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from benchmarks.random_models import save_random_model
 from headrace.client import workload
 from headrace.client.openai_api import Client
 
-_QWEN3_5 = {  # 0.8B
+QWEN3_5 = {  # 0.8B
     "hidden_size": 1024,
     "intermediate_size": 3584,
     "num_hidden_layers": 24,
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
     arguments = parser.parse_args()
     peer, rounds = Peer(arguments.peer), arguments.rounds
-    qwen = save_random_model(servers.WORK_DIR / "qwen3_5", AutoConfig.for_model("qwen3_5_text", **_QWEN3_5))
+    qwen = save_random_model(servers.WORK_DIR / "qwen3_5", AutoConfig.for_model("qwen3_5_text", **QWEN3_5))
     races = [row for quantize in _PEERS for row in _race(quantize, qwen, peer, rounds)]
     savings = [*_resume(qwen, peer.source / _TEMPLATE, rounds), _window_memory()]
     text = report.table(["Output tokens a second", "Headrace", "llama.cpp", "Ratio"], races)

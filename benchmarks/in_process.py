@@ -30,8 +30,9 @@ def _request(number: int, prompt: list[int]) -> Request:
 class InProcess:
     def __init__(self, model_dir: Path, quantize: str) -> None:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false", "option.speculate": "0"}
+        given["option.model_id"] = str(model_dir)  # It may be a GGUF file.
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
-        plan = plan_load(resolve_model(model_dir, settings, Notes()), share_out(settings))
+        plan = plan_load(resolve_model(None, settings, Notes()), share_out(settings))
         self.runner: Any = load_runner(plan.load, settings)
         self._engine = Engine(self.runner)
         self.measure_throughput([[100]], 1)

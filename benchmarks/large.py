@@ -6,12 +6,11 @@ from pathlib import Path
 from benchmarks import load, report, servers
 from benchmarks.gpu.shapes import Shape
 from benchmarks.peer import Peer
-from benchmarks.racing import Row, first_load, race, ratio_row
+from benchmarks.racing import Row, first_load, long_prefill, race
 from benchmarks.random_models import save_random_model
 
 _SHAPE = Shape(3072, 8192, 28, is_tied=True, seconds=(0, 0, 0), heads=(24, 8))
 _PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
-_LONG_PROMPT = 4000
 
 
 def main() -> None:
@@ -30,10 +29,7 @@ def _race(name: str, model_dir: Path, peer: Peer, rounds: int) -> Iterator[Row]:
         yield peak
         yield from race(f"{name}: output tokens a second", ours, peer, gguf, rounds)
         if name == "int8":
-            with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
-                prompts = load.make_prompts(rounds, _LONG_PROMPT)
-                pairs = [[load.complete(e.port, prompt, 1).times[0] for e in (ours, theirs)] for prompt in prompts]
-            yield ratio_row(f"{name}: seconds to the first token after {_LONG_PROMPT:,}", pairs)
+            yield long_prefill(name, ours, peer, gguf, rounds)
 
 
 if __name__ == "__main__":

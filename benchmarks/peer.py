@@ -1,5 +1,6 @@
 """llama.cpp's tools."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.servers import WORK_DIR
+from headrace.kernels.cpu.isa import ISA, TARGET
+from headrace.planning.machine import allowed_cpus
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _TOOLS = ("llama-server", "llama-perplexity", "llama-quantize")
@@ -22,8 +25,12 @@ class Peer:
             raise SystemExit(f"{server_binary}: expected {', '.join(_TOOLS)} side by side, under {_CONVERTER}")
         self.source = converters[0].parent
 
-    def version(self) -> str:
-        return _run(self.server_binary, "--version").strip().splitlines()[0]
+    def describe(self, rounds: int) -> str:
+        """The machine and the peer's version, to stand above a table."""
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        machine = f"{allowed_cpus()} cores of {cpu[1] if cpu else 'a CPU'} ({TARGET[1]}, {ISA.name})"
+        version = _run(self.server_binary, "--version").strip().splitlines()[0]
+        return f"{machine}; llama.cpp {version}. Medians of {rounds} rounds, with their ranges."
 
     def convert(self, model_dir: Path, precision: str, *flags: str) -> Path:
         """`flags` are for the converter."""

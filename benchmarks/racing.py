@@ -13,6 +13,8 @@ from headrace.client.report import streams_name
 
 Row = list[str]
 
+_LONG_PROMPT = 4000
+
 
 def race(name: str, ours: servers.Server, peer: Peer, gguf: Path, rounds: int) -> Iterator[Row]:
     """Output tokens a second, for each number of streams. The order of the servers reverses each round."""
@@ -37,6 +39,15 @@ def first_load(name: str, model_dir: Path, quantize: str) -> Iterator[tuple[serv
             row = [f"{name}: peak MB of a first load, which took {ours.first_token_seconds:.0f} s", *cells]
             print(*row, flush=True)
             yield ours, row
+
+
+def long_prefill(name: str, ours: servers.Server, peer: Peer, gguf: Path, rounds: int) -> Row:
+    with servers.llama_server(peer.server_binary, gguf, 1, _LONG_PROMPT + 96) as theirs:
+        prompts = load.make_prompts(rounds, _LONG_PROMPT)
+        pairs = [
+            [_LONG_PROMPT / load.complete(s.port, prompt, 1).times[0] for s in (ours, theirs)] for prompt in prompts
+        ]
+    return ratio_row(f"{name}: prefill of {_LONG_PROMPT:,} tokens, a second", pairs)
 
 
 def ratio_row(name: str, pairs: Sequence[Sequence[float]], digits: int = 1) -> Row:

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.kernels.gpu import checks
 from headrace.kernels.gpu.trials import Heads, Trials
+from matmul_kinds import matmul_kinds
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
@@ -44,15 +45,7 @@ for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
         "selective_scan": trials.selective_scan(8, 64, 128, 64),
         "delta_rule": trials.delta_rule(16, 32, 128, 128),
         "gated_norm": trials.gated_norm(32, 128),
-        "matmul": trials.of(
-            "matmul",
-            [
-                ((1, 256, 1024), torch.int8),
-                ((4, 256, 512), torch.uint8),
-                ((4, 256, 512), torch.uint8, True),
-                ((4, 256, 1024), dtype),
-            ],
-        ),
+        "matmul": trials.of("matmul", [*matmul_kinds(1, 256, 1024, dtype)[:2], *matmul_kinds(4, 256, 1024, dtype)[2:]]),
         "perturb": trials.perturb(128256),
     }
     for name in checks.MODULES:

@@ -27,6 +27,7 @@ def interpreted_bfloat16():
     from triton.runtime.interpreter import InterpreterBuilder
 
     dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+    binary = InterpreterBuilder.binary_op
 
     def widened_dot(builder, a, b, *rest):
         return dot(builder, *(cast(builder, each, tl.float32) for each in (a, b)), *rest)
@@ -34,7 +35,14 @@ def interpreted_bfloat16():
     def widened_cast(builder, value, kind):
         return cast(builder, cast(builder, value, tl.float32) if kind.scalar == tl.bfloat16 else value, kind)
 
+    def widened_binary(builder, a, b, operation):
+        if a.dtype.scalar != tl.bfloat16:
+            return binary(builder, a, b, operation)
+        result = binary(builder, *(cast(builder, side, tl.float32) for side in (a, b)), operation)
+        return result if result.data.dtype == bool else cast(builder, result, tl.bfloat16)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpreterBuilder, "binary_op", widened_binary)
         patch.setattr(InterpreterBuilder, "create_dot", widened_dot)
         patch.setattr(InterpreterBuilder, "cast_impl", widened_cast)
         yield

@@ -5,6 +5,7 @@ import torch
 
 from headrace.kernels.gpu import checks, plain
 from headrace.kernels.gpu.trials import Heads, Trials
+from matmul_kinds import matmul_kinds
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
@@ -48,10 +49,8 @@ def test_the_kernels_of_rows(device, dtype, seed):
         "rope_and_store", trials.rope_and_store(random_heads(draw), has_qk_norm=bool(seed % 2), norms_values=seed == 3)
     )
     compare_all("gate", trials.gate(draw.randint(1, 3000)))
-    stored, width = [(torch.int8, draw.randint(1, 600)), (torch.uint8, 16 * draw.randint(1, 19))][seed % 2]
-    kinds = [((1 + seed // 2, draw.randint(1, 200), width), each) for each in [stored, dtype][: 1 + seed // 3]]
-    compare_all("matmul", trials.of("matmul", kinds))
-    compare_all("matmul", trials.matmul((2, draw.randint(1, 200), 16 * draw.randint(1, 19)), torch.uint8, is_fp4=True))
+    sizes = 1 + seed // 2, draw.randint(1, 200), 32 * draw.randint(1, 19)
+    compare_all("matmul", trials.of("matmul", matmul_kinds(*sizes, dtype)[seed % 2 :: 2]))
     compare_all("perturb", trials.perturb(draw.randint(1, 3000)))
 
 

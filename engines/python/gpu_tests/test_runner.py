@@ -13,7 +13,9 @@ from headrace.contracts.adapter import Adapter
 from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.kernels.gpu import attention, plain
-from published_models import save_fp8, save_mxfp4
+from headrace.kernels.quantized import as_floats
+from matmuls import KINDS, quantized
+from published_models import save_compressed, save_fp8, save_mxfp4
 from tiny_models import ARCHITECTURES, QUANTIZED, reference_logits, reference_model, save_model, save_quantized
 
 IDS, CHUNKS = random_ids(42), [21, 1, 1, 19]
@@ -24,6 +26,7 @@ MODELS = {
     "a window in one layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     **{name: (name, overrides) for name, overrides in ARCHITECTURES.items()},
 }
+PRESETS = ["W4A16_ASYM", "W8A8", "NVFP4", "FP8_DYNAMIC"]
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +61,23 @@ def test_a_quantised_checkpoint_gives_the_logits_of_the_weights_that_it_stands_f
     assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
 
 
-@pytest.mark.parametrize("save", [save_mxfp4, partial(save_fp8, block_size=[32, 16])], ids=["mxfp4", "fp8"])
-def test_a_checkpoint_of_small_floats_gives_the_logits_of_the_weights_that_it_stands_for(device, save, tmp_path):
+@pytest.mark.parametrize(
+    "save",
+    [save_mxfp4, partial(save_fp8, block_size=[32, 16]), *(partial(save_compressed, preset=name) for name in PRESETS)],
+    ids=["mxfp4", "fp8", *PRESETS],
+)
+def test_a_checkpoint_with_scales_gives_the_logits_of_the_weights_that_it_stands_for(device, save, tmp_path):
     packed, floats = save(tmp_path)
     assert_like(logits_of(load(packed, device), IDS[:9], [8, 1]), reference_logits(floats, IDS[:9]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_slice_of_any_quantised_matrix_keeps_its_values(device, kind):
+    weight = quantized(kind, 8, 512)[:, 96:416]
+    matrix = Placer(device, torch.float32, None).matrix(weight)
+    rows = torch.eye(320, device=device)
+    floats = plain.matmul(rows if matrix.order is None else rows[:, matrix.order], *matrix[:3], None).T.cpu()
+    np.testing.assert_allclose(floats, as_floats(weight), atol=1e-6)
 
 
 def test_int4_gives_the_logits_of_weights_that_are_as_near_as_four_bits_allow(device, tiny_llama):

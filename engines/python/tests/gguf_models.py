@@ -20,7 +20,11 @@ _CHANGES = {  # The converter or the format lacks some of what the test models h
         "rope_parameters": {**ARCHITECTURES["ministral3"]["rope_parameters"], "mscale": 1.0, "mscale_all_dim": 1.0}
     },
     "lfm2": {"conv_bias": False},
-    "granitemoehybrid, dense, with RoPE": {"layer_types": ["attention"] * 3},
+    "granitemoehybrid, dense, with RoPE": {
+        "layer_types": ["attention"] * 3,
+        "num_experts_per_tok": 0,
+        "intermediate_size": 40,
+    },
     "nemotron_h": {"mamba_head_dim": 64, "time_step_limit": [0.0, float("inf")]},
 }
 FAMILIES = {

@@ -6,6 +6,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tiny_models import ARCHITECTURES, LLAMA_SHAPE, SHAPE, byte_tokenizer, change_config, save_model, shaken
 
@@ -87,3 +88,39 @@ def _save_both(directory, model_type, shape, pack, quantization):
     save_file({name: weight.contiguous() for name, (_, weight) in results.items()}, floats / "model.safetensors")
     change_config(packed, quantization_config=quantization)
     return packed, floats
+
+
+def save_compressed(directory, preset):
+    """Written by the compressed-tensors package, in one of its preset schemes. And the same as floats."""
+    import compressed_tensors.quantization as ct
+    from compressed_tensors import ModelCompressor
+
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+    packed, floats = (save_model(directory / name, dtype=torch.bfloat16, **shape) for name in ("packed", "floats"))
+    model, weights = AutoModelForCausalLM.from_pretrained(packed), load_file(floats / "model.safetensors")
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    for name, layer in model.named_modules():
+        if scheme := getattr(layer, "quantization_scheme", None):
+            weights[f"{name}.weight"] = _calibrated(layer.requires_grad_(False), scheme.weights, ct)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(packed)
+    compressor.update_config(packed)
+    save_file({name: weight.float() for name, weight in weights.items()}, floats / "model.safetensors")
+    return packed, floats
+
+
+def _calibrated(layer, arguments, ct):
+    """Sets the scales from each group's range, as llm-compressor does. Returns the floats that then result."""
+    weight, (*_, num_rows, num_columns) = layer.weight, (1, 1, *layer.weight_scale.shape)
+    groups = weight.view(num_rows, len(weight) // num_rows, num_columns, -1)
+    overall = getattr(layer, "weight_global_scale", None)
+    if overall is not None:
+        overall.copy_(ct.utils.generate_gparam(weight.min(), weight.max()))
+    scale, zero = ct.utils.calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), arguments, overall)
+    layer.weight_scale.copy_(scale.view(layer.weight_scale.shape))
+    layer.weight_zero_point.copy_(zero.view(layer.weight_scale.shape))
+    levels = ct.quantize(weight, layer.weight_scale, layer.weight_zero_point, arguments, global_scale=overall)
+    return ct.dequantize(
+        levels.float(), layer.weight_scale.float(), layer.weight_zero_point, arguments, global_scale=overall
+    )

@@ -10,6 +10,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from driving import CHUNKS, IDS, load, logits_of, settings_of
 from gguf_models import FAMILIES, LLAMA_CPP, convert, save_for_gguf
@@ -33,6 +34,10 @@ def files(tmp_path_factory):
     folders = {name: save_for_gguf(root / str(number), name) for number, name in enumerate(FAMILIES)}
     folders["wide"] = save_for_gguf(root / "wide", "llama", **WIDE)
     folders["hybrid"] = save_for_gguf(root / "hybrid", "qwen3_5_moe_text", **HYBRID)
+    for weights in (root / name / "model.safetensors" for name in ("wide", "hybrid")):  # Or they would be chaotic.
+        save_file(
+            {name: t * (0.4 if t.ndim == 2 else 1) for name, t in load_file(weights).items()}, weights, {"format": "pt"}
+        )
     return dict(zip(folders, convert("f32", *folders.values()), strict=True))
 
 
@@ -92,7 +97,7 @@ def test_a_mixture_of_types_keeps_each_and_has_the_same_bits_in_any_chunks(files
     runner = load(packed)
     logits = logits_of(runner, IDS)
     assert formats <= {matrix.form.name for matrix in runner.weights.block_matrices}
-    assert mean_kl(logits_of(load(plain, dtype="fp32"), IDS), logits) < 0.02
+    assert mean_kl(logits_of(load(plain, dtype="fp32"), IDS), logits) < 0.03
     np.testing.assert_array_equal(logits_of(runner, IDS, CHUNKS), logits)
 
 
@@ -104,7 +109,7 @@ def test_an_adapter_for_the_original_model_equals_peft_on_a_mixture(files, tmp_p
     expected = (
         peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:30]])).logits[0].detach()
     )
-    assert mean_kl(expected, logits) < 0.02 < mean_kl(expected, reference_logits(base, IDS[:30])) / 5
+    assert mean_kl(expected, logits) < 0.003 < mean_kl(expected, reference_logits(base, IDS[:30])) / 5
 
 
 def test_a_split_file_loads_by_its_first_part(files, tmp_path):

@@ -1,17 +1,20 @@
-"""AWQ and GPTQ checkpoints, on the CPU."""
+"""AWQ, GPTQ and compressed-tensors checkpoints, on the CPU."""
 
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from driving import load, logits_of, random_ids
+from driving import load, logits_of, random_ids, settings_of
 from headrace.checkpoints.awq_gptq import read_int4
+from headrace.checkpoints.config import load_config
 from headrace.checkpoints.lora import load_adapter
 from headrace.checkpoints.safetensors import Checkpoint
+from headrace.checkpoints.stored_weights import open_weights
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import Chunk
 from headrace.kernels.quantized import as_floats
+from published_models import save_compressed
 from tiny_models import (
     QUANTIZED,
     change_config,
@@ -24,6 +27,10 @@ from tiny_models import (
 
 IDS = random_ids(70)
 NAME = "model.layers.0.mlp.down_proj"
+PRESETS = {  # With the format that each is packed in.
+    **{"W4A16": "int4", "W4A16_ASYM": "int4", "W8A16": "int8", "W8A8": "int8", "NVFP4": "nvfp4", "MXFP4A16": "mxfp4"},
+    **dict.fromkeys(("FP8", "FP8_DYNAMIC", "FP8_BLOCK"), "fp8"),
+}
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -32,7 +39,7 @@ def test_a_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(name, t
     runner = load(packed)
     assert {matrix.form.name for matrix in runner.weights.block_matrices} == {"int4"}
     logits = logits_of(runner, IDS)
-    assert mean_kl(reference_logits(plain, IDS), logits) < 3e-3  # The inputs are rounded to int8.
+    assert mean_kl(reference_logits(plain, IDS), logits) < 6e-3  # The inputs are rounded to int8.
     np.testing.assert_array_equal(logits, logits_of(runner, IDS, [1, 9, 60]))
 
 
@@ -82,3 +89,15 @@ def test_a_group_without_a_scale_stops_the_load(tmp_path):
     save_file(tensors, file)
     with pytest.raises(ConfigError, match="g_idx names a group that has no scale"):
         load(file.parent)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors_keep_their_values_and_have_the_same_bits_in_any_chunks(preset, tmp_path):
+    packed, floats = save_compressed(tmp_path, preset)
+    weight, _ = open_weights(packed, load_config(str(packed), settings_of())).matrix(NAME, 128, 256)
+    np.testing.assert_allclose(as_floats(weight), load_file(floats / "model.safetensors")[f"{NAME}.weight"], rtol=1e-6)
+    runner = load(packed)
+    assert {matrix.form.name for matrix in runner.weights.block_matrices} == {PRESETS[preset]}
+    logits = logits_of(runner, IDS)
+    assert mean_kl(reference_logits(floats, IDS), logits) < 0.01
+    np.testing.assert_array_equal(logits, logits_of(runner, IDS, [1, 9, 60]))

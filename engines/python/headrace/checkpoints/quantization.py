@@ -3,6 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+_COMPRESSED_FORMATS = {
+    "dense",
+    *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")),
+}
+_BITS_AND_SYMMETRY = ((4, True), (4, False), (8, True))
+
 
 def quantization_method(config: Mapping[str, Any]) -> str | None:
     """Such as fp8, mxfp4 or awq, from the plain config.json. None for a checkpoint of floats."""
@@ -14,12 +20,13 @@ def has_readable_scales(quantization: Mapping[str, Any]) -> bool:
     method = quantization.get("quant_method")
     if method != "compressed-tensors":
         return method == "fp8" or (method == "modelopt" and quantization.get("quant_algo") in ("FP8", "NVFP4"))
-    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
+    groups = (quantization.get("config_groups") or {}).values()
     is_sparse = (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    is_plain = not (is_sparse or quantization.get("transform_config") or "marlin" in str(quantization.get("format")))
-    return is_plain and all(
-        own.get("num_bits", 8) == 4 or (own.get("num_bits", 8) == 8 and own.get("symmetric", True)) for own in schemes
-    )
+    formats = {group.get("format") or quantization.get("format") for group in groups}
+    if is_sparse or quantization.get("transform_config") or formats - _COMPRESSED_FORMATS:
+        return False
+    schemes = (group.get("weights") or {} for group in groups)
+    return all((own.get("num_bits", 8), own.get("symmetric", True)) in _BITS_AND_SYMMETRY for own in schemes)
 
 
 def int4_layout(quantization: Mapping[str, Any]) -> str | None:

@@ -69,8 +69,9 @@ class GgufWeights:
         return np.asarray(values[self._row_order(stored, len(values))])
 
     def table(self, name: str, num_rows: int, width: int) -> NDArray[Any] | QuantizedTable:
-        tensor = self._checked(self._stored_name(name), num_rows, width)
-        rows = tensor.map()
+        stored = self._stored_name(name)
+        tensor = self._checked(stored, max(num_rows, self._tensor(stored).shape[0]), width)
+        rows = tensor.map()[:num_rows]  # The converter cuts only the main embedding down to the tokenizer's size.
         return rows.view(FLOAT_TYPES[tensor.kind]) if tensor.kind in FLOAT_TYPES else QuantizedTable(tensor.kind, rows)
 
     def matrix(

@@ -19,11 +19,11 @@ from headrace.kernels.cpu.matrix import pack
 from headrace.kernels.cpu.memory import as_longs
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
-from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_tile, tile_arguments
+from headrace.kernels.cpu.tile import multiply_tile, tile_arguments
 from headrace.kernels.cpu.vectors import load
 
 Site = Mapping[str, Any]
-SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes", "factor_tile")
+SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes", "factor_tile", "factor_rows", "factor_group_bytes")
 NO_SITE: Site = {**dict.fromkeys(SITE_FIELDS, 0), "segments": np.zeros(1, np.int64)}
 MAX_RANK = 512
 
@@ -66,13 +66,13 @@ class Segments:
         self._table[: 1 + len(entries)] = [self.count, *entries]
 
     def site(self, number: int) -> Site:
-        values = self._table, self._shrunk.data, number, self._form.square_bytes, tile_arguments(self._form)["tile"]
-        return dict(zip(SITE_FIELDS, values, strict=True))
+        form = self._form  # The site's own matmul may be in another format.
+        of_factors = form.square_bytes, tile_arguments(form)["tile"], form.tile_rows, form.group_bytes
+        return dict(zip(SITE_FIELDS, (self._table, self._shrunk.data, number, *of_factors), strict=True))
 
     def shrink(self, site: Site, inputs: Inputs) -> Operation:
         arguments = {
             **site,
-            **tile_arguments(self._form),
             "inputs": inputs.data,
             "num_groups": inputs.num_groups,
             "zeros": _ZEROS,
@@ -92,13 +92,13 @@ def _segment(op: Any, number: int) -> Any:
 
 @helper
 def _row_address(op: Any, inputs: int, num_groups: int, row: int) -> Any:
-    within = row % op.tile_rows
-    return inputs + ((row - within) * num_groups + within) * op.group_bytes
+    within = row % op.factor_rows
+    return inputs + ((row - within) * num_groups + within) * op.factor_group_bytes
 
 
 @cache
 def _shrink(name: str) -> Any:
-    @compile_task(record(*SITE_FIELDS, *TILE_FIELDS, "inputs", "num_groups", "zeros"))
+    @compile_task(record(*SITE_FIELDS, "inputs", "num_groups", "zeros"))
     def shrink_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
         first, length, a, _, rank_groups = _segment(op, task)
         inputs, panel_bytes = _row_address(op, op.inputs, op.num_groups, first), op.num_groups * op.factor_bytes
@@ -106,7 +106,9 @@ def _shrink(name: str) -> Any:
         for group in range(rank_groups):
             panel = a + group * panel_bytes
             fetch(scratch, split(scratch, panel, panel + half, half))
-            multiply_tile(op.tile, length, inputs, panel, op.num_groups, op.zeros, 0, sums, GROUP * 4, scratch, 0, 0)
+            multiply_tile(
+                op.factor_tile, length, inputs, panel, op.num_groups, op.zeros, 0, sums, GROUP * 4, scratch, 0, 0
+            )
             for row in range(length):
                 low, high = load(sums, row * GROUP), load(sums, row * GROUP + LANES)
                 put_inputs(name, op.shrunk, _MAX_GROUPS, first + row, group, low, high)
@@ -116,7 +118,7 @@ def _shrink(name: str) -> Any:
 
 @helper
 def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
-    """Adds the LoRA update to one panel of a matmul's outputs. `op` has the SITE_FIELDS and the TILE_FIELDS."""
+    """Adds the LoRA update to one panel of a matmul's outputs. `op` has the SITE_FIELDS."""
     for number in range(as_longs(op.segments)[0]):
         first, length, _, b, rank_groups = _segment(op, number)
         if rank_groups:

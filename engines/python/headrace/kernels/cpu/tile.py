@@ -23,6 +23,7 @@ from headrace.kernels.cpu.vectors import instruction
 
 TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "tile_rows", "group_bytes")
 _FEW_TILES = 6  # Up to this many row tiles a matmul is memory-bound, and widening the weights first would not pay.
+_FEW_TILES_ON_AVX2 = 2  # For packed integers: its tiles are short, so each pays more for unpacking them.
 
 
 class Operands(NamedTuple):
@@ -63,7 +64,8 @@ widen = instruction(types.none, *[types.int64] * 4)(emit.call_address)
 
 def tile_arguments(form: WeightFormat) -> dict[str, int]:
     """The values of TILE_FIELDS."""
-    many_rows = _FEW_TILES * form.tile_rows + 1
+    unpacks_slowly = ISA.sums_in_pairs and form.is_integer and form is not form.widened
+    many_rows = (_FEW_TILES_ON_AVX2 if unpacks_slowly else _FEW_TILES) * form.tile_rows + 1
     widener = 0 if form is form.widened else _widener(form.name).address
     values = _tile(form.name).address, _pair_tile(form.widened.name).address, widener, many_rows
     return dict(zip(TILE_FIELDS, (*values, form.tile_rows, form.group_bytes), strict=True))
