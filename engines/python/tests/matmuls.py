@@ -5,11 +5,23 @@ import numpy as np
 
 from headrace.checkpoints.gguf.blocks import UNPACKERS, unpack
 from headrace.kernels.bfloat16 import to_bfloat16, to_float32
-from headrace.kernels.cpu.formats import BF16, BF16_DOT, FP16, FP32, GROUP, INT4, INT8, Inputs, format_of, quantizing
+from headrace.kernels.cpu.formats import (
+    BF16,
+    BF16_DOT,
+    FP16,
+    FP32,
+    GROUP,
+    INT4,
+    INT8,
+    PRUNED,
+    Inputs,
+    format_of,
+    quantizing,
+)
 from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.linear import linear
-from headrace.kernels.cpu.matrix import pack
+from headrace.kernels.cpu.matrix import compressed, pack
 from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.kernels.quantized import FP8, Quantized, as_floats, concatenated
 
@@ -85,6 +97,21 @@ def check(form, num_outputs, num_inputs, num_rows):
         np.testing.assert_array_equal(multiply(matrix, rows[-count:]), together[-count:])
 
 
-if __name__ == "__main__":
+def check_pruned(share):
+    noise = np.random.default_rng(0)
+    weights, rows = (noise.normal(size=(each, 1100)).astype(np.float32) for each in (70, 50))
+    assert compressed(pack(INT8, weights)).form == INT8
+    dense = pack(INT8, weights * (noise.random(weights.shape) >= share))
+    pruned = compressed(dense)
+    assert (pruned.form, pruned.squares.nbytes < (1.17 - 0.94 * share) * dense.squares.nbytes) == (PRUNED, True)
+    for count in (1, 9, 50):
+        np.testing.assert_array_equal(multiply(pruned, rows[:count], 2), multiply(dense, rows[:count]))
+
+
+def check_all():
     for each in [*FORMS, *TELLING_KINDS]:
         check(each, 64, 1280, 40)
+
+
+if __name__ == "__main__":
+    check_all()

@@ -12,11 +12,10 @@ import torch
 from driving import engine_of, load, random_ids, run, tokens_of
 from headrace.checkpoints.gguf.blocks import UNPACKERS, unpack
 from headrace.contracts.request import Request, Sampling
-from headrace.kernels.cpu.formats import INT4, INT8, PRUNED
+from headrace.kernels.cpu.formats import INT4
 from headrace.kernels.cpu.isa import ISA, TARGET
-from headrace.kernels.cpu.matrix import compressed, pack
 from headrace.kernels.quantized import as_floats
-from matmuls import FORMS, KINDS, as_stored, check, multiply, random_blocks
+from matmuls import FORMS, KINDS, as_stored, check, check_pruned, random_blocks
 from tiny_models import mean_kl, reference_logits, save_model
 
 OTHER_CPU = """
@@ -67,14 +66,7 @@ def test_a_gguf_type_keeps_the_values_that_the_gguf_package_gives(kind):
 @pytest.mark.skipif(not ISA.expands_bytes, reason="This CPU lacks the instruction.")
 @pytest.mark.parametrize("share", [0.5, 0.9, 1.0])
 def test_pruned_weights_are_smaller_and_give_the_bits_of_dense_ones(share):
-    noise = np.random.default_rng(0)
-    weights, rows = (noise.normal(size=(each, 1100)).astype(np.float32) for each in (70, 50))
-    assert compressed(pack(INT8, weights)).form == INT8
-    dense = pack(INT8, weights * (noise.random(weights.shape) >= share))
-    pruned = compressed(dense)
-    assert (pruned.form, pruned.squares.nbytes < (1.17 - 0.94 * share) * dense.squares.nbytes) == (PRUNED, True)
-    for count in (1, 9, 50):
-        np.testing.assert_array_equal(multiply(pruned, rows[:count], 2), multiply(dense, rows[:count]))
+    check_pruned(share)
 
 
 def test_int4_errs_less_than_q4_0():
@@ -105,3 +97,9 @@ def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(na
 
 def test_arms_matmuls_are_right_on_an_emulator():
     run_as("generic", "", "-m", "emulated_arm")
+
+
+def test_avx512s_packing_and_tiles_are_right_on_a_cpu_without_it():
+    run_as(
+        "broadwell", "+avx,+avx2,+fma,+f16c", "-m", "emulated_avx512"
+    )  # A CPU name of its own keeps its cache apart.
