@@ -43,8 +43,6 @@ def main() -> None:
     text = report.race_table(contests, mean_kl(model_dir, peer, ggufs, engines), peer.describe(arguments.rounds))
     text += "" if is_narrowed else report.footprint_table(contests)
     report.publish("narrowed" if is_narrowed else "results", text, arguments)
-    if not (arguments.dry_run or is_narrowed):
-        report.draw(contests)
 
 
 def _measure_footprint(contest: Contest, model_dir: Path) -> None:

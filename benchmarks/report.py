@@ -100,17 +100,17 @@ def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
     page.write_text(re.sub(rf"(?m)^\| {re.escape(first_cell)}.*", changed, page.read_text(), count=1))
 
 
-def draw(contests: list[Contest]) -> None:
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    bars = [(contest, name) for contest in contests for name in (contest.ours, *contest.peers)]
-    colours = ["#1f6f8b" if name == contest.ours else "#b0b7bd" for contest, name in bars]
-    for axes, streams in zip(figure.subplots(1, len(STREAMS), sharey=True), STREAMS, strict=True):
-        drawn = axes.barh(
-            [name for _, name in bars], [contest.rate(name, streams) for contest, name in bars], color=colours
+def draw(title: str, rows: dict[str, Sequence[str]]) -> None:
+    """The headline chart. Each row of a table, with our rate, the peer's and their ratio, becomes a pair of bars."""
+    figure = Figure(figsize=(9, 2), layout="constrained")
+    figure.suptitle(title)
+    for axes, (name, (_, *rates, ratio)) in zip(figure.subplots(1, len(rows), sharey=True), rows.items(), strict=True):
+        medians = [float(rate.split()[0].replace(",", "")) for rate in rates]
+        axes.bar_label(
+            axes.barh(["Headrace", "llama.cpp"], medians, color=["#1f6f8b", "#b0b7bd"]), fmt="%.1f", padding=3
         )
-        axes.bar_label(drawn, fmt="%.0f", padding=3)
-        axes.set(title=streams_name(streams), xlabel="Output tokens a second", ylim=(len(bars) - 0.4, -0.6))
-        axes.margins(x=0.12)
+        axes.set(title=f"{name}: {ratio.strip('*')} times", xlabel="Tokens a second", ylim=(1.6, -0.6))
+        axes.margins(x=0.2)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".png"), dpi=110)
 

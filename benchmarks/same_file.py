@@ -27,6 +27,13 @@ def main() -> None:
         rows += race("Qwen3.5 0.8B: output tokens a second", ours, peer, gguf, rounds)
     text = f"{peer.describe(rounds)}\n\n{report.table(['', 'Headrace', 'llama.cpp', 'Ratio'], rows)}"
     report.publish("same file", text, arguments)
+    if not arguments.dry_run:
+        draw(rows)
+
+
+def draw(rows: list[Row]) -> None:
+    panels = dict(zip(("1 stream", "16 streams", "Long prefill"), rows, strict=False))
+    report.draw(f"SmolLM2-1.7B-Instruct, from the same {_TYPE} file", panels)
 
 
 def _real_weights(peer: Peer, rounds: int) -> Iterator[Row]:

@@ -36,7 +36,8 @@ def base(tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("lora") / "base")
     save_adapter(folder, folder / "adapters/a", r=16, use_rslora=True, target_modules="all-linear")
     patterns = {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {"1.mlp.up_proj": 2}}
-    save_adapter(folder, folder.parent / "b", r=3, target_modules=["q_proj", "v_proj", "up_proj"], **patterns)
+    more = {"use_dora": True, "modules_to_save": ["embed_tokens", "lm_head"]}
+    save_adapter(folder, folder.parent / "b", r=3, target_modules=["q_proj", "v_proj", "up_proj"], **patterns, **more)
     return folder
 
 
@@ -131,10 +132,9 @@ def test_the_routes_list_and_refuse_as_djls_do(server, base):
 @pytest.mark.parametrize(
     ("options", "word"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
+        ({"modules_to_save": ["o_proj"]}, "o_proj whole"),
     ],
 )
 def test_a_setting_that_is_not_implemented_fails_the_load_by_name(server, base, tmp_path, options, word):

@@ -18,9 +18,16 @@ def answer(server, **body):
 
 
 def test_two_ranks_answer_as_the_cpu_does_with_adapters_grammars_and_seeds(tmp_path):
-    base = save_model(tmp_path / "base")
+    base = save_model(tmp_path / "base", attention_bias=True)
     save_adapter(base, base / "adapters/a", target_modules="all-linear")
-    late = save_adapter(base, tmp_path / "late", seed=1)
+    late = save_adapter(
+        base,
+        tmp_path / "late",
+        seed=1,
+        use_dora=True,
+        bias="all",
+        target_modules=["q_proj", "o_proj", "embed_tokens", "lm_head"],
+    )
     bodies = [{"temperature": 0}, {"model": "a", "seed": 1, "top_p": 0.9}, {"guided_regex": "[a-f]{4}", "seed": 2}]
 
     def answers(server):

@@ -118,7 +118,7 @@ def test_an_adapter_changes_its_own_rows_as_merged_weights_would(device, tiny_ll
                 noise.normal(0, 0.2, each).astype(np.float32)
                 for each in ((3, layer.in_features), (layer.out_features, 3))
             )
-            factors[name] = a, b
+            factors[name] = {"a": a, "b": b}
             layer.weight.data += torch.from_numpy(b @ a)
     adapter = Adapter(b"a", runner.pack_adapter(factors))
     (logits,) = runner.run([Chunk(IDS[:9], 0, [0], 9), Chunk(IDS[:9], 0, [1], 9, adapter=adapter)])
@@ -144,6 +144,7 @@ def test_the_engine_and_the_benchmark_import_nothing_that_a_bare_host_lacks(pyte
 import sys
 sys.path[:0] = [".", "engines/python"]
 sys.modules.update(dict.fromkeys(["numba", "llvmlite", "msgspec", "psutil", "javaproperties", "llguidance", "typer"]))
+sys.modules.update(dict.fromkeys(["gguf", "xxhash"]))
 import benchmarks.gpu.contenders, headrace.backends.native.loader, headrace.engine.sampling.gpu
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -86,7 +86,7 @@ def test_an_adapters_weights_reach_another_rank_unchanged(monkeypatch):
     ranks = SimpleNamespace(wait_for_followers=lambda: True, tell=orders.append)
     leader = runner.LeadingRunner(SimpleNamespace(backend="native"), None, ranks)
     a = np.arange(6, dtype=np.float32).reshape(2, 3)
-    adapter = leader.pack_adapter({"q_proj": (a, a.T)})
+    adapter = leader.pack_adapter({"q_proj": {"a": a, "b": a.T}})
     leader.run([])
     del adapter
     leader.run([])
@@ -94,7 +94,7 @@ def test_an_adapters_weights_reach_another_rank_unchanged(monkeypatch):
     for order in orders:
         follower._execute(frames.read(io.BytesIO(frames.encode(order)), frames.Order))
     assert orders[1].adapters == [frames.AdapterWeights(0, None)]
-    for received, sent in zip(packed[1]["q_proj"], (a, a.T), strict=True):
+    for received, sent in zip(packed[1]["q_proj"].values(), (a, a.T), strict=True):
         np.testing.assert_array_equal(received, sent, strict=True)
 
 

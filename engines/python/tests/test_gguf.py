@@ -104,7 +104,9 @@ def test_a_mixture_of_types_keeps_each_and_has_the_same_bits_in_any_chunks(files
 def test_an_adapter_for_the_original_model_equals_peft_on_a_mixture(files, tmp_path):
     base = files["wide"].with_suffix("")
     runner = load(mixture(files["wide"], tmp_path, {"attn_k": "F16", "attn": "Q8_0"})[0])
-    folder = save_adapter(base, tmp_path / "adapter", target_modules="all-linear")
+    folder = save_adapter(
+        base, tmp_path / "adapter", target_modules="all-linear", use_dora=True, modules_to_save=["lm_head"]
+    )
     (logits,) = runner.run([Chunk(IDS[:30], 0, [0], 30, adapter=load_adapter(folder, runner))])
     expected = (
         peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:30]])).logits[0].detach()

@@ -20,7 +20,7 @@ from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.storage.cache_files import cache_dir
 from headrace.storage.cached_folder import cached_folder
-from headrace.storage.identity import stamp
+from headrace.storage.stamps import stamp
 
 log = logging.getLogger(__name__)
 

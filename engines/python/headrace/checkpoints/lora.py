@@ -13,23 +13,41 @@ from typing import Any
 import numpy as np
 
 from headrace.checkpoints.safetensors import Checkpoint
-from headrace.contracts.adapter import Adaptable, Adapter, Factors
+from headrace.contracts.adapter import Adaptable, Adapter, Tuning
 from headrace.contracts.errors import ConfigError
 from headrace.kernels.bfloat16 import to_float32
 from headrace.storage.cache_files import cache_dir
 from headrace.storage.cached_folder import cached_folder
-from headrace.storage.identity import stamp
+from headrace.storage.stamps import stamp
 
-_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_ROLES = {  # By the end of a tensor's name. The longest that fits counts.
+    "lora_A.weight": "a",
+    "lora_B.weight": "b",
+    "lora_embedding_A": "a",
+    "lora_embedding_B": "b",
+    "lora_B.bias": "extra_bias",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "token_adapter.trainable_tokens_delta": "rows",
+    "token_adapter.base_layer.weight": "shared_weight",
+    "base_layer.weight": "shared_weight",
+    "original_module.weight": "shared_weight",
+    "modules_to_save.weight": "weight",
+    "base_layer.bias": "bias",
+    "weight": "weight",
+    "bias": "bias",
+}
+_TENSOR = re.compile(rf"base_model\.model\.(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 # These keys are honoured, or are implied by the tensors, or matter only to training. Any other key must be unset.
 _UNDERSTOOD = frozenset(
     """r lora_alpha use_rslora rank_pattern alpha_pattern target_modules exclude_modules layers_to_transform
     layers_pattern fan_in_fan_out task_type auto_mapping peft_version base_model_name_or_path revision inference_mode
-    lora_dropout megatron_core qalora_group_size eva_config runtime_config ensure_weight_tying merge_weights""".split()  # noqa: SIM905
+    lora_dropout megatron_core qalora_group_size eva_config runtime_config ensure_weight_tying merge_weights
+    use_dora lora_bias modules_to_save trainable_token_indices""".split()  # noqa: SIM905
 )
 _PLAIN_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "bias": ["none"],
+    "bias": ["none", "all", "lora_only"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
 
@@ -40,13 +58,15 @@ def load_adapter(folder: Path, runner: object) -> Adapter:
     if (folder / "model.py").exists():
         raise ConfigError(f"{folder}: an adapter's model.py is not supported; move its formatters to the model's")
     try:
-        factors = read_factors(folder)
-        packed = runner.pack_adapter(factors)
+        tuning = read_tuning(folder)
+        packed = runner.pack_adapter(tuning)
     except ConfigError as error:
         raise ConfigError(f"{folder}: {str(error).removeprefix(f'{folder}: ')}") from error
     digest = hashlib.sha256()
-    for name, (a, b) in sorted(factors.items()):
-        digest.update(f"{name} {len(a)}".encode() + a.tobytes() + b.tobytes())
+    for name, tensors in sorted(tuning.items()):
+        for role, tensor in sorted(tensors.items()):
+            digest.update(f"{name} {role} {tensor.shape}".encode())
+            digest.update(np.ascontiguousarray(tensor).data)
     return Adapter(digest.digest(), packed)
 
 
@@ -63,42 +83,44 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_factors(folder: Path) -> Factors:
-    """Reads A and B for each layer, with the adapter's scale multiplied into B."""
+def read_tuning(folder: Path) -> Tuning:
     config = read_adapter_config(folder)
     checkpoint = Checkpoint(_as_safetensors(folder), "adapter_model")
-    found: dict[str, dict[str, Any]] = {}
+    tuning: dict[str, dict[str, Any]] = {}
     for name, shape in checkpoint.shapes().items():
-        if not (match := _TENSOR.fullmatch(name)) or len(shape) != 2 or 0 in shape:
-            raise ConfigError(f"{folder}: it has the tensor {name}; only factors of linear layers are supported")
-        found.setdefault(match[1], {})[match[2]] = to_float32(checkpoint.read(name, *shape)).copy()
-    if not found:
+        if not (match := _TENSOR.fullmatch(name)) or not shape or 0 in shape:
+            raise ConfigError(f"{folder}: it has the tensor {name}, which is not one of LoRA's")
+        tuning.setdefault(match[1], {})[_ROLES[match[2]]] = to_float32(checkpoint.read(name, *shape)).copy()
+    if not tuning:
         raise ConfigError(f"{folder}: it has no tensors")
-    factors = {}
-    for name, pair in found.items():
-        rank, alpha = _setting(config, "r", "rank_pattern", name), _setting(config, "lora_alpha", "alpha_pattern", name)
-        if len(pair) < 2 or not len(pair["A"]) == pair["B"].shape[1] == rank:
-            raise ConfigError(
-                f"{folder}: {name} needs a lora_A and a lora_B of rank {rank:g}, as adapter_config.json says"
-            )
-        factors[name] = (
-            pair["A"],
-            pair["B"] * np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)),
-        )
-        if not all(np.isfinite(factor).all() for factor in factors[name]):
-            raise ConfigError(f"{folder}: the factors of {name} are not finite")
-    return factors
+    for name, tensors in tuning.items():
+        if tensors.keys() & {"a", "b", "extra_bias", "magnitude"}:
+            _scale(name, tensors, config, folder)
+        if "rows" in tensors:
+            tensors["row_ids"] = _trained_tokens(config, name)
+        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise ConfigError(f"{folder}: the tensors of {name} are not finite")
+    return tuning
 
 
-def check_shapes(factors: Factors, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """`shapes` has the outputs and inputs of each layer that can be adapted."""
-    for name, (a, b) in factors.items():
-        if name not in shapes:
-            raise ConfigError(
-                f"it adapts {name}, which this model lacks or cannot adapt: only linear layers in blocks can be"
-            )
-        if (found := (len(b), a.shape[1])) != shapes[name]:
-            raise ConfigError(f"it was made for another model: its {name} is {found}, not {shapes[name]}")
+def _scale(name: str, tensors: dict[str, Any], config: Mapping[str, Any], folder: Path) -> None:
+    rank, alpha = _setting(config, "r", "rank_pattern", name), _setting(config, "lora_alpha", "alpha_pattern", name)
+    if not ({"a", "b"} <= tensors.keys() and len(tensors["a"]) == tensors["b"].shape[-1] == rank):
+        raise ConfigError(f"{folder}: {name} needs a lora_A and a lora_B of rank {rank:g}, as adapter_config.json says")
+    if bool(config.get("use_dora")) != ("magnitude" in tensors):
+        raise ConfigError(f"{folder}: use_dora in adapter_config.json does not agree with the tensors of {name}")
+    for role in tensors.keys() & {"b", "extra_bias"}:
+        tensors[role] *= np.float32(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+
+def _trained_tokens(config: Mapping[str, Any], layer: str) -> Any:
+    """The config has one list, or a list for each layer. A tied layer may have none of its own."""
+    listed = config.get("trainable_token_indices") or []
+    if isinstance(listed, dict):
+        listed = next((ids for name, ids in listed.items() if layer.endswith(name)), next(iter(listed.values())))
+    if not (isinstance(listed, list) and all(isinstance(number, int) for number in listed)):
+        raise ConfigError("adapter_config.json has an unusable trainable_token_indices")
+    return np.array(listed, np.float32)
 
 
 def _setting(config: Mapping[str, Any], key: str, pattern_key: str, layer: str) -> float:

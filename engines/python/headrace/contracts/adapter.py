@@ -4,8 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-Factors = Mapping[str, tuple[Any, Any]]
-"""For each linear layer's name, float32 arrays A [rank, inputs] and B [outputs, rank]. LoRA adds B @ A."""
+Tuning = Mapping[str, Mapping[str, Any]]
+"""For each layer's name, the float32 arrays that an adapter holds for it, by role. Any role may be absent.
+
+- `a` [rank, inputs] and `b` [outputs, rank], which holds the adapter's scale. LoRA adds `b @ a` to the weight.
+- `magnitude`: DoRA's length for each output's row of the weight.
+- `bias` replaces the layer's bias, and `extra_bias` is added to it.
+- `weight` replaces this layer's weight alone. `shared_weight` also replaces that of a layer that is tied to it.
+- `rows` replaces the rows of the shared weight that `row_ids` lists.
+"""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,6 +25,6 @@ class Adapter:
 class Adaptable(Protocol):
     """A Runner that honours `Chunk.adapter`."""
 
-    def pack_adapter(self, factors: Factors) -> Any:
-        """May be called during a step. Raises ConfigError for factors that it cannot apply."""
+    def pack_adapter(self, tuning: Tuning) -> Any:
+        """May be called during a step. Raises ConfigError for what it cannot apply."""
         ...

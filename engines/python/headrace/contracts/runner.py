@@ -1,6 +1,6 @@
 """The interface between the engine and a backend: a Runner turns a batch of tokens into logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol, runtime_checkable
@@ -92,9 +92,18 @@ class GrowsCaches(Protocol):
 
 def adapter_spans(batch: Sequence[Chunk]) -> list[tuple[Any, slice]]:
     """Each span of consecutive rows that share a LoRA adapter, with that adapter's packed weights."""
+    return _spans((chunk.adapter, len(chunk.token_ids)) for chunk in batch)
+
+
+def logit_spans(batch: Sequence[Chunk], rows: slice = slice(None)) -> list[tuple[Any, slice]]:
+    """As `adapter_spans`, within that slice of the batch's logits."""
+    return _spans([(chunk.adapter, 1) for chunk in batch for _ in range(chunk.num_logits)][rows])
+
+
+def _spans(runs: Iterable[tuple[Adapter | None, int]]) -> list[tuple[Any, slice]]:
     spans, first = [], 0
-    for adapter, chunks in groupby(batch, key=lambda chunk: chunk.adapter):
-        end = first + sum(len(chunk.token_ids) for chunk in chunks)
+    for adapter, own in groupby(runs, key=lambda run: run[0]):
+        end = first + sum(num_rows for _, num_rows in own)
         spans += [(adapter.packed, slice(first, end))] if adapter else []
         first = end
     return spans

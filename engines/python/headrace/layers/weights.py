@@ -65,6 +65,11 @@ class Linear:
         return slice(self.columns.start, self.columns.stop) if self.columns else slice(None)
 
     @property
+    def adds_bias(self) -> bool:
+        """A row-parallel bias is added on the first rank only."""
+        return not (self.columns and self.columns.start)
+
+    @property
     def num_own_inputs(self) -> int:
         return len(self.columns) if self.columns else self.num_inputs
 

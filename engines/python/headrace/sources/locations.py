@@ -14,7 +14,7 @@ from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.sources.archives import SUFFIXES, is_archive, unpack
 from headrace.storage.cache_files import download_root
 from headrace.storage.cached_folder import cached_folder
-from headrace.storage.identity import stamp
+from headrace.storage.stamps import stamp
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from headrace.contracts.errors import ConfigError
 from headrace.sources.interpreter import Interpreter
 from headrace.storage.cache_files import cache_dir
 from headrace.storage.cached_folder import cached_folder
-from headrace.storage.identity import Stamp, stamp
+from headrace.storage.stamps import Stamp, stamp
 
 log = logging.getLogger(__name__)
 

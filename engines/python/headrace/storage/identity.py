@@ -1,45 +1,25 @@
 """Identifies a model's files by their contents, so that caches and replay never mix two versions of it."""
 
 import hashlib
-import re
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 
 from headrace.contracts.errors import ConfigError
 from headrace.storage.cache_files import cache_dir, entry_name, read_entry, write_entry
+from headrace.storage.stamps import Stamp, model_files, stamp
 
-# The files that can change an answer. A log in the same folder cannot.
-_MODEL_FILE = re.compile(
-    r".*\.(safetensors|bin|onnx|onnx_data|data|model|spm|tiktoken|jinja)"
-    r"|(.*config|.*index|tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
-)
 _CLOCK_TICK_NANOSECONDS = 50_000_000
 _SMALL_FILE_BYTES = 1 << 20
 
 
-class Stamp(NamedTuple):
-    """Changes whenever the file is written, even by `cp -p`: no program can set the ctime. StoreScan.java agrees."""
-
-    path: str
-    size: int
-    inode: int
-    ctime_nanoseconds: int
-
-
-def stamp(file: Path) -> Stamp:
-    status = file.stat()
-    return Stamp(str(file), status.st_size, status.st_ino, status.st_ctime_ns)
-
-
 def model_identity(weights: Path) -> bytes:
     """Hashes a folder's weights, config and tokenizer, or a GGUF file. Every copy has the same hash."""
-    files = _model_files(weights)
+    files = model_files(weights)
     named = zip((file.name for file in files), file_digests(files), strict=True)
     return hashlib.sha256(repr([*named]).encode()).digest()
 
@@ -53,14 +33,6 @@ def check_unchanged(weights: Path, identity: bytes) -> None:
 def file_digests(files: Iterable[Path]) -> list[bytes]:
     with ThreadPoolExecutor() as readers:
         return list(readers.map(_file_digest, files))
-
-
-def _model_files(weights: Path) -> list[Path]:
-    if weights.is_file():
-        shards = re.compile(re.sub(r"00001(?=\\-of\\-)", r"\\d{5}", re.escape(weights.name)))
-        return sorted(file for file in weights.parent.iterdir() if shards.fullmatch(file.name))
-    files = [*weights.iterdir(), *weights.glob("onnx/*")]
-    return sorted(file for file in files if _MODEL_FILE.fullmatch(file.name) and file.is_file())
 
 
 def _file_digest(file: Path) -> bytes:

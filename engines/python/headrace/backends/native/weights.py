@@ -11,7 +11,7 @@ from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.kernels.bfloat16 import to_float32
 from headrace.kernels.quantized import Quantized, Weight, as_floats
 from headrace.layers.model import Model
-from headrace.layers.weights import Linear, Role, Table, Vector
+from headrace.layers.weights import Linear, Part, Role, Table, Vector
 
 
 class Projection(NamedTuple):
@@ -44,11 +44,16 @@ class WeightReader:
         linear = self._embedding if linear.role is Role.EMBEDDING else linear
         sizes = {part.name: part.num_stored_rows for part in linear.parts}
         stored = {name: self._projection(name, expert, size, linear) for name, size in sizes.items()}
-        has_bias = not (linear.columns and linear.columns.start)  # A row-parallel bias is added on the first rank only.
         slices = ((stored[part.name], part.index) for part in linear.parts)
         columns = linear.column_index
-        own = [Projection(whole.weight[rows, columns], whole.bias[rows] * has_bias) for whole, rows in slices]
+        own = [Projection(whole.weight[rows, columns], whole.bias[rows] * linear.adds_bias) for whole, rows in slices]
         return [_by_head(own[0].weight, linear)] if linear.num_heads else own
+
+    def whole(self, linear: Linear, part: Part) -> Projection:
+        """One part, with every rank's rows and columns."""
+        if linear.role is Role.EMBEDDING or self.is_tied(linear):
+            (part,) = self._embedding.parts
+        return self._projection(part.name, 0, part.num_stored_rows, linear)
 
     def table(self, table: Table) -> NDArray[Any] | QuantizedTable:
         """Mapped, as stored."""

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contracts.errors import ConfigError
-from headrace.storage.identity import Stamp, stamp
+from headrace.storage.stamps import Stamp, stamp
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # Of metadata, and of tensors.

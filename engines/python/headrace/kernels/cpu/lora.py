@@ -3,14 +3,13 @@
 A site is a matmul that adapters may target. A segment is consecutive rows of one row tile that share an adapter.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.contracts.runner import Chunk, adapter_spans
 from headrace.kernels.bfloat16 import to_bfloat16
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import BF16_DOT, GROUP, Inputs, WeightFormat, put_inputs
@@ -20,7 +19,7 @@ from headrace.kernels.cpu.memory import as_longs
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
 from headrace.kernels.cpu.tile import multiply_tile, tile_arguments
-from headrace.kernels.cpu.vectors import load
+from headrace.kernels.cpu.vectors import load, store
 
 Site = Mapping[str, Any]
 SITE_FIELDS = ("segments", "shrunk", "site", "factor_bytes", "factor_tile", "factor_rows", "factor_group_bytes")
@@ -31,17 +30,28 @@ _MAX_GROUPS = 3 * MAX_RANK // GROUP  # Queries, keys and values are one site.
 _ZEROS = np.zeros(GROUP, np.float32)
 
 
-class PackedAdapter:
-    def __init__(
-        self, form: WeightFormat, sites: Sequence[tuple[NDArray[np.float32], NDArray[np.float32]] | None]
-    ) -> None:
-        """`sites` has A and B for each site, or None. Their layout matches the site's inputs and outputs."""
+class SiteFactors(NamedTuple):
+    """Laid out as the site's inputs and outputs are."""
+
+    a: NDArray[np.float32]
+    b: NDArray[np.float32]
+    affine: NDArray[np.float32] | None  # [2, outputs]: a scale and then a shift, applied after the update.
+
+
+class PackedFactors:
+    def __init__(self, form: WeightFormat, sites: Sequence[SiteFactors | None]) -> None:
         stored = to_bfloat16 if form == BF16_DOT else np.asarray
-        self._matrices = [pair and [pack(form.wide, stored(factor)) for factor in pair] for pair in sites]
-        self.table = np.zeros((len(sites), 3), np.int64)
-        for row, pair in zip(self.table, self._matrices, strict=True):
-            if pair:
-                row[:] = pair[0].squares.ctypes.data, pair[1].squares.ctypes.data, pair[0].num_panels
+        self._kept: list[object] = []  # What the table points at.
+        self.table = np.zeros((len(sites), 4), np.int64)
+        for row, site in zip(self.table, sites, strict=True):
+            if site:
+                a, b = (pack(form.wide, stored(factor)) for factor in (site.a, site.b))
+                row[:3] = a.squares.ctypes.data, b.squares.ctypes.data, a.num_panels
+                self._kept += [a, b]
+            if site and site.affine is not None:
+                padded = np.pad(site.affine, ((0, 0), (0, -site.affine.shape[1] % GROUP)))
+                self._kept.append(by_panel := padded.reshape(2, -1, GROUP).swapaxes(0, 1).copy())
+                row[3] = by_panel.ctypes.data
 
 
 class Segments:
@@ -53,10 +63,10 @@ class Segments:
         self._table = np.zeros(1 + 3 * max_rows, np.int64)
         self._shrunk = Inputs(form, max_rows, _MAX_GROUPS)
 
-    def fill(self, batch: Sequence[Chunk]) -> None:
+    def fill(self, spans: Iterable[tuple[PackedFactors, slice]]) -> None:
         entries: list[int] = []
         tile_rows = self._form.tile_rows
-        for packed, rows in adapter_spans(batch):
+        for packed, rows in spans:
             row = rows.start
             while row < rows.stop:
                 length = min(rows.stop - row, tile_rows - row % tile_rows)
@@ -84,10 +94,10 @@ class Segments:
 
 @helper
 def _segment(op: Any, number: int) -> Any:
-    """A segment's first row and length; then its adapter's A and B at this site, and their rank in groups."""
+    """A segment's first row and length; then its adapter's A, B, rank in groups and affine at this site."""
     entry = as_longs(op.segments + 8 + 24 * number)
-    factors = as_longs(entry[2] + 24 * op.site)
-    return entry[0], entry[1], factors[0], factors[1], factors[2]
+    factors = as_longs(entry[2] + 32 * op.site)
+    return entry[0], entry[1], factors[0], factors[1], factors[2], factors[3]
 
 
 @helper
@@ -100,7 +110,7 @@ def _row_address(op: Any, inputs: int, num_groups: int, row: int) -> Any:
 def _shrink(name: str) -> Any:
     @compile_task(record(*SITE_FIELDS, "inputs", "num_groups", "zeros"))
     def shrink_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        first, length, a, _, rank_groups = _segment(op, task)
+        first, length, a, _, rank_groups, _ = _segment(op, task)
         inputs, panel_bytes = _row_address(op, op.inputs, op.num_groups, first), op.num_groups * op.factor_bytes
         sums, half = scratch + TABLE_BYTES, panel_bytes // 2
         for group in range(rank_groups):
@@ -120,7 +130,7 @@ def _shrink(name: str) -> Any:
 def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
     """Adds the LoRA update to one panel of a matmul's outputs. `op` has the SITE_FIELDS."""
     for number in range(as_longs(op.segments)[0]):
-        first, length, _, b, rank_groups = _segment(op, number)
+        first, length, _, b, rank_groups, affine = _segment(op, number)
         if rank_groups:
             inputs, rows = _row_address(op, op.shrunk, _MAX_GROUPS, first), out + first * stride
             size = rank_groups * op.factor_bytes
@@ -129,3 +139,9 @@ def expand(op: Any, panel: int, out: int, stride: int, streams: int) -> None:
             multiply_tile(
                 op.factor_tile, length, inputs, weights, rank_groups, rows, stride, rows, stride, streams, 0, pace
             )
+        if affine:
+            own = affine + panel * 2 * GROUP * 4
+            for row in range(first, first + length):
+                for lane in range(0, GROUP, LANES):
+                    at = out + row * stride
+                    store(at, lane, load(at, lane) * load(own, lane) + load(own, GROUP + lane))

@@ -165,7 +165,7 @@ class Float32Array(msgspec.Struct, frozen=True):
 
 class AdapterWeights(msgspec.Struct, frozen=True):
     number: int  # Stands for the adapter in a RunBatch's chunks.
-    factors: dict[str, tuple[Float32Array, Float32Array]] | None  # LoRA's A and B by layer. None frees the adapter.
+    tuning: dict[str, dict[str, Float32Array]] | None  # By layer and role. None frees the adapter.
 
 
 class RunBatch(Frame, frozen=True):

@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from headrace.storage.identity import stamp
+from headrace.storage.stamps import stamp
 from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE
 from headrace.worker.protocol.channel import Channel
 from headrace.worker.protocol.frames import NODE_VARIABLE

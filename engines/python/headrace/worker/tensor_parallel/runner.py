@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from headrace.backends import load_runner
-from headrace.contracts.adapter import Adapter, Factors
+from headrace.contracts.adapter import Adapter, Tuning
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Chunk
@@ -38,12 +38,11 @@ class LeadingRunner:
         self._adapter_changes: deque[AdapterWeights] = deque()  # The next step sends these to the other ranks.
         ranks.wait_for_followers()
 
-    def pack_adapter(self, factors: Factors) -> _NumberedAdapter:
+    def pack_adapter(self, tuning: Tuning) -> _NumberedAdapter:
         if not self._shards_adapters:
             raise ConfigError("with more than one rank, only the native backend takes adapters")
-        adapter = _NumberedAdapter(next(self._numbers), self._runner.pack_adapter(factors))
-        arrays = {name: (_to_wire(a), _to_wire(b)) for name, (a, b) in factors.items()}
-        self._adapter_changes.append(AdapterWeights(adapter.number, arrays))
+        adapter = _NumberedAdapter(next(self._numbers), self._runner.pack_adapter(tuning))
+        self._adapter_changes.append(AdapterWeights(adapter.number, _converted(tuning, _to_wire)))
         weakref.finalize(adapter, self._adapter_changes.append, AdapterWeights(adapter.number, None))
         return adapter
 
@@ -61,14 +60,17 @@ def following_service(plan: LoadPlan, settings: Settings) -> FollowerService:
 
     def execute(step: RunBatch) -> None:
         for adapter in step.adapters:
-            if adapter.factors is None:
+            if adapter.tuning is None:
                 del packed[adapter.number]
             else:
-                factors = {name: (_from_wire(a), _from_wire(b)) for name, (a, b) in adapter.factors.items()}
-                packed[adapter.number] = runner.pack_adapter(factors)
+                packed[adapter.number] = runner.pack_adapter(_converted(adapter.tuning, _from_wire))
         deque(runner.run(_repacked(msgspec.msgpack.decode(step.chunks, type=list[Chunk]), packed.get)), maxlen=0)
 
     return FollowerService(execute)
+
+
+def _converted(tuning: Tuning, convert: Callable[[Any], Any]) -> dict[str, dict[str, Any]]:
+    return {name: {role: convert(tensor) for role, tensor in tensors.items()} for name, tensors in tuning.items()}
 
 
 def _to_wire(array: Any) -> Float32Array:

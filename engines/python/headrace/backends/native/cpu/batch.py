@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.contracts.runner import Capabilities, Chunk
+from headrace.contracts.runner import Capabilities, Chunk, adapter_spans
 from headrace.kernels.cpu.experts import RoutingTables
 from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.layout import Layout
@@ -32,7 +32,7 @@ class CpuBatch:
             self._windowed.fill(batch, [chunk.window_block_ids or chunk.block_ids for chunk in batch])
         if self._sizes.states.num_blocks:
             self.states.fill(batch)
-        self.segments.fill(batch)
+        self.segments.fill((adapter.factors, rows) for adapter, rows in adapter_spans(batch))
         num_rows = self._full.num_rows
         num_experts = max((routing.most_experts(num_rows) for routing in self.routings), default=0)
         return Counts(num_rows, self._full.num_query_tiles, self.segments.count, num_experts, len(batch))

@@ -11,6 +11,7 @@ from headrace.backends import native, sizing
 from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.backends.native.cpu.store import mapped
 from headrace.backends.native.cpu.weights import PackedWeights, Precision, pack_weights
+from headrace.backends.native.lora import adapter_base
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.contracts.plan import LoadPlan
@@ -43,7 +44,8 @@ def load_on_cpu(
     sizes = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint, weights.num_bytes)
     sizes = replace(sizes, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads)
     log.info("Speculation drafts up to %d tokens", sizes.max_draft_tokens)
-    return CpuRunner(model, weights, tokenizer, sizes, cache_format, Threads(share.num_threads, share.cores))
+    base = adapter_base(model, reader, Path(plan.weights))
+    return CpuRunner(model, weights, base, tokenizer, sizes, cache_format, Threads(share.num_threads, share.cores))
 
 
 def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings: Settings) -> PackedWeights:

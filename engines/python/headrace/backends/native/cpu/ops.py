@@ -21,6 +21,7 @@ from headrace.kernels.cpu.gather import gather
 from headrace.kernels.cpu.kv_cache import KvCache
 from headrace.kernels.cpu.linear import gated_linear, linear
 from headrace.kernels.cpu.lora import NO_SITE, Site
+from headrace.kernels.cpu.matrix import Matrix
 from headrace.kernels.cpu.memory import allocate, round_up
 from headrace.kernels.cpu.norm import add_and_norm, rms_norm
 from headrace.kernels.cpu.program import Operation
@@ -208,11 +209,16 @@ class CpuOps:
 
     def logits(self, lm_head: Linear, x: _Deferred, softcap: float | None) -> Floats:
         matrix = self._weights.matrix(lm_head)
-        inputs = self._inputs(x, matrix.form, matrix.order)
-        out = allocate((MAX_LOGIT_ROWS, matrix.num_panels * GROUP))
-        self.operations.append(linear(matrix, inputs, out, self._num_threads))
-        self.operations += [elementwise.softcap(out, softcap)] if softcap else []
+        self._head_inputs, self._softcap = self._inputs(x, matrix.form, matrix.order), softcap
+        operations, out = self.head(matrix)
+        self.operations += operations
         return out
+
+    def head(self, matrix: Matrix) -> tuple[list[Operation], Floats]:
+        """The operations that give the logits by that matrix, which may be an adapter's."""
+        out = allocate((MAX_LOGIT_ROWS, matrix.num_panels * GROUP))
+        capping = [elementwise.softcap(out, self._softcap)] if self._softcap else []
+        return [linear(matrix, self._head_inputs, out, self._num_threads), *capping], out
 
     @property
     def _max_rows(self) -> int:

@@ -6,13 +6,15 @@ from itertools import accumulate
 
 import numpy as np
 
+from headrace.backends.native.cpu.adapters import CpuAdapter, pack_changes
 from headrace.backends.native.cpu.ops import CpuOps
 from headrace.backends.native.cpu.weights import PackedWeights
-from headrace.contracts.adapter import Factors
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits
+from headrace.backends.native.lora import changes_to
+from headrace.checkpoints.lora_changes import Base
+from headrace.contracts.adapter import Tuning
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits, adapter_spans, logit_spans
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.cpu.formats import WeightFormat
-from headrace.kernels.cpu.lora import PackedAdapter
 from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.layers.model import Model
 
@@ -24,6 +26,7 @@ class CpuRunner:
         self,
         model: Model,
         weights: PackedWeights,
+        base: Base,
         tokenizer: Tokenizer,
         capabilities: Capabilities,
         cache_format: WeightFormat,
@@ -33,6 +36,7 @@ class CpuRunner:
         self.capabilities = capabilities
         self.vocab_size = model.vocab_size
         self.weights = weights
+        self._model, self._base, self._threads = model, base, threads
         self._ops = ops = CpuOps(model, weights, capabilities, cache_format, threads.count)
         self._logits = model.logits(ops, model.forward(ops))[:, : model.vocab_size]
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
@@ -41,17 +45,20 @@ class CpuRunner:
         self._tail = self.whole.part(self._cached.num_before, self._head_cut.num_before)
         self._head = self.whole.part(self._head_cut.num_before, len(ops.operations))
 
-    def pack_adapter(self, factors: Factors) -> PackedAdapter:
-        return self.weights.pack_adapter(factors)
+    def pack_adapter(self, tuning: Tuning) -> CpuAdapter:
+        return pack_changes(changes_to(self._base, tuning), self._model, self.weights, self._ops, self._threads)
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         token_ids = np.array([token_id for chunk in batch for token_id in chunk.token_ids], np.int32)
         num_rows, ends = len(token_ids), accumulate(len(chunk.token_ids) for chunk in batch)
         wanted = [row for chunk, end in zip(batch, ends, strict=True) for row in range(end - chunk.num_logits, end)]
         self._ops.set_tokens(token_ids)
+        for adapter, rows in adapter_spans(batch):
+            if adapter.embedding:
+                self._ops.embedded[rows] = adapter.embedding.rows(token_ids[rows])
         if len(wanted) == num_rows <= MAX_LOGIT_ROWS:
             self.run_program(self.whole, batch)
-            yield self._logits[:num_rows]
+            yield self._adapted_logits(batch, 0, num_rows)
             return
         self.run_program(self.body, batch)
         if not wanted:
@@ -64,10 +71,19 @@ class CpuRunner:
             for array in self._head_cut.arrays:
                 array[:count] = array[first : first + count]
             self._head.run(Counts(count))
-            yield self._logits[:count]
+            yield self._adapted_logits(batch, first, count)
 
     def run_program(self, program: Program, batch: Sequence[Chunk]) -> None:
         program.run(self._ops.batch.fill(batch))
+
+    def _adapted_logits(self, batch: Sequence[Chunk], first: int, count: int) -> Logits:
+        """The logits that the head has just given, but for the rows of adapters that have heads of their own."""
+        for adapter, rows in logit_spans(batch, slice(first, first + count)):
+            if adapter.head:
+                program, logits = adapter.head
+                program.run(Counts(rows.stop))
+                self._logits[rows] = logits[rows]
+        return self._logits[:count]
 
 
 def _wanted_part(chunk: Chunk) -> Chunk:

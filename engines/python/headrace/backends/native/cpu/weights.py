@@ -1,7 +1,7 @@
-"""Packs a model's weights, and its adapters', as the CPU kernels read them."""
+"""Packs a model's weights as the CPU kernels read them."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,20 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.native.lora import fuse_factors
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.gguf.weights import QuantizedTable
-from headrace.contracts.adapter import Factors
-from headrace.contracts.errors import ConfigError
 from headrace.kernels.bfloat16 import BFLOAT16
 from headrace.kernels.cpu.formats import BF16, BF16_DOT, FORMATS, FP16, FP32, GROUP, INT8, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.kv_cache import pad_heads
 from headrace.kernels.cpu.linear import interleave
-from headrace.kernels.cpu.lora import MAX_RANK, PackedAdapter
 from headrace.kernels.cpu.matrix import Matrix, compressed, pack, stack
 from headrace.kernels.cpu.table import PackedTable, pack_table
-from headrace.kernels.quantized import Quantized, Weight, are_alike, as_floats, in_order, join_outputs, pad_inputs
+from headrace.kernels.quantized import Quantized, Weight, are_alike, as_floats, join_outputs, pad_inputs
 from headrace.layers.model import Model
 from headrace.layers.weights import Linear, Role, Table, Vector
 
@@ -85,16 +81,6 @@ class PackedWeights:
         """Without the tables, of which only the rows in use need be in memory."""
         return sum(matrix.squares.nbytes for matrix in {m for own in self._model.linears for m in self.matrices(own)})
 
-    def pack_adapter(self, factors: Factors) -> PackedAdapter:
-        fused = fuse_factors(self._model, factors)
-        if (rank := max(len(a) for a, _ in factors.values())) > MAX_RANK:
-            raise ConfigError(f"its rank is {rank}, and the native backend takes at most {MAX_RANK}")
-        pairs: Mapping[Linear, Any] = {
-            linear: (in_order(pad_heads(linear.input_head_size, a, 1), self.matrix(linear).order), _join(linear, *bs))
-            for linear, (a, bs) in fused.items()
-        }
-        return PackedAdapter(self.input_format, [*map(pairs.get, self._model.lora_targets)])
-
 
 def pack_weights(model: Model, reader: WeightReader, precision: Precision, num_threads: int) -> Iterator[Any]:
     """Yields packed weights one by one, so that each can be saved and freed."""
@@ -114,7 +100,7 @@ def _pack(weight: Linear | Vector | Table, reader: WeightReader, precision: Prec
             return table
         return pack_table(lambda: np.asarray(reader.table(weight)), quantizes=bool(precision.quantize))
     if isinstance(weight, Vector):
-        return _join(weight, *reader.vectors(weight))
+        return join_parts(weight, *reader.vectors(weight))
     if reader.is_tied(weight):
         return None
     by_expert = [_pack_linear(weight, reader, precision, expert) for expert in range(weight.num_experts or 1)]
@@ -126,7 +112,7 @@ def _pack_linear(linear: Linear, reader: WeightReader, precision: Precision, exp
     projections, matrices = reader.projections(linear, expert), []
     for own in _fusable(linear, [projection.weight for projection in projections]):
         weights, biases = zip(*projections[own], strict=True)
-        join = partial(_join, replace(linear, parts=linear.parts[own]))
+        join = partial(join_parts, replace(linear, parts=linear.parts[own]))
         joined = pad_inputs(partial(pad_heads, linear.input_head_size), join_outputs(join, *weights))
         if isinstance(joined, Quantized) and (
             linear.role is Role.ROUTER or (joined.scheme.is_fp8 and precision.quantize)
@@ -149,7 +135,7 @@ def _fusable(linear: Linear, weights: list[Weight]) -> list[slice]:
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
 
 
-def _join(weight: Linear | Vector, *arrays: NDArray[Any]) -> NDArray[Any]:
+def join_parts(weight: Linear | Vector, *arrays: NDArray[Any]) -> NDArray[Any]:
     """Joins the rows of a fused weight's parts: interleaved for gate and up, otherwise concatenated."""
     if isinstance(weight, Linear) and weight.is_gated:
         return interleave(*arrays)

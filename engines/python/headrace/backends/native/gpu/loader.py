@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from headrace.backends.gpu_memory import gpu_capabilities
 from headrace.backends.native.gpu.placed import PlacedModel
 from headrace.backends.native.gpu.runner import GpuRunner
 from headrace.backends.native.gpu.weights import Placer
+from headrace.backends.native.lora import adapter_base
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.contracts.cache import PoolSize
@@ -43,7 +45,9 @@ def load_on_gpu(
     device = torch.device(share.device.replace("auto", "cuda:0"))
     dtype = _dtype(reader.dtype, device, settings)
     log.info("Placing the weights on %s as %s", device, plan.quantize or dtype)
-    placed = PlacedModel(model, reader, Placer(device, dtype, plan.quantize))
+    placed = PlacedModel(
+        model, reader, Placer(device, dtype, plan.quantize), adapter_base(model, reader, Path(plan.weights))
+    )
 
     def trial(batch: Sequence[Chunk], num_blocks: int) -> None:
         sizes = sizing.slot_capabilities(settings, max_model_len)

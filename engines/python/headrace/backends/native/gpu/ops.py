@@ -35,7 +35,8 @@ class GpuOps:
     ) -> None:
         self.hidden = torch.zeros(len(step.positions), placed.model.norm.size, device=placed.device)
         self._placed, self._kernels, self._caches = placed, placed.kernels, caches
-        self._step, self._adapters = step, adapters
+        self._step = step
+        self.adapters = adapters  # Each with its rows, among those that the next operations are given.
         self._cos_sin = {rope: _cos_sin(step.positions, *table) for rope, table in rope_tables.items()}
         self._looked_up = {table: rows[step.token_ids] for table, rows in placed.tables.items()}
         self._query_factors: dict[QueryGrowth, Tensor] = {}
@@ -43,12 +44,15 @@ class GpuOps:
 
     def embed(self, embedding: Linear) -> Tensor:
         table, token_ids = self._placed.matrices[embedding].weight[0], self._step.token_ids
-        if self._placed.model.rank.world_size == 1:
-            self.embedded = table[token_ids]
-        else:
-            rows: Tensor = token_ids - embedding.parts[0].index.start
-            own = rows.clamp(0, len(table) - 1)
-            self.embedded = self.all_reduce(table[own] * (own == rows)[:, None])
+        is_sharded = self._placed.model.rank.world_size > 1
+        shifted: Tensor = token_ids - embedding.parts[0].index.start if is_sharded else token_ids
+        own = shifted.clamp(0, len(table) - 1) if is_sharded else shifted
+        self.embedded = table[own]
+        for adapter, rows in self.adapters:
+            if replaced := adapter.replaced.get(embedding):
+                self.embedded[rows] = replaced[0][own[rows]]
+        if is_sharded:
+            self.embedded = self.all_reduce(self.embedded * (own == shifted)[:, None])
         return self.embedded
 
     def look_up(self, table: Table, number: int) -> Tensor:
@@ -84,9 +88,13 @@ class GpuOps:
             if matrix.bias is not None:
                 biases = matrix.bias[experts] if self._routes else matrix.bias[:1]
                 torch.unflatten(out, 0, (len(biases), -1)).add_(biases[:, None])
-        for adapter, rows in self._adapters:
-            if factors := adapter.get(linear):
-                out[rows].addmm_(x[rows] @ factors[0], factors[1])
+        for adapter, rows in self.adapters:
+            if factors := adapter.factors.get(linear):
+                out[rows].addmm_(x[rows] @ factors.a, factors.b)
+                if factors.affine:
+                    out[rows] = out[rows] * factors.affine[0] + factors.affine[1]
+            elif replaced := adapter.replaced.get(linear):
+                out[rows] = functional.linear(x[rows], *replaced)
         return out
 
     def gated_matmul(self, linear: Linear, x: Tensor, activation: Activation) -> Tensor:

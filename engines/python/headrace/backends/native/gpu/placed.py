@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.backends.native.gpu.weights import Matrix, Placer
-from headrace.backends.native.lora import fuse_factors
+from headrace.backends.native.lora import Fused, changes_to, fuse
 from headrace.backends.native.weights import WeightReader
-from headrace.contracts.adapter import Factors
+from headrace.checkpoints.lora_changes import Base, Dense
+from headrace.contracts.adapter import Tuning
 from headrace.contracts.runner import Capabilities
 from headrace.kernels.gpu.checks import is_triton, verified
 from headrace.kernels.gpu.step import BLOCK_SIZE
@@ -24,15 +25,24 @@ from headrace.layers.mamba import Mamba2
 from headrace.layers.model import Model
 from headrace.layers.weights import Linear, Vector
 
-PlacedAdapter = dict[Linear, tuple[Tensor, Tensor]]
-"""A and B, transposed."""
-
 _SYNCING = ("attend", "rope_and_store", "convolve", "delta_rule", "selective_scan")
 """The kernels whose PyTorch fallbacks sync with the GPU."""
 
 
+class PlacedFactors(NamedTuple):
+    a: Tensor  # Both are transposed.
+    b: Tensor
+    affine: tuple[Tensor, Tensor] | None  # The outputs' scales and shifts.
+
+
+class PlacedAdapter(NamedTuple):
+    factors: dict[Linear, PlacedFactors]
+    replaced: dict[Linear, tuple[Tensor, Tensor]]  # This rank's weight and bias, for the embedding or the LM head.
+
+
 class PlacedModel:
-    def __init__(self, model: Model, reader: WeightReader, placer: Placer) -> None:
+    def __init__(self, model: Model, reader: WeightReader, placer: Placer, base: Base) -> None:
+        self._base = base
         self.model, self.placer, self.device, self.dtype = model, placer, placer.device, placer.dtype
         self.footprint = footprint_of(model.caches.values(), placer.dtype.itemsize)
         self.matrices: dict[Linear, Matrix] = {}
@@ -54,11 +64,22 @@ class PlacedModel:
         """Each layer's keys and values, or the states of its convolution and of its heads."""
         return {name: self._new_cache(cache, sizes) for name, cache in self.model.caches.items()}
 
-    def place_adapter(self, factors: Factors) -> PlacedAdapter:
-        return {
-            linear: (self.placer.tensor(a, self.dtype).T, self.placer.tensor(np.concatenate(bs), self.dtype).T)
-            for linear, (a, bs) in fuse_factors(self.model, factors).items()
-        }
+    def place_adapter(self, tuning: Tuning) -> PlacedAdapter:
+        model, changes = self.model, changes_to(self._base, tuning)
+        replaced = {model.embedding: changes.embedding, model.lm_head: changes.head}
+        return PlacedAdapter(
+            {linear: self._place_factors(fused) for linear, fused in fuse(model, changes.in_blocks).items()},
+            {linear: self._place_rows(linear, dense) for linear, dense in replaced.items() if dense},
+        )
+
+    def _place_factors(self, fused: Fused) -> PlacedFactors:
+        a, b = (self.placer.tensor(factor, self.dtype).T for factor in (fused.a, np.concatenate(fused.bs)))
+        scales, shifts = (self.placer.tensor(np.concatenate(each)) for each in (fused.scales, fused.shifts))
+        return PlacedFactors(a, b, None if fused.is_plain else (scales, shifts))
+
+    def _place_rows(self, linear: Linear, dense: Dense) -> tuple[Tensor, Tensor]:
+        weight, bias = (self.placer.tensor(array[linear.parts[0].index], self.dtype) for array in dense)
+        return weight, bias
 
     def _new_cache(self, cache: Cache, sizes: Capabilities) -> tuple[Tensor, Tensor]:
         if isinstance(cache, Recurrent):

@@ -4,15 +4,14 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from headrace.backends.gpu_memory import least_of_ranks
 from headrace.backends.native.gpu.graphs import Graphs
 from headrace.backends.native.gpu.ops import GpuOps
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
-from headrace.contracts.adapter import Factors
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans
+from headrace.contracts.adapter import Tuning
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans, logit_spans
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.gpu.step import GpuStep
 from headrace.layers.attention import Attention
@@ -35,8 +34,8 @@ class GpuRunner:
         rope_tables = {rope: placed.placer.tensor(rope.table(capabilities.max_model_len)) for rope in ropes}
         self._ops_for = partial(GpuOps, placed, self.caches, rope_tables)
 
-    def pack_adapter(self, factors: Factors) -> PlacedAdapter:
-        return self._placed.place_adapter(factors)
+    def pack_adapter(self, tuning: Tuning) -> PlacedAdapter:
+        return self._placed.place_adapter(tuning)
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Tensor]:
         if self.graphs and self.graphs.takes(batch):
@@ -44,9 +43,10 @@ class GpuRunner:
             return
         model, step = self._placed.model, GpuStep(batch, self._placed.device)
         ops = self._ops_for(step, adapter_spans(batch))
-        if len(hidden_states := model.forward(ops)[step.wanted_rows]):
-            for rows in torch.split(hidden_states, max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)):
-                yield model.logits(ops, rows)
+        hidden_states, size = model.forward(ops)[step.wanted_rows], max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)
+        for first in range(0, len(hidden_states), size):
+            ops.adapters = logit_spans(batch, rows := slice(first, first + size))
+            yield model.logits(ops, hidden_states[rows])
 
     def use_graphs(self) -> None:
         """Call before the first step. All ranks decide together, since a graph pads the batch that they all-reduce."""
