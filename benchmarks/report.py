@@ -100,7 +100,7 @@ def rewrite_row(page: Path, first_cell: str, last_cells: list[str]) -> None:
     page.write_text(re.sub(rf"(?m)^\| {re.escape(first_cell)}.*", changed, page.read_text(), count=1))
 
 
-def draw(title: str, rows: dict[str, Sequence[str]]) -> None:
+def draw(title: str, rows: dict[str, list[str]]) -> None:
     """The headline chart. Each row of a table, with our rate, the peer's and their ratio, becomes a pair of bars."""
     figure = Figure(figsize=(9, 2), layout="constrained")
     figure.suptitle(title)

@@ -14,7 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from driving import CHUNKS, IDS, load, logits_of, settings_of
 from gguf_models import FAMILIES, LLAMA_CPP, convert, save_for_gguf
+from headrace.checkpoints.files import read_config
 from headrace.checkpoints.gguf.header import read_header
+from headrace.checkpoints.gguf.vocabulary import build_tokenizer, end_token_ids
 from headrace.checkpoints.lora import load_adapter
 from headrace.checkpoints.pretrained_tokenizer import load_tokenizer
 from headrace.contracts.errors import ConfigError
@@ -22,7 +24,7 @@ from headrace.contracts.runner import Chunk
 from headrace.planning.backend import name_backend
 from headrace.planning.notes import Notes
 from matmuls import random_blocks
-from tiny_models import mean_kl, reference_logits, reference_model, save_adapter
+from tiny_models import change_config, mean_kl, reference_logits, reference_model, save_adapter
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
 HYBRID = {**WIDE, "linear_key_head_dim": 32, "linear_value_head_dim": 64, "moe_intermediate_size": 256}
@@ -49,6 +51,8 @@ def rewrite(source, target, tensor_of=lambda tensor: None, metadata=None, **opti
         if not key.startswith("GGUF.") and key != "general.architecture":
             value = (metadata or {}).get(key, field.contents())
             writer.add_key_value(key, value, field.types[0], field.types[-1] if field.types[1:] else None)
+    for key in (metadata or {}).keys() - reader.fields.keys():
+        writer.add_key_value(key, metadata[key], gguf.GGUFValueType.get_type(metadata[key]))
     for tensor in reader.tensors:
         data, kind = tensor_of(tensor) or (tensor.data, tensor.tensor_type)
         writer.add_tensor(tensor.name, data, raw_dtype=kind)
@@ -145,6 +149,7 @@ def test_the_tokenizer_gives_llama_cpps_ids(name):
     [
         ({"metadata": {"tokenizer.ggml.pre": "of-tomorrow"}}, "the GGUF pre-tokenizer of-tomorrow"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "partial RoPE"),
+        ({"metadata": {"llama.rope.scaling.attn_factor": 0.8}}, "attn_factor"),
         (
             {
                 "tensor_of": lambda tensor: (
@@ -159,6 +164,37 @@ def test_what_native_does_not_run_goes_to_llama_cpp_and_the_log_says_why(files, 
     caplog.set_level("INFO")
     assert name_backend(rewrite(files["llama"], tmp_path / "m.gguf", **changes), settings_of(), Notes()) == "llama.cpp"
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("metadata", "rope"),
+    [
+        ({"scale_linear": 4.0}, {"rope_type": "linear"}),
+        (
+            {
+                "scaling.type": "yarn",
+                "scaling.factor": 4.0,
+                "scaling.original_context_length": 64,
+                "scaling.yarn_attn_factor": 0.8,
+            },
+            {"rope_type": "yarn", "original_max_position_embeddings": 64},
+        ),
+    ],
+)
+def test_rope_is_scaled_by_the_keys_that_llama_cpp_reads(files, metadata, rope, tmp_path):
+    file = rewrite(
+        files["qwen2"], tmp_path / "m.gguf", metadata={f"qwen2.rope.{key}": value for key, value in metadata.items()}
+    )
+    folder = shutil.copytree(files["qwen2"].with_suffix(""), tmp_path / "scaled")
+    change_config(folder, rope_parameters=read_config(folder)["rope_parameters"] | rope | {"factor": 4.0})
+    np.testing.assert_allclose(logits_of(load(file, dtype="fp32"), IDS), reference_logits(folder, IDS), atol=3e-4)
+
+
+def test_an_end_token_of_the_normal_type_is_whole_and_ends_the_text():
+    metadata = dict(read_header(LLAMA_CPP / "models/ggml-vocab-qwen2.gguf").metadata)
+    end = metadata["tokenizer.ggml.tokens"].index("<|im_end|>")
+    metadata["tokenizer.ggml.token_type"] = [gguf.TokenType.NORMAL] * len(metadata["tokenizer.ggml.tokens"])
+    assert (build_tokenizer(metadata).encode("<|im_end|>"), end in end_token_ids(metadata)) == ([end], True)
 
 
 def test_a_damaged_file_gets_one_line_wherever_it_is_cut_or_changed(files, tmp_path):

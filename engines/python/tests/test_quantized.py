@@ -6,6 +6,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from driving import load, logits_of, random_ids, settings_of
+from headrace.backends.native.support import why_unsupported
 from headrace.checkpoints.awq_gptq import read_int4
 from headrace.checkpoints.config import load_config
 from headrace.checkpoints.lora import load_adapter
@@ -22,6 +23,7 @@ from tiny_models import (
     reference_logits,
     reference_model,
     save_adapter,
+    save_model,
     save_quantized,
 )
 
@@ -101,3 +103,15 @@ def test_compressed_tensors_keep_their_values_and_have_the_same_bits_in_any_chun
     logits = logits_of(runner, IDS)
     assert mean_kl(reference_logits(floats, IDS), logits) < 0.01
     np.testing.assert_array_equal(logits, logits_of(runner, IDS, [1, 9, 60]))
+
+
+@pytest.mark.parametrize(("order", "is_native"), [("group", False), ("weight", True)])
+def test_experts_that_each_have_an_order_of_columns_are_left_to_transformers(order, is_native, tmp_path):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "actorder": order}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"all": {"weights": weights}},
+    }
+    change_config(save_model(tmp_path, "mixtral", num_local_experts=2), quantization_config=quantization)
+    assert (why_unsupported(tmp_path) is None) == is_native

@@ -57,7 +57,7 @@ def read_config(weights: Path, name: str = "config.json") -> dict[str, Any]:
     """
     file = weights / name
     if weights.is_file() and name == "config.json":
-        with suppress(UnsupportedError):
+        with suppress(UnsupportedError, ConfigError):  # The backend that is chosen reports a fault.
             return read_gguf_config(weights)
     try:
         return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else {}

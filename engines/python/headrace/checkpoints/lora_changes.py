@@ -119,5 +119,4 @@ def _replaced(name: str | None, tensors: Mapping[str, Any], base: Base) -> Dense
 
 def _dora_scales(magnitude: Floats, weight: Floats) -> Floats:
     lengths = np.linalg.norm(weight, axis=1)
-    scales: Floats = magnitude / np.where(lengths, lengths, 1)  # A row of zeros stays so.
-    return scales
+    return np.asarray(magnitude / np.where(lengths, lengths, 1), np.float32)  # A row of zeros stays so.

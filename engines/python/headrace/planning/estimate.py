@@ -46,7 +46,7 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
         return Estimate(weight_bytes, _plain_footprint(text, kv_item_bytes), context_length(text, settings))
     model = build_model(config)
     if weights.is_file():
-        weight_bytes = packed_bytes(read_header(weights))
+        weight_bytes = packed_bytes(read_header(weights), on_gpu=plan.share.device != "cpu")
     elif (
         quantization_method(read_config(weights)) is None
     ):  # The files may also hold a vision tower, which is not loaded.

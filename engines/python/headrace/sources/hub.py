@@ -23,6 +23,7 @@ from headrace.contracts.errors import ConfigError, NoModelError
 from headrace.contracts.settings import Settings
 
 _PYTORCH_FORMATS = ("*.safetensors", "*_model*.bin")
+_SIDECAR = re.compile(r"(?i)imatrix|(^|[-./])(mtp|eagle3|dflash|draft)[-.]")  # Files that may lie beside a model.
 _HEADER_BYTES = 32 << 20  # Twice what the largest vocabularies take in a GGUF file.
 
 
@@ -62,6 +63,8 @@ def outline(model_id: str, settings: Settings, folder: Path) -> Path:
 def _split(model_id: str, settings: Settings) -> tuple[str, str]:
     """The repository, and the name of a file in it, or "" if no file is named."""
     if tagged := re.fullmatch(r"([\w.-]+/[\w.-]+):([\w.-]+)", model_id):
+        if settings[FILE_KEY]:
+            raise settings.error(FILE_KEY, f"{model_id} already chooses a file")
         return tagged[1], _tagged_file(tagged[1], tagged[2], settings)
     in_id = re.fullmatch(r"(?i)([\w.-]+/[\w.-]+)/(.+\.gguf)", model_id)
     return (in_id[1], in_id[2]) if in_id else (model_id, settings[FILE_KEY] or "")
@@ -79,8 +82,8 @@ def _tagged_file(repository: str, tag: str, settings: Settings) -> str:
         if not (names := [str(Path(*file.relative_to(snapshots).parts[1:])) for file in snapshots.rglob("*.gguf")]):
             raise
     models = sorted(name for name in names if name.lower().endswith(".gguf") and not NOT_A_MODEL.search(name))
-    if found := [name for name in models if re.search(rf"(?i)(^|[-./]){re.escape(tag)}(-00001-of-\d+)?\.gguf$", name)]:
-        return min(found, key=len)
+    if found := [name for name in models if re.search(rf"(?i)(^|[-./]){re.escape(tag)}[-.]", name)]:
+        return min(found, key=lambda name: (bool(_SIDECAR.search(name)), len(name.partition("-00001-of-")[0])))
     raise settings.error(MODEL_KEY, f"{repository} has no such GGUF file. It has: {', '.join(models)[:500] or 'none'}")
 
 

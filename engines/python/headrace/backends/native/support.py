@@ -51,7 +51,7 @@ def why_unsupported(weights: Path) -> str | None:
         and not is_readable,
         f"the quantised layout {layout}": layout not in (None, "gemm", "gptq", "gptq_v2"),
         "layers that are quantised each in its own way": any((quantization.get("dynamic") or {}).values()),
-        "experts that GPTQ has reordered": quantization.get("desc_act")
+        "experts that GPTQ has reordered": _is_reordered(quantization)
         and (config.get("num_experts_per_tok") or config.get("top_k_experts")),
         "a model with code of its own": _has_code(config) and kind not in _WITH_OLD_CODE,
         "weights other than safetensors and GGUF": not (weights.is_file() or any(weights.glob("model*.safetensors"))),
@@ -77,6 +77,16 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = rope.get("full_attention") or rope
     return {**rope, "rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+
+
+def _is_reordered(quantization: Mapping[str, Any]) -> bool:
+    """Whether each matrix has its own order of columns. compressed-tensors' `weight` and `static` orders leave none."""
+    orders = ((group.get("weights") or {}).get("actorder") for group in _groups(quantization))
+    return bool(quantization.get("desc_act")) or any(order in (True, "group", "dynamic") for order in orders)
+
+
+def _groups(quantization: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)]
 
 
 def _has_code(config: Mapping[str, Any]) -> bool:

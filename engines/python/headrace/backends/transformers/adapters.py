@@ -86,7 +86,7 @@ def adapter_base(model: Any) -> Base:
         tensors = weight, torch.zeros(len(weight)) if bias is None else bias
         return Dense(*(tensor.detach().float().cpu().numpy() for tensor in tensors))
 
-    is_tied = bool(embedding and head) and embedding.weight is head.weight
+    is_tied = bool(embedding and head and embedding.weight is head.weight)
     return Base(shapes, names.get(embedding), names.get(head), is_tied, read)
 
 

@@ -146,4 +146,7 @@ UNPACKERS: dict[str, Callable[[Bytes], Quantized]] = {
 PACKED_BITS = {"Q2_K": 5.2, "Q3_K": 4.6, "IQ3_XXS": 5, "IQ3_S": 5} | {
     k: 6 for k, s in _CODEBOOKS.items() if s.run == 16
 }
-"""For each weight, in the types that the kernels hold wider than the file does."""
+"""For each weight, in the types that the CPU's kernels hold wider than the file does."""
+
+PLACED_BITS = dict.fromkeys(UNPACKERS, 10) | {"Q4_0": 4.75, "Q4_1": 5, "Q4_K": 6, "Q8_0": 8.5, "MXFP4": 4.5}
+"""The most for each weight on a GPU."""

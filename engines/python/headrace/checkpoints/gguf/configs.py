@@ -54,6 +54,8 @@ def config_of(header: Header) -> Config:
         raise UnsupportedError(f"the GGUF architecture {stored.architecture[:40]}")
     if stored.get("pooling_type") or not stored.get("attention.causal", True):
         raise UnsupportedError("GGUF files of embedding models")
+    if stored.architecture != "phi3" and any(map(min, stored.has("attn_qkv"), stored.has("attn_output"))):
+        raise UnsupportedError("a GGUF file that was converted with --fuse-qkv")
     num_heads, hidden_size = max(stored.by_layer("attention.head_count")), stored["embedding_length"]
     common = {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
@@ -83,6 +85,7 @@ def _rope(stored: Stored) -> Config:
     rope, tensors = {"rope_type": "default", "rope_theta": stored.get("rope.freq_base", 1e4)}, stored.header.tensors
     trained = {"original_max_position_embeddings": stored.get("rope.scaling.original_context_length")}
     kind, factor = stored.get("rope.scaling.type", "linear"), stored.get("rope.scaling.factor")
+    factor = factor or stored.get("rope.scale_linear")  # The key of 2023.
     if "rope_factors_long.weight" in tensors:
         factors = {f"{length}_factor": stored.vector(f"rope_factors_{length}") for length in ("short", "long")}
         return (
@@ -91,11 +94,12 @@ def _rope(stored: Stored) -> Config:
             | factors
             | {"attention_factor": stored.get("rope.scaling.attn_factor", 1.0)}
         )
+    if stored.get("rope.scaling.attn_factor", 1) != 1:
+        raise UnsupportedError("a GGUF file that scales attention by rope.scaling.attn_factor")
     if "rope_freqs.weight" in tensors:  # Llama 3's scaling, which the converter has worked out.
         return _by_factors(stored, rope) | dict.fromkeys(("short_factor", "long_factor"), stored.vector("rope_freqs"))
-    if kind == "yarn" and factor:
+    if kind == "yarn" and factor:  # As llama.cpp does, this ignores `yarn_attn_factor`, which has two meanings.
         keys = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "truncate": "yarn_truncate"}
-        keys |= {"attention_factor": "yarn_attn_factor"}
         given = {name: value for name, key in keys.items() if (value := stored.get(f"rope.scaling.{key}")) is not None}
         return rope | trained | given | {"rope_type": "yarn", "factor": factor}
     return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor else rope
@@ -112,11 +116,9 @@ def _by_factors(stored: Stored, rope: Config) -> Config:
 
 
 def _experts(stored: Stored, count_key: str = "num_experts") -> Config:
-    sizes = (
-        {"moe_intermediate_size": stored.by_layer("expert_feed_forward_length")[-1]}
-        if stored.get("expert_feed_forward_length")
-        else {}
-    )
+    if any(isinstance(stored.get(key), list) for key in ("expert_feed_forward_length", "expert_used_count")):
+        raise UnsupportedError("experts whose size or number differs by layer")
+    sizes = {"moe_intermediate_size": size} if (size := stored.get("expert_feed_forward_length")) else {}
     return {count_key: stored["expert_count"], "num_experts_per_tok": stored["expert_used_count"], **sizes}
 
 

@@ -1,12 +1,13 @@
 """What planning needs to know of a GGUF file, from its header alone."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoints.gguf.blocks import FLOAT_TYPES, PACKED_BITS, UNPACKERS
+from headrace.checkpoints.gguf.blocks import FLOAT_TYPES, PACKED_BITS, PLACED_BITS, UNPACKERS
 from headrace.checkpoints.gguf.configs import Config, UnsupportedError, config_of
-from headrace.checkpoints.gguf.header import Header, read_header
+from headrace.checkpoints.gguf.header import Header, Tensor, read_header
 from headrace.checkpoints.gguf.names import is_read
 from headrace.checkpoints.gguf.vocabulary import unsupported_tokenizer
 from headrace.contracts.errors import ConfigError
@@ -39,21 +40,26 @@ def read_gguf_config(file: Path) -> Config:
         ),
         *("weights that were rotated before quantising" for key in header.metadata if "hadamard" in key),
     ]
-    if packed_bytes(header) > _MAX_GROWTH * packed_bytes(header, widens=False):
+    if packed_bytes(header) > _MAX_GROWTH * sum(_bytes(tensor, {}) for tensor in header.tensors.values()):
         obstacles.append("a file that is mostly of 1- and 2-bit types, which it would hold at over twice the size")
     if obstacle := next(filter(None, obstacles), None):
         raise UnsupportedError(obstacle)
     return config
 
 
-def packed_bytes(header: Header, widens: bool = True) -> int:
-    """About what the weights take in memory."""
+def packed_bytes(header: Header, on_gpu: bool = False) -> int:
+    """About what the weights take in memory. A GPU holds the embeddings as floats."""
     return sum(
-        int(math.prod(tensor.shape) * PACKED_BITS[tensor.kind] / 8)
-        if widens and tensor.kind in PACKED_BITS
-        else math.prod(tensor.shape[:-1]) * tensor.row_bytes
-        for tensor in header.tensors.values()
+        _bytes(tensor, PACKED_BITS if not on_gpu else dict.fromkeys(UNPACKERS, 16) if "embd" in name else PLACED_BITS)
+        for name, tensor in header.tensors.items()
     )
+
+
+def _bytes(tensor: Tensor, bits: Mapping[str, float]) -> int:
+    """As stored, unless `bits` has the tensor's type."""
+    if tensor.kind in bits:
+        return int(math.prod(tensor.shape) * bits[tensor.kind] / 8)
+    return math.prod(tensor.shape[:-1]) * tensor.row_bytes
 
 
 def read_sampling(file: Path) -> dict[str, Any]:

@@ -62,6 +62,7 @@ _REARRANGED = ("attn_qkv_gate", "ssm_beta_alpha", "ssm_ba", "attn_k_b", "attn_v_
 _IN_THE_CONFIG = ("rope_freqs", "rope_factors_long", "rope_factors_short")
 _STEMS = {*_GLOBAL.values(), *_IN_A_LAYER.values(), *_REARRANGED, *_IN_THE_CONFIG}
 _KNOWN = {*_STEMS, *(f"{stem}.{ending}" for stem in _STEMS for ending in ("weight", "bias"))}
+_KNOWN -= {f"{stem}.bias" for stem in _STEMS if "norm" in stem}
 
 
 def stored_name(name: str) -> str:

@@ -59,7 +59,16 @@ _END_TOKENS = (
         "<|endoftext|>",
         "<|end_of_text|>",
     ),
-    *("<end_of_turn>", "<turn|>", "<eos>", "</s>", "<|user|>", "<|observation|>", "<end_of_utterance>"),
+    *(
+        "<end_of_turn>",
+        "<turn|>",
+        "<eos>",
+        "</s>",
+        "<|user|>",
+        "<|observation|>",
+        "<|tool_response>",
+        "<end_of_utterance>",
+    ),
 )
 
 
@@ -88,7 +97,7 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> Any:
                 rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for text, kind in zip(tokens, own.get("token_type", ()), strict=False)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or _is_end(text, kind)
         ]
     )
     ids = {
@@ -112,14 +121,17 @@ def end_token_ids(metadata: Mapping[str, Any]) -> list[int]:
     pairs = enumerate(
         zip(metadata["tokenizer.ggml.tokens"], metadata.get("tokenizer.ggml.token_type", ()), strict=False)
     )
-    found = {
-        text: token_id for token_id, (text, kind) in pairs if kind in (_CONTROL, _USER_DEFINED) and text in _END_TOKENS
-    }
+    found = {text: token_id for token_id, (text, kind) in pairs if _is_end(text, kind)}
     if "<|return|>" in found:  # In Harmony it ends only one message of the answer.
         found.pop("<|end|>", None)
     if "<turn|>" in found or "<end_of_turn>" in found:  # To Gemma it is an HTML tag.
         found.pop("</s>", None)
     return [*(token_id for token_id in named if token_id is not None), *found.values()]
+
+
+def _is_end(text: str, kind: int) -> bool:
+    """Some exporters give an end token the normal type. `</s>` really is normal in several vocabularies."""
+    return text in _END_TOKENS and (kind in (_CONTROL, _USER_DEFINED) or text != "</s>")
 
 
 def _ids(tokens: list[str]) -> dict[str, int]:
@@ -160,8 +172,12 @@ def _by_characters(own: Mapping[str, Any]) -> Any:
 
 
 def _merges_by_score(ids: Mapping[str, int], scores: list[float]) -> Iterator[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best token. Of equals it takes the leftmost."""
-    for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text))):
+    """SentencePiece joins the neighbours that make the best token. Of equals, here, the longest wins.
+
+    A file that was converted without SentencePiece's model has one score for all. There the ids give the order.
+    """
+    has_scores = len(set(scores)) > 1
+    for text in sorted(ids, key=lambda text: (-scores[ids[text]], -len(text) if has_scores else ids[text])):
         for cut in range(len(text) - 1, 0, -1):
             if text[:cut] in ids and text[cut:] in ids:
                 yield text[:cut], text[cut:]

@@ -52,8 +52,13 @@ class GgufWeights:
         return self._stored_name(name) in self._tensors
 
     def float_type(self, name: str) -> np.dtype[Any]:
-        """Gemma's activations overflow float16, so a quantised file asks for bfloat16."""
-        return FLOAT_TYPES.get(self._tensors["token_embd.weight"].kind, FLOAT_TYPES["BF16"])
+        """The largest matrix's in a block. bfloat16 if that is quantised, and for Gemma, which overflows float16."""
+        in_blocks = (tensor for stored, tensor in self._tensors.items() if stored.startswith("blk."))
+        kind = max(
+            in_blocks, key=lambda tensor: math.prod(tensor.shape), default=self._tensor("token_embd.weight")
+        ).kind
+        overflows = kind == "F16" and self._architecture.startswith("gemma")
+        return FLOAT_TYPES[kind if kind in FLOAT_TYPES and not overflows else "BF16"]
 
     def is_quantized(self, name: str) -> bool:
         tensor = self._tensors.get(self._stored_name(f"{name}.weight"))

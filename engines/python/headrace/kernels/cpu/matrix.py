@@ -77,6 +77,10 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         return first
     if any(matrix.form != first.form for matrix in others):
         raise ValueError("only some of a layer's experts are quantised, which only option.engine=transformers takes")
+    if not all(np.array_equal(matrix.order, first.order) for matrix in others):  # type: ignore[arg-type]
+        raise ValueError(
+            "a layer's experts differ in their columns' order, which only option.engine=transformers takes"
+        )
     starts = _starts(first.form, np.full((len(matrices) * first.num_panels, first.num_groups), first.form.square_bytes))
     squares, bias = (np.concatenate([getattr(matrix, name) for matrix in matrices]) for name in ("squares", "bias"))
     return replace(first, squares=squares, starts=starts, bias=bias)

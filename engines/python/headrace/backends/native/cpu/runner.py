@@ -38,7 +38,7 @@ class CpuRunner:
         self.weights = weights
         self._model, self._base, self._threads = model, base, threads
         self._ops = ops = CpuOps(model, weights, capabilities, cache_format, threads.count)
-        self._logits = model.logits(ops, model.forward(ops))[:, : model.vocab_size]
+        self._logits: Logits = model.logits(ops, model.forward(ops))[:, : model.vocab_size]
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
         self.whole = Program(ops.operations, threads)
         self.body = self.whole.part(0, self._cached.num_before)
