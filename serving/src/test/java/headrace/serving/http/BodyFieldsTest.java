@@ -20,6 +20,6 @@ class BodyFieldsTest {
             """)
     void onlyTopLevelKeysCount(String body, String model, long priority, boolean isOpenAi) {
         assertThat(BodyFields.of(body.getBytes(UTF_8)))
-                .isEqualTo(new BodyFields(Optional.ofNullable(model), priority, Optional.empty(), isOpenAi));
+                .isEqualTo(new BodyFields(Optional.ofNullable(model), priority, Optional.empty(), "", isOpenAi));
     }
 }

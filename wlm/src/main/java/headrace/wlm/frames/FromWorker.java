@@ -53,7 +53,8 @@ public sealed interface FromWorker {
      * Part of an answer's body, which may be empty, with new records for the replay log and a count of new tokens.
      * The last may have a {@code history} to keep, for a request that continues this one.
      */
-    record BodyPart(long requestId, byte[] data, byte[] progress, int numTokens, byte[] history) implements FromWorker {}
+    record BodyPart(long requestId, byte[] data, byte[] progress, int numTokens,
+            byte[] history) implements FromWorker {}
 
     /** Comes exactly once for each Submit, cancelled or not. {@code lateStatus} is null unless a stream failed. */
     record End(long requestId, int numPromptTokens, int numCachedTokens, Phases phases, Integer lateStatus)
