@@ -21,7 +21,7 @@ run: setup
 test: lint .tools/llama.cpp/unpacked
 	tests/install-programs
 	gradle/run test
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow_install' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not slow_install' $(ARGS)
 	$(BIN)/pytest -n 2 engines/python/gpu_tests $(ARGS)
 
 test-all: test $(SLOW_BACKENDS) .tools/agents/installed

@@ -191,7 +191,10 @@ def test_system_text_is_folded_and_other_template_errors_are_quoted(zoo):
     with unharmed(zoo, "strict"):
         system = {"role": "system", "content": "Answer in French."}
         assert chat(zoo, "strict", [system, *user("Hello")]) == chat(zoo, "strict", user("Answer in French.\n\nHello"))
-        assert_refused(zoo.post(CHAT, model="strict", messages=user("a") * 2), "Roles must alternate")
+        assert_refused(
+            zoo.post(CHAT, model="strict", messages=[{"role": "assistant", "content": "b"}, *user("a")]),
+            "Roles must alternate",
+        )
     assert_refused(zoo.post(CHAT, model="gpt2", messages=user("a")), "no chat template")
 
 
@@ -204,4 +207,7 @@ def test_text_parts_are_joined_and_other_parts_refused(zoo, role):
     assert chat(zoo, "tiny", says([one])) == chat(zoo, "tiny", says("Name a river."))
     assert chat(zoo, "tiny", says([one, two])) == chat(zoo, "tiny", says("Name a river.\nOr two."))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    assert_refused(zoo.post(CHAT, model="tiny", messages=says([one, image])), "image_url")
+    if role == "tool":  # It becomes a note.
+        assert chat(zoo, "tiny", says([one, image]))[0] > chat(zoo, "tiny", says([one]))[0]
+    else:
+        assert_refused(zoo.post(CHAT, model="tiny", messages=says([one, image])), "image_url")

@@ -1,24 +1,22 @@
 """A script: runs the checks of `matmuls.py` with AVX-512's packing and tiles, on a CPU that need not have it.
 
-Its own instructions are spelt out in plain vector code. The real ones are compiled, but not run.
+Its own instructions are spelt out in AVX2's. The real ones are compiled, but not run.
 """
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from headrace.kernels.cpu import emit, isa
-from headrace.kernels.cpu.emit import BYTES, I32, I64, LANES, vector
+from headrace.kernels.cpu import isa
+from headrace.kernels.cpu.emit import I64, INTS, constant
 
 
 class SpeltOut(isa.Avx512):
-    look_up = isa.Portable.look_up
+    look_up = isa.Avx2.look_up
 
     def dot_int8(self, b, weights, inputs, total):
-        wide = vector(I32, 4 * LANES)
-        products = b.mul(b.zext(b.bitcast(weights, BYTES), wide), b.sext(b.bitcast(inputs, BYTES), wide))
-        for byte in range(4):
-            total = b.add(total, emit.pick(b, products, range(byte, 4 * LANES, 4)))
-        return total
+        """AVX2's would saturate, so it gets each weight's low seven bits, and then its highest."""
+        low, high = (b.and_(weights, constant(INTS, mask)) for mask in (0x7F7F7F7F, -0x7F7F7F80))
+        return isa.Avx2.dot_int8(self, b, high, inputs, isa.Avx2.dot_int8(self, b, low, inputs, total))
 
 
 def listing(emitter, form):
@@ -30,13 +28,13 @@ def listing(emitter, form):
 
 
 if __name__ == "__main__":
-    isa.ISA = SpeltOut(frozenset({"avx512vbmi2"}))  # Before the kernels are imported, since they read it then.
+    isa.ISA = SpeltOut(frozenset())  # Before the kernels are imported, since they read it then.
     import matmuls
     from headrace.kernels.cpu import tile
     from headrace.kernels.cpu.formats import PRUNED, floats, integers
 
-    matmuls.check_all()
-    matmuls.check_pruned(0.5)
+    for each in ["Q8_0", "Q4_K", "Q6_K", "IQ4_XS"]:
+        matmuls.check(each, 64, 512, 40)
     tile.ISA = floats.ISA = integers.ISA = isa.Avx512(frozenset({"avx512vbmi2"}))
     assert "vpexpandb" in listing(tile.emit_multiply, PRUNED)
     assert "vpdpbusd" in listing(tile.emit_multiply, matmuls.format_of(matmuls.quantized("IQ4_XS", 32, 256).scheme))

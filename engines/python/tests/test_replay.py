@@ -77,7 +77,7 @@ def test_another_worker_resumes_a_job_after_any_frame(name, stream, runner):
         while not jobs.is_idle:
             frames += jobs.step()
         assert [type(frame) for frame in frames].count(End) == 1
-        return [frame for frame in frames if isinstance(frame, BodyPart)]
+        return [frame for frame in frames if isinstance(frame, BodyPart) and not frame.history]
 
     whole = frames_after(b"")
     for cut in range(len(whole) + stream):

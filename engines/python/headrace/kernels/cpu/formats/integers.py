@@ -145,7 +145,10 @@ class IntegerFormat(base.WeightFormat):
             for row, inputs in rows.items():
                 shifted, total = b.load(whole[row, half]), b.load(sums[row, half])
                 shifted = ISA.add_pairs(b, shifted, self._start(b, inputs, run)) if self._is_small else shifted
-                product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, unshift)
+                if ISA.has_fma:
+                    product = ISA.multiply_add(b, b.bitcast(shifted, FLOATS), scale, unshift)
+                else:  # Rounding the shifted product would lose the sum's low bits.
+                    product = b.fmul(b.fsub(b.bitcast(shifted, FLOATS), constant(FLOATS, SHIFTER)), scale)
                 total = ISA.multiply_add(b, product, _splat(b, F32, inputs, base.INPUT_SCALE), total)
                 for minimum in minimums:
                     total = ISA.multiply_add(b, b.fneg(minimum), self._input_sum(b, inputs, run), total)

@@ -19,6 +19,7 @@ class Portable:
     int8_bias = 0  # Added to every int8 weight when it is packed.
     int4_bias = 0  # Added to every int4 weight when it is unpacked.
     sums_in_pairs = False  # Whether `dot_int8` adds neighbouring byte products in 16 bits, as `pmaddubsw` does.
+    has_fma = False  # Whether `multiply_add` is sure to round only once.
     has_bfloat16_dot = False
     expands_bytes = False  # Whether `emit.load_expanded` is one instruction.
 
@@ -74,7 +75,9 @@ class Portable:
 
 
 class NativeHalves(Portable):
-    """For CPUs with float16 conversion instructions."""
+    """For CPUs with float16 conversion instructions, which all have fused multiply-adds too."""
+
+    has_fma = True
 
     def widen_half(self, b: Builder, shorts: Value) -> Value:
         return b.fpext(b.bitcast(shorts, vector(ir.HalfType())), FLOATS)
