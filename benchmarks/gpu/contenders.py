@@ -5,11 +5,13 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -22,6 +24,7 @@ from headrace.contracts.request import Request, Sampling
 from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
+from headrace.kernels.bfloat16 import BFLOAT16
 
 Generate = Callable[[list[list[int]]], int]
 """Answers all the prompts, greedily, and returns the number of tokens."""
@@ -30,8 +33,11 @@ _ROUNDS = 3
 _MIN_AGREEMENT = 0.9
 
 
-class _InMemoryCheckpoint:
-    """Serves a `transformers` model's tensors in place of a Checkpoint."""
+class _InMemoryWeights:
+    """Implements `StoredWeights` on a `transformers` model that is in bfloat16 and has no biases."""
+
+    quantization: Mapping[str, Any] = {}
+    num_bytes = 0
 
     def __init__(self, model: Any) -> None:
         self._tensors = model.state_dict()
@@ -39,8 +45,21 @@ class _InMemoryCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
+    def float_type(self, name: str) -> np.dtype[Any]:
+        return BFLOAT16
+
+    def is_quantized(self, name: str) -> bool:
+        return False
+
+    def floats(self, name: str, *shape: int) -> NDArray[Any]:
         return cast(NDArray[Any], self._tensors[name].cpu().view(torch.uint16).numpy())
+
+    table = floats
+
+    def matrix(
+        self, name: str, num_outputs: int, num_inputs: int, expert: int = 0, num_experts: int = 0
+    ) -> tuple[NDArray[Any], None]:
+        return self.floats(f"{name}.weight"), None
 
 
 @contextmanager
@@ -53,8 +72,9 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     }
     options |= {} if model.device.type == "cuda" else {"dtype": "fp16"}  # The interpreter cannot multiply bfloat16.
     settings = Settings(Setting(f"option.{key}", str(value), "benchmark") for key, value in options.items())
-    plan = LoadPlan("random weights", "native", None, Share(1, 1 << 30, 0.5, device))
-    runner = load_on_gpu(model.config, cast(Any, _InMemoryCheckpoint(model)), cast(Any, None), plan, settings)
+    with TemporaryDirectory() as no_files:
+        plan = LoadPlan(no_files, "native", None, Share(1, 1 << 30, 0.5, device))
+        runner = load_on_gpu(model.config, _InMemoryWeights(model), cast(Any, None), plan, settings)
     (actual,) = runner.run([Chunk(prompt, 0, range(-(-len(prompt) // runner.capabilities.block_size)), 1)])
     if not (agreement := torch.cosine_similarity(actual[0].float(), expected, 0)) > _MIN_AGREEMENT:
         raise SystemExit(f"The logits are not those of transformers: their cosine is {agreement}")

@@ -80,6 +80,8 @@ def _quantize(name: str, weights: Path, settings: Settings, notes: Notes) -> str
         if asked not in supported:
             able = " and ".join(other for other, backend in BACKENDS.items() if asked in backend.quantizes)
             raise settings.error("option.quantize", f"only {able} can do that, and this model runs on {name}")
+        if weights.is_file():
+            notes.info("option.quantize changes only the matrices that the GGUF file has as floats")
         return str(asked)
     if asked == "other" or settings["option.load_in_8bit"] or settings["option.dtype"] == "int8":
         nearest = "are quantised to int8; see option.quantize for the others" if supported else "stay as stored"
