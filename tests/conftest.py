@@ -11,6 +11,7 @@ from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_
 BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 STRICT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('System role not supported') }}"
+    "{% elif m.content == 'Taboo' %}{{ raise_exception('Not that word') }}"
     "{% elif (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Roles must alternate') }}"
     "{% endif %}{% endfor %}" + TEMPLATE
 )

@@ -191,10 +191,7 @@ def test_system_text_is_folded_and_other_template_errors_are_quoted(zoo):
     with unharmed(zoo, "strict"):
         system = {"role": "system", "content": "Answer in French."}
         assert chat(zoo, "strict", [system, *user("Hello")]) == chat(zoo, "strict", user("Answer in French.\n\nHello"))
-        assert_refused(
-            zoo.post(CHAT, model="strict", messages=[{"role": "assistant", "content": "b"}, *user("a")]),
-            "Roles must alternate",
-        )
+        assert_refused(zoo.post(CHAT, model="strict", messages=user("Taboo")), "Not that word")
     assert_refused(zoo.post(CHAT, model="gpt2", messages=user("a")), "no chat template")
 
 
