@@ -15,8 +15,7 @@ from headrace.contracts.runner import Logits
 
 
 def main() -> None:
-    parser = report.parser("benchmarks", __doc__, num_rounds=5)
-    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser = report.race_parser("benchmarks", __doc__, num_rounds=5)
     arguments = parser.parse_args()
     peer = Peer(arguments.peer)
     servers.WORK_DIR.mkdir(parents=True, exist_ok=True)

@@ -41,8 +41,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 
 def main() -> None:
-    parser = report.parser(__spec__.name, __doc__, num_rounds=2)
-    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser = report.race_parser(__spec__.name, __doc__, num_rounds=2)
     parser.add_argument("--models", nargs="+", choices=_SHAPES, default=list(_SHAPES))
     arguments = parser.parse_args()
     rows = [row for name in arguments.models for row in _race(name, Peer(arguments.peer), arguments.rounds)]

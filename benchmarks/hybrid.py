@@ -38,8 +38,7 @@ _HISTORY_WORDS, _LONG_CONTEXT = 1450, 16_000
 
 
 def main() -> None:
-    parser = report.parser(__spec__.name, __doc__, num_rounds=3)
-    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser = report.race_parser(__spec__.name, __doc__, num_rounds=3)
     arguments = parser.parse_args()
     peer, rounds = Peer(arguments.peer), arguments.rounds
     qwen = save_random_model(servers.WORK_DIR / "qwen3_5", AutoConfig.for_model("qwen3_5_text", **QWEN3_5))

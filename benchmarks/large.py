@@ -14,8 +14,7 @@ _PEERS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
 
 
 def main() -> None:
-    parser = report.parser(__spec__.name, __doc__, num_rounds=1)
-    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser = report.race_parser(__spec__.name, __doc__, num_rounds=1)
     parser.add_argument("--precisions", nargs="+", choices=_PEERS, default=list(_PEERS))
     arguments = parser.parse_args()
     peer, model_dir = Peer(arguments.peer), save_random_model(servers.WORK_DIR / "3b", _SHAPE.config())

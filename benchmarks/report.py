@@ -87,6 +87,12 @@ def parser(module: str, description: str | None, num_rounds: int) -> ArgumentPar
     return made
 
 
+def race_parser(module: str, description: str | None, num_rounds: int) -> ArgumentParser:
+    made = parser(module, description, num_rounds)
+    made.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    return made
+
+
 def publish(mark: str, text: str, arguments: Namespace) -> None:
     print(text)
     if not arguments.dry_run:

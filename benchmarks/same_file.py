@@ -1,7 +1,6 @@
 """`python -m benchmarks.same_file PEER`: Headrace and llama-server on the same GGUF files."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from transformers import AutoConfig
 
@@ -17,8 +16,7 @@ _MODEL, _TYPE = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M"
 
 
 def main() -> None:
-    parser = report.parser(__spec__.name, __doc__, num_rounds=2)
-    parser.add_argument("peer", type=Path, help="the llama-server binary, inside its source folder")
+    parser = report.race_parser(__spec__.name, __doc__, num_rounds=2)
     arguments = parser.parse_args()
     peer, rounds = Peer(arguments.peer), arguments.rounds
     qwen = save_random_model(servers.WORK_DIR / "qwen3_5", AutoConfig.for_model("qwen3_5_text", **QWEN3_5))

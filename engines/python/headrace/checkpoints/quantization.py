@@ -25,8 +25,14 @@ def has_readable_scales(quantization: Mapping[str, Any]) -> bool:
     formats = {group.get("format") or quantization.get("format") for group in groups}
     if is_sparse or quantization.get("transform_config") or formats - _COMPRESSED_FORMATS:
         return False
-    schemes = (group.get("weights") or {} for group in groups)
+    schemes = weight_schemes(quantization)
     return all((own.get("num_bits", 8), own.get("symmetric", True)) in _BITS_AND_SYMMETRY for own in schemes)
+
+
+def weight_schemes(quantization: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """How each of a compressed-tensors config's groups of layers has its weights quantised."""
+    groups = (quantization.get("config_groups") or {}).values()
+    return [group.get("weights") or {} for group in groups if isinstance(group, dict)]
 
 
 def int4_layout(quantization: Mapping[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoints.quantization import weight_schemes
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.contracts.errors import ConfigError
 from headrace.kernels.bfloat16 import to_float32
@@ -57,7 +58,7 @@ def _scales(
             expert if stack else 0
         ]
         return np.broadcast_to(scales, (num_outputs, 1)), num_inputs
-    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
+    schemes = weight_schemes(quantization)
     blocks = [quantization.get("weight_block_size"), *(own.get("block_structure") for own in schemes)]
     blocks += [*((1, own.get("group_size")) for own in schemes if own.get("group_size")), _FP8_BLOCK]
     sizes: dict[Any, Any] = {

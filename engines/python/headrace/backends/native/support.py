@@ -7,7 +7,7 @@ from typing import Any
 from headrace.checkpoints.files import read_config
 from headrace.checkpoints.gguf.configs import UnsupportedError
 from headrace.checkpoints.gguf.model import read_gguf_config
-from headrace.checkpoints.quantization import has_readable_scales, int4_layout, quantization_method
+from headrace.checkpoints.quantization import has_readable_scales, int4_layout, quantization_method, weight_schemes
 from headrace.contracts.settings import Settings
 from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
@@ -81,12 +81,8 @@ def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_reordered(quantization: Mapping[str, Any]) -> bool:
     """Whether each matrix has its own order of columns. compressed-tensors' `weight` and `static` orders leave none."""
-    orders = ((group.get("weights") or {}).get("actorder") for group in _groups(quantization))
+    orders = (scheme.get("actorder") for scheme in weight_schemes(quantization))
     return bool(quantization.get("desc_act")) or any(order in (True, "group", "dynamic") for order in orders)
-
-
-def _groups(quantization: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [group for group in (quantization.get("config_groups") or {}).values() if isinstance(group, dict)]
 
 
 def _has_code(config: Mapping[str, Any]) -> bool:

@@ -35,6 +35,10 @@ class Tensor(NamedTuple):
     offset: int
     row_bytes: int
 
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
     def map(self) -> NDArray[np.uint8]:
         """The bytes of each row."""
         return np.asarray(np.memmap(self.file, np.uint8, "r", self.offset, (*self.shape[:-1], self.row_bytes)))

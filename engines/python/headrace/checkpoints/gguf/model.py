@@ -40,7 +40,7 @@ def read_gguf_config(file: Path) -> Config:
         ),
         *("weights that were rotated before quantising" for key in header.metadata if "hadamard" in key),
     ]
-    if packed_bytes(header) > _MAX_GROWTH * sum(_bytes(tensor, {}) for tensor in header.tensors.values()):
+    if packed_bytes(header) > _MAX_GROWTH * sum(tensor.num_bytes for tensor in header.tensors.values()):
         obstacles.append("a file that is mostly of 1- and 2-bit types, which it would hold at over twice the size")
     if obstacle := next(filter(None, obstacles), None):
         raise UnsupportedError(obstacle)
@@ -59,7 +59,7 @@ def _bytes(tensor: Tensor, bits: Mapping[str, float]) -> int:
     """As stored, unless `bits` has the tensor's type."""
     if tensor.kind in bits:
         return int(math.prod(tensor.shape) * bits[tensor.kind] / 8)
-    return math.prod(tensor.shape[:-1]) * tensor.row_bytes
+    return tensor.num_bytes
 
 
 def read_sampling(file: Path) -> dict[str, Any]:

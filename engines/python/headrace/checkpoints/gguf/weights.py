@@ -46,7 +46,7 @@ class GgufWeights:
         header = read_header(file)
         self._file, self._config, self._tensors = file, config, header.tensors
         self._architecture = header.metadata["general.architecture"]
-        self.num_bytes = sum(math.prod(tensor.shape[:-1]) * tensor.row_bytes for tensor in self._tensors.values())
+        self.num_bytes = sum(tensor.num_bytes for tensor in self._tensors.values())
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._tensors
