@@ -56,8 +56,10 @@ bench: setup
 	$(BIN)/python -m benchmarks.routing $(ARGS)
 	$(BIN)/python -m benchmarks.monitoring $(ARGS)
 	$(BIN)/python -m benchmarks.hostile $(ARGS)
+	$(BIN)/python -m benchmarks.retrieval $(ARGS)
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 	$(if $(PEER),$(BIN)/python -m benchmarks.hybrid $(PEER) $(ARGS))
+	$(if $(PEER),$(BIN)/python -m benchmarks.images $(PEER) $(ARGS))
 
 bench-large: setup
 	$(BIN)/python -m benchmarks.same_file $(PEER) $(ARGS)

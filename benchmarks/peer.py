@@ -34,7 +34,7 @@ class Peer:
 
     def convert(self, model_dir: Path, precision: str, *flags: str) -> Path:
         """`flags` are for the converter."""
-        gguf = WORK_DIR / f"{model_dir.name}-{precision}.gguf"
+        gguf = WORK_DIR / f"{'mmproj-' * ('--mmproj' in flags)}{model_dir.name}-{precision}.gguf"
         if not gguf.exists():
             partial = gguf.with_suffix(".partial")
             if precision.startswith("Q4"):

@@ -55,10 +55,12 @@ def headrace(
 
 
 @contextmanager
-def llama_server(binary: Path, gguf: Path, num_streams: int, context: int | None = None) -> Iterator[Server]:
+def llama_server(
+    binary: Path, gguf: Path, num_streams: int, context: int | None = None, flags: Sequence[str] = ()
+) -> Iterator[Server]:
     context = context or num_streams * 2 * (load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS)
     options = f"--offline --threads {allowed_cpus()} --parallel {num_streams} --ctx-size {context}"
-    with _serve([str(binary), "--model", str(gguf), *options.split()], "/health") as server:
+    with _serve([str(binary), "--model", str(gguf), *options.split(), *flags], "/health") as server:
         yield server
 
 

@@ -3,27 +3,22 @@
 import re
 from functools import partial
 
-import numpy as np
 import pytest
-import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
 
 from harness import ROOT, TEXT, Server, assert_refused, at_once, model_dir, strict_json, user
 
-RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BRIDGE = "Translate to German: The old bridge is closed today."
-OF_TRANSFORMERS = "WARN  (classifier: Token indices sequence length is longer|flan-t5: The tied weights mapping)"
-TEXTS = ["A river runs to the sea.", "", "Ünïcödé 🦒", "A long text. " * 200]
+OF_TRANSFORMERS = "WARN  flan-t5: The tied weights mapping"
+TESTED_ELSEWHERE = ("smollm2", "backends", "retrieval")
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("tasks")
-    model_dir(root / "ranker", f"option.model_id={RANKER}", "reranking=true", "batch_size=4", "max_batch_delay=5")
     model_dir(root / "classifier", f"option.model_id={CLASSIFIER}", "batch_size=3", "max_batch_delay=240000")
-    examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name not in ("smollm2", "backends")]
+    examples = [each for each in sorted((ROOT / "examples").iterdir()) if each.name not in TESTED_ELSEWHERE]
     with Server([*examples, "-s", root]) as server:
         yield server.ready()
         assert "WARN " not in re.sub(OF_TRANSFORMERS, "", server.log)
@@ -102,57 +97,6 @@ def test_of_four_requests_to_flan_t5_only_the_malformed_one_is_refused(server):
     assert_refused(bad, "not valid JSON", status=424)
 
 
-@pytest.fixture(scope="module")
-def vectors():
-    return SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(TEXTS)
-
-
-def test_embeddings_equal_those_of_sentence_transformers(server, vectors):
-    np.testing.assert_allclose(server.json("/predictions/embeddings", inputs=TEXTS), vectors, atol=1e-5)
-    np.testing.assert_allclose(server.json("/predictions/embeddings", inputs=TEXTS[0]), vectors[0], atol=1e-5)
-    plain = server.http.post("/predictions/embeddings", content=TEXTS[2], headers={"content-type": "text/plain"})
-    np.testing.assert_allclose(plain.json(), vectors[2], atol=1e-5)
-
-
-def test_openais_client_gets_embeddings_in_each_form(server, vectors):
-    embed = partial(server.openai.embeddings.create, model="embeddings")
-    token_ids = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").encode(TEXTS[0])
-    for answer in (embed(input=TEXTS[0]), embed(input=TEXTS[::2], encoding_format="float"), embed(input=token_ids)):
-        np.testing.assert_allclose(answer.data[0].embedding, vectors[0], atol=1e-5)
-    cut = embed(input=TEXTS[0], dimensions=8)
-    np.testing.assert_allclose(cut.data[0].embedding, vectors[0, :8] / np.linalg.norm(vectors[0, :8]), atol=1e-4)
-    assert (cut.model, cut.usage.prompt_tokens) == ("embeddings", len(token_ids))
-    server.wait_for_log(f"path=/v1/embeddings .* prompt_tokens={len(token_ids)} ")
-
-
-@pytest.mark.parametrize(
-    ("route", "body", "word"),
-    [
-        ("/v1/embeddings", {"input": ""}, "input"),
-        ("/v1/embeddings", {"input": []}, "input"),
-        ("/v1/embeddings", {"input": [99999]}, "token ids"),
-        ("/v1/embeddings", {"input": ["a"] * 2049}, "2048"),
-        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "384"),
-        ("/v1/embeddings", {"input": "a", "model": "flan-t5"}, "generates text"),
-        (TEXT, {"prompt": "a"}, "does not serve"),
-    ],
-)
-def test_a_bad_embedding_request_is_refused(server, route, body, word):
-    assert_refused(server.post(route, **{"model": "embeddings", **body}), word)
-
-
-def test_reranking_equals_a_cross_encoder(server):
-    query, texts = "How long is the Nile?", ["The Nile is 6,650 km long.", "Cats sleep a lot.", "Rivers. " * 400]
-    scores = CrossEncoder(RANKER, device="cpu").predict(
-        [(query, each) for each in texts], activation_fn=torch.nn.Sigmoid()
-    )
-    rank = partial(server.http.post, "/predictions/ranker")
-    np.testing.assert_allclose(rank(json={"query": query, "texts": texts}).json(), scores[:, None], rtol=1e-3)
-    np.testing.assert_allclose(rank(json=[{"key": query, "value": texts[1]}]).json(), [scores[1:2]], rtol=1e-3)
-    np.testing.assert_allclose(rank(json={"text": query, "text_pair": texts[0]}).json(), scores[:1], rtol=1e-3)
-    assert (rank(json={"query": query}).status_code, rank(content="{").json()["type"]) == (400, "TranslateException")
-
-
 def test_in_a_batch_of_classifications_one_that_the_model_rejects_fails_alone(server):
     inputs = ["Lovely!", ["Awful.", "A rather longer and kinder text."], "Too long. " * 600]
     one, two, bad = at_once(*(partial(server.post, "/predictions/classifier", inputs=each) for each in inputs))
@@ -160,8 +104,8 @@ def test_in_a_batch_of_classifications_one_that_the_model_rejects_fails_alone(se
         (one, two), map(pipeline("text-classification", CLASSIFIER), inputs[:2]), strict=True
     ):
         assert response.json() == [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in expected]
-    assert (
-        bad.status_code,
-        server.log.count("WARN  classifier: Token indices sequence length is longer"),
-        "[transformers]" in server.log,
-    ) == (424, 1, False)
+    assert (bad.status_code, "exceed context limit 512" in bad.text) == (424, True)
+
+
+def test_the_embeddings_example(server):
+    assert len(server.json("/v1/embeddings", input="A river.")["data"][0]["embedding"]) == 384

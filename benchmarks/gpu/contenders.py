@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from benchmarks.gpu.shapes import SHAPES, Shape
 from headrace.backends.native.gpu.loader import load_on_gpu
+from headrace.backends.sizing import context_length
 from headrace.contracts.events import TokenSampled
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.request import Request, Sampling
@@ -25,6 +26,7 @@ from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Setting, Settings
 from headrace.engine.engine import Engine
 from headrace.kernels.bfloat16 import BFLOAT16
+from headrace.models import build_model
 
 Generate = Callable[[list[list[int]]], int]
 """Answers all the prompts, greedily, and returns the number of tokens."""
@@ -74,7 +76,8 @@ def native(model: Any, shape: Shape, most_streams: int) -> Iterator[Generate]:
     settings = Settings(Setting(f"option.{key}", str(value), "benchmark") for key, value in options.items())
     with TemporaryDirectory() as no_files:
         plan = LoadPlan(no_files, "native", None, Share(1, 1 << 30, 0.5, device))
-        runner = load_on_gpu(model.config, _InMemoryWeights(model), cast(Any, None), plan, settings)
+        native, length = build_model(model.config), context_length(model.config, settings)
+        runner = load_on_gpu(native, length, _InMemoryWeights(model), cast(Any, None), plan, settings)
     (actual,) = runner.run([Chunk(prompt, 0, range(-(-len(prompt) // runner.capabilities.block_size)), 1)])
     if not (agreement := torch.cosine_similarity(actual[0].float(), expected, 0)) > _MIN_AGREEMENT:
         raise SystemExit(f"The logits are not those of transformers: their cosine is {agreement}")

@@ -14,6 +14,7 @@ from headrace.contracts.request import count_repeats, nth_seed
 from headrace.contracts.settings import read_keywords
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai.answer import finish_reason
+from headrace.dialects.openai.image_part import image_part
 from headrace.dialects.parameters import Count, Parameters
 from headrace.dialects.parsing import read_fields
 from headrace.loading import load_generator
@@ -108,6 +109,7 @@ class LLM:
 
     @staticmethod
     def _read_chat(messages: Messages, parameters: dict[str, Any]) -> Prompt:
+        messages = [*map(_with_image_urls, messages)] if isinstance(messages, list | tuple) else messages
         return read_chat({"messages": messages, "chat_template_kwargs": parameters.pop("chat_template_kwargs", None)})
 
     def _complete(self, transcripts: list[Transcript]) -> list[Completion]:
@@ -150,6 +152,15 @@ class LLM:
         except BaseException:  # Mainly Ctrl-C, which can leave unfilled blocks in the prefix cache.
             self._failures |= dict.fromkeys(self._generator.reset(), GenerationError("The step was interrupted."))
             raise
+
+
+def _with_image_urls(message: Any) -> Any:
+    """Takes `{"type": "image", "image": ...}` too, as `transformers` does."""
+    if not isinstance(message, Mapping) or not isinstance(parts := message.get("content"), list):
+        return message
+    is_image = (isinstance(part, Mapping) and part.get("type") == "image" for part in parts)
+    content = [image_part(part.get("image", part.get("url"))) if next(is_image) else part for part in parts]
+    return {**message, "content": content}
 
 
 def _completion(choice: Choice) -> Completion:

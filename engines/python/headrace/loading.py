@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 from headrace.backends import load_runner
+from headrace.backends.sizing import step_budget
+from headrace.checkpoints.vision import longest_bidirectional_span
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+from headrace.planning.backend import takes_images
 from headrace.planning.planner import ResolvedModel, plan_load
 from headrace.storage.identity import check_unchanged, model_identity
 from headrace.text.generator import Generator
+from headrace.vision.vision import Vision
 
 
 def load_generator(
@@ -17,6 +21,15 @@ def load_generator(
     """Also returns the identity of the model's files. Raises ConfigError if they change during the load."""
     identity = model_identity(model.weights)
     plan = plan_load(model, share)
-    generator = Generator(load(plan.load, model.settings), model.settings, plan.sampling_defaults or {})
+    settings, vision = model.settings, None
+    if takes_images(plan.load.backend, model.weights, settings):
+        settings, vision = _with_room_for_an_image(model, share), Vision(plan.load, settings)
+    generator = Generator(load(plan.load, settings), settings, plan.sampling_defaults or {}, vision)
     check_unchanged(model.weights, identity)
     return generator, identity
+
+
+def _with_room_for_an_image(model: ResolvedModel, share: Share) -> Settings:
+    settings, key = model.settings, "option.max_rolling_batch_prefill_tokens"
+    needed = longest_bidirectional_span(model.weights, settings) + settings["option.max_rolling_batch_size"]
+    return settings.with_value(key, str(needed)) if needed > step_budget(settings, share) else settings

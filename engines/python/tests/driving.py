@@ -17,6 +17,7 @@ from headrace.planning.notes import Notes
 from headrace.planning.planner import plan_load, resolve_model
 from headrace.text.generator import Generator
 from headrace.worker.protocol.frames import Head, Submit
+from headrace.worker.services.built_in import load_model
 from headrace.worker.services.formatting import unformatted
 from headrace.worker.services.jobs import Jobs
 
@@ -30,6 +31,17 @@ def load(source, **options):
     settings = settings_of(**options) if is_folder else settings_of(model_id=source, **options)
     model = resolve_model(source if is_folder else None, settings, Notes())
     return load_runner(plan_load(model, share_out(settings)).load, settings)
+
+
+def load_task(folder, **options):
+    """With a formatter, so that PyTorch stays importable."""
+    settings = settings_of(**options)
+    return load_model(folder, "m", settings, share_out(settings), unformatted)
+
+
+def ask(predictions, body, route="/invocations"):
+    status, data = responses_of(predictions.answer([submit_of(body, route=route)]))[1]
+    return status, json.loads(data)
 
 
 def engine_of(runner):

@@ -8,10 +8,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from driving import responses_of, settings_of, submit_of
+from driving import ask, load_task
 from headrace.contracts.errors import ConfigError
-from headrace.planning.machine import share_out
-from headrace.worker.services.built_in import load_model
 from tiny_models import save_bert, save_model
 
 TEXTS = [
@@ -25,9 +23,7 @@ IN_PARTS = "{% for m in messages %}<s>{{ m.role }}:{{ m.content[0].text }}{% end
 
 
 def embed(folder, body, route="/invocations", **options):
-    model = load_model(folder, "m", settings_of(**options), share_out(settings_of()), None)
-    status, data = responses_of(model.answer([submit_of(body, route=route)]))[1]
-    return status, json.loads(data)
+    return ask(load_task(folder, **options), body, route)
 
 
 def assert_equals_the_library(folder):

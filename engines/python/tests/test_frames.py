@@ -32,8 +32,8 @@ SUBMIT = frames.Submit(
     b"h",
 )
 FRAMES = [
-    frames.Prepare(7, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(7, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
+    frames.Prepare(8, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(8, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
@@ -57,6 +57,7 @@ FRAMES = [
             None,
             ["b"],
             {"a": "/adapters/a"},
+            ["/embed"],
             True,
             {"max_best_of": 2},
         ),

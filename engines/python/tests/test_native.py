@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vision_models import save_vision_model
 
 from driving import CHUNKS, IDS, assert_native_logits, load, logits_of, random_ids, settings_of
 from headrace.checkpoints.lora import load_adapter
@@ -24,7 +25,6 @@ from tiny_models import (
     reference_model,
     save_adapter,
     save_model,
-    save_vision_model,
 )
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0}
@@ -74,13 +74,13 @@ def test_a_variant_of_a_family_matches_transformers(name, tmp_path):
 
 
 def test_the_text_model_of_a_vision_language_model_matches_transformers(tmp_path):
-    assert_matches_transformers(save_vision_model(tmp_path))
+    assert_matches_transformers(save_vision_model(tmp_path, "gemma3"))
 
 
 def test_an_adapter_may_also_have_factors_for_the_vision_tower(tmp_path):
     import peft
 
-    base = save_vision_model(tmp_path / "base")
+    base = save_vision_model(tmp_path / "base", "gemma3")
     folder, runner = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"]), load(base, dtype="fp32")
     (logits,) = runner.run([Chunk(IDS[:9], 0, [0], 9, adapter=load_adapter(folder, runner))])
     expected = peft.PeftModel.from_pretrained(reference_model(base), folder)(torch.tensor([IDS[:9]])).logits[0]

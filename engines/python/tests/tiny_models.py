@@ -158,6 +158,16 @@ ARCHITECTURES = {  # By type, and after a comma its variant, with what sets each
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
     },
 }
+_MODERN = {"num_hidden_layers": 3, "local_attention": 16, "cls_token_id": 0, "sep_token_id": 1}
+ENCODERS = {
+    "bert": {},
+    "roberta": {"type_vocab_size": 1, "hidden_act": "gelu_new"},
+    "xlm-roberta": {},
+    "modernbert": _MODERN,
+    "modernbert, with biases": {**_MODERN, "classifier_pooling": "mean"}
+    | dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias", "classifier_bias"), True),
+    "qwen3": LLAMA_SHAPE,
+}
 QUANTIZED = {
     "awq": {"method": "awq", "model_type": "qwen2", "head_dim": 32, "group_size": 96},
     "reordered gptq, with padded heads": {"method": "gptq", "desc_act": True},
@@ -198,6 +208,18 @@ def save_bert(folder, head, **config):
         transformers.BertConfig(vocab_size=len(tokenizer), initializer_range=0.5, **BERT_SHAPE | config)
     )
     model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_encoder(folder, family, kind):
+    """`kind` names one of the Auto classes."""
+    shape = {**SHAPE, "intermediate_size": 100, "pad_token_id": 1, "num_labels": 3, **ENCODERS[family]}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family.split(",")[0], **shape)
+    shaken(getattr(transformers, kind).from_config(config)).save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = "</s>", None
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -257,18 +279,6 @@ def reference_logits(source, token_ids):
 def mean_kl(expected, actual):
     p, q = (torch.as_tensor(each).double().log_softmax(-1) for each in (expected, actual))
     return float((p.exp() * (p - q)).sum(-1).mean())
-
-
-def save_vision_model(directory):
-    """Gemma 3 as its larger models come: with a vision tower, and the text's tensors under another prefix."""
-    text = {**SHAPE, **LLAMA_SHAPE, **ARCHITECTURES["gemma3_text"], "final_logit_softcapping": None}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config={**vision, "image_size": 28}, mm_tokens_per_image=4
-    )
-    shaken(AutoModelForCausalLM.from_config(config)).save_pretrained(directory)
-    byte_tokenizer().save_pretrained(directory)
-    return directory
 
 
 def save_quantized(directory, method, model_type="llama", group_size=32, desc_act=False, **overrides):

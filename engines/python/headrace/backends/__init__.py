@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
-from headrace.contracts.plan import LoadPlan
+from headrace.contracts.plan import EncoderPlan, LoadPlan
 from headrace.contracts.settings import Settings
 
 if TYPE_CHECKING:  # This import would bring NumPy into the preparation step.
-    from headrace.contracts.runner import Runner
+    from headrace.contracts.runner import EncoderRunner, Runner
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,18 @@ def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
             case _:
                 raise AssertionError(f"The backend {plan.backend} has no loader")
         return load(plan, settings)
+
+
+def load_encoder(plan: EncoderPlan, settings: Settings) -> "EncoderRunner":
+    log.info("Backend %s", plan.load.backend)
+    match plan.load.backend:
+        case "native":
+            from headrace.backends.native.encoder import load
+        case "onnxruntime":
+            from headrace.backends.onnx.encoder import load
+        case _:
+            from headrace.backends.transformers.encoder import load
+    return load(plan, settings)
 
 
 @contextmanager

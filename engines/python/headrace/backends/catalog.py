@@ -16,6 +16,7 @@ class Backend:
     needs_pytorch: bool = True
     scales_rope: bool = False  # Honours RoPE scaling from the settings.
     runs_encoders: bool = False  # As part of an encoder-decoder.
+    takes_images: bool = False
 
     @property
     def is_installed(self) -> bool:
@@ -31,9 +32,11 @@ def other_python(settings: Settings) -> str | None:
 _OWN_ENVIRONMENT = "in an environment of its own, and name that with option.pythonExecutable"
 
 BACKENDS = {
-    "native": Backend(quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, scales_rope=True),
-    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, scales_rope=True),
-    "accelerate": Backend(adapts=True, runs_encoders=True, scales_rope=True),
+    "native": Backend(
+        quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, scales_rope=True, takes_images=True
+    ),
+    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, scales_rope=True, takes_images=True),
+    "accelerate": Backend(adapts=True, runs_encoders=True, scales_rope=True, takes_images=True),
     "deepspeed": Backend(
         "deepspeed",
         "pip install 'headrace[deepspeed]'",

@@ -47,6 +47,23 @@ def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
     return Capabilities(max_model_len, num_slots, step_budget(settings), num_slots, max_model_len, shares_blocks=False)
 
 
+def one_step_capabilities(
+    share: Share, settings: Settings, max_model_len: int, block_size: int, window: int
+) -> Capabilities:
+    """For a bidirectional encoder, whose cache holds one step. A step may be one text of the longest length."""
+    num_rows, num_texts = max(step_budget(settings, share), max_model_len), settings["option.max_rolling_batch_size"]
+    pool = PoolSize(num_rows // block_size + num_texts)
+    return Capabilities(
+        max_model_len, num_texts, num_rows, pool.num_blocks, block_size, False, window=window, window_blocks=pool
+    )
+
+
+def whole_text_capabilities(share: Share, settings: Settings, max_model_len: int) -> Capabilities:
+    """For an encoder that takes each text in one chunk."""
+    sizes = slot_capabilities(settings, max_model_len)
+    return replace(sizes, max_step_tokens=step_budget(settings, share), chunks_prefill=False)
+
+
 def affordable_slots(share: Share, settings: Settings, max_model_len: int, token_bytes: int) -> Capabilities:
     """Capabilities with only as many slots as the memory can hold at full length."""
     room = paged_capabilities(share, settings, max_model_len, 1, Footprint(token_bytes), weight_bytes=0)

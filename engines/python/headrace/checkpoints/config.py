@@ -25,8 +25,8 @@ def load_config(weights_dir: str, settings: Settings) -> Any:
             config = AutoConfig.from_pretrained(weights_dir, trust_remote_code=settings["option.trust_remote_code"])
     except Exception as error:  # Each config class validates its fields in its own way.
         raise ConfigError(f"{weights_dir if stored else 'config.json'}: {_cause(error)}") from error
-    if getattr(config, "text_config", None) and getattr(config, "tie_word_embeddings", False):
-        config.text_config.tie_word_embeddings = True  # The text model may be built alone, from its own config.
+    if text := getattr(config, "text_config", None):  # The text model may be built alone, from its own config.
+        text.tie_word_embeddings = any(getattr(own, "tie_word_embeddings", False) for own in (config, text))
     if scales_rope(settings):
         rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
         if (settings[_FACTOR] or 0) < 1:

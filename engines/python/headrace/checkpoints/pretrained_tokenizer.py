@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,7 +41,8 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or similar files")
     of_processor = read_config(Path(directory), "chat_template.json").get("chat_template")
-    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template or of_processor
+    own = None if of_processor and "image" not in str(tokenizer.chat_template) else tokenizer.chat_template
+    tokenizer.chat_template = configured_template(settings) or own or of_processor
     # Not through GenerationConfig, which warns that it would ignore sampling values that Headrace does use.
     generation = read_config(Path(directory), "generation_config.json")
     # T5 needs a task prefix before the text.
@@ -86,6 +87,11 @@ def listed_end_tokens(config: Any) -> tuple[int, ...]:
     return tuple(token for token in (listed if isinstance(listed, list) else [listed]) if token is not None)
 
 
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def _unknown_id(tokenizer: Any) -> int | None:
     """The id of the unknown token, which ordinary text can produce. None if `unk_token` is really a control token."""
     return tokenizer.unk_token_id if re.search("(?i)unk", str(tokenizer.unk_token)) else None
@@ -98,7 +104,8 @@ class PretrainedTokenizer:
         added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may install an older `transformers`.
         special = (number for number, token in added.items() if getattr(token, "special", False))
         self.special_token_ids = frozenset([*tokenizer.all_special_ids, *special])
-        self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        vocabulary = tokenizer.get_vocab()
+        self.num_ids, self.max_token_chars = max(vocabulary.values()) + 1, max(map(len, vocabulary))
         self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
         self.response_template: Mapping[str, Any] | None = getattr(tokenizer, "response_template", None)
         unknown_id = _unknown_id(tokenizer)
@@ -135,7 +142,22 @@ class PretrainedTokenizer:
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         with rendering(self.pretrained.chat_template):
-            return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
+            return self._render([*map(_in_parts, messages)] if self._takes_only_parts else messages, variables)
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **variables))
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some vision-language models' templates show nothing of a content that is a string."""
+
+        def shows(message: Message) -> bool:
+            with suppress(Exception):
+                return "\ue000" in self._render([message], {})
+            return False
+
+        plain = {"role": "user", "content": "\ue000"}
+        return "image" in self.chat_template and not shows(plain) and shows(_in_parts(plain))
 
     @cached_property
     def _piece_encoder(self) -> Callable[[Sequence[str | int]], list[int]]:

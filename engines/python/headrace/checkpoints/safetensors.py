@@ -15,13 +15,15 @@ from headrace.kernels.bfloat16 import BFLOAT16
 
 _DTYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_BASE_MODEL = re.compile(r"^(bert\.|roberta\.|(?=(embed\w+|layers|\w*norm|encoder|pooler|per_layer\w+)\.))")
+_EMBEDDING = re.compile(r"model\.embeddings\.((word|tok)_embeddings\.|(?=weight|$))")
 
 
 def canonical_name(name: str) -> str:
-    """Maps a vision-language model's tensor name to its text-only name, and Mixtral's and Nemotron's to the usual."""
-    name = name.replace("language_model.", "").replace("block_sparse_moe", "mlp")
-    name = name.replace("backbone.embeddings.", "model.embed_tokens.").replace("backbone.", "model.")
-    name = name.replace("model.embeddings.", "model.embed_tokens.")
+    """Maps a tensor's name to that in a plain language model, whatever wraps the model, or if nothing does."""
+    name = name.replace("language_model.", "").replace("text_model.", "").replace("block_sparse_moe", "mlp")
+    name = _EMBEDDING.sub("model.embed_tokens.", _BASE_MODEL.sub("model.", name.replace("backbone.", "model.")))
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     return re.sub(r"(?<=\d\.)w[123](?=\.)", lambda match: _MIXTRAL_NAMES[match[0]], name)
 
 

@@ -1,6 +1,6 @@
-"""Reads how sentence-transformers would embed a text with a model, from the files that it saves beside the weights.
+"""Reads how sentence-transformers would embed or rerank with a model, from the files that it saves beside the weights.
 
-A key that would change the vectors is either in the recipe, or stops the load.
+A key that would change the result is either in the recipe, or stops the load.
 """
 
 import json
@@ -17,12 +17,18 @@ POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastt
 TOKEN_STATES, VECTOR = "token_embeddings", "sentence_embedding"  # The library's names for modules' inputs and outputs.
 
 _MODULE_KINDS = ("Pooling", "Dense", "Normalize")
+_MODEL_FILE = "config_sentence_transformers.json"
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _TOKENIZER_KEYS = ("model_max_length", "truncation_side", "padding_side", "add_bos_token", "add_eos_token")
 _WITHOUT_EFFECT = ("trust_remote_code", "use_cache", "attn_implementation", "add_pooling_layer")
 # These apply only to `encode_query` and `encode_document`, or only to speed.
 _NOT_FOR_ENCODE = ("query_length", "document_length", "query_expansion", "unpad_inputs")
-_PLAIN_METHOD = {"method": "forward", "method_output_name": "last_hidden_state"}
+# By `transformer_task`: the model's output that the library takes, and its name for that.
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", TOKEN_STATES),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
 _PLAIN_PROCESSING = {"padding": (True, "longest"), "truncation": (True, "longest_first"), "return_tensors": ("pt",)}
 
 
@@ -39,7 +45,8 @@ class Module:
 class Recipe:
     transformer_dir: Path
     modules: list[Module]
-    prompt: str = ""
+    prompt: str = ""  # The default one.
+    prompts: dict[str, str] = field(default_factory=dict)  # By name.
     num_dimensions: int | None = None
     max_tokens: int | None = None
     lowers_case: bool = False
@@ -53,16 +60,37 @@ class Recipe:
 
 def read_recipe(folder: Path) -> Recipe:
     if not (folder / "modules.json").exists():
-        config = read_config(folder)
-        is_causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
+        is_causal = _is_language_model(folder) and read_config(folder).get("is_causal", True)
         return Recipe(folder, [Module("Pooling", folder, {"pooling_mode": ["lasttoken" if is_causal else "mean"]})])
+    return _read_files(folder, "SentenceTransformer", "feature-extraction", _MODULE_KINDS)
+
+
+def read_classifier_recipe(folder: Path) -> Recipe:
+    """A language model's one module is a LogitScore, which names the tokens for yes and no if the files do."""
+    scores_tokens = _is_language_model(folder)
+    if not ((folder / "modules.json").exists() and is_cross_encoder(folder)):
+        return Recipe(folder, [Module("LogitScore", folder, {})] * scores_tokens)
+    task, kinds = ("text-generation", ("LogitScore",)) if scores_tokens else ("sequence-classification", ())
+    return _read_files(folder, "CrossEncoder", task, kinds)
+
+
+def is_cross_encoder(folder: Path) -> bool:
+    return read_config(folder, _MODEL_FILE).get("model_type") == "CrossEncoder"
+
+
+def _is_language_model(folder: Path) -> bool:
+    return str((read_config(folder).get("architectures") or [""])[0]).endswith("ForCausalLM")
+
+
+def _read_files(folder: Path, model_type: str, task: str, module_kinds: Container[str]) -> Recipe:
     (first, transformer_dir), *others = _listed_modules(folder)
-    if first != "Transformer":
-        raise _unsupported(folder / "modules.json", f"the module {first}")
-    recipe = Recipe(transformer_dir, [_read_module(kind, home, folder) for kind, home in others])
-    _read_model_config(recipe, folder / "config_sentence_transformers.json")
+    if unknown := [first] if first != "Transformer" else [kind for kind, _ in others if kind not in module_kinds]:
+        raise _unsupported(folder / "modules.json", f"the module {unknown[0]}")
+    recipe = Recipe(transformer_dir, [_read_module(kind, home) for kind, home in others])
+    _read_model_config(recipe, folder / _MODEL_FILE, model_type)
     files = (transformer_dir / f"sentence_{family}_config.json" for family in _FAMILIES)
-    _read_transformer_config(recipe, next(filter(Path.exists, files), transformer_dir / "sentence_bert_config.json"))
+    file = next(filter(Path.exists, files), transformer_dir / "sentence_bert_config.json")
+    _read_transformer_config(recipe, file, task)
     return recipe
 
 
@@ -79,12 +107,10 @@ def _listed_modules(folder: Path) -> list[tuple[str, Path]]:
     return [(kind, home) for kind, home in short if kind != "Dropout"] or [("(none)", folder)]
 
 
-def _read_module(kind: str, home: Path, folder: Path) -> Module:
-    if kind not in _MODULE_KINDS:
-        raise _unsupported(folder / "modules.json", f"the module {kind}")
+def _read_module(kind: str, home: Path) -> Module:
     config, file = read_config(home), home / "config.json"
     for key in ("module_input_name", "module_output_name"):
-        _expect(file, key, config.get(key), (None, TOKEN_STATES, VECTOR))
+        _expect(file, key, config.get(key), (None, TOKEN_STATES, VECTOR, "causal_logits"))
     if not str(activation := config.setdefault("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
         raise _unsupported(file, f"activation_function={activation}")
     if kind == "Pooling":
@@ -97,20 +123,22 @@ def _read_module(kind: str, home: Path, folder: Path) -> Module:
     return Module(kind, home, config)
 
 
-def _read_model_config(recipe: Recipe, file: Path) -> None:
+def _read_model_config(recipe: Recipe, file: Path, model_type: str) -> None:
     config = read_config(file.parent, file.name)
-    _expect(file, "model_type", config.get("model_type"), (None, "SentenceTransformer"))
+    _expect(file, "model_type", config.get("model_type"), (None, model_type))
     prompts, name = config.get("prompts") or {}, config.get("default_prompt_name")
     _expect(file, "default_prompt_name", name, (None, "query", "document", *prompts))
     recipe.prompt, recipe.num_dimensions = prompts.get(name) or "", config.get("truncate_dim")
+    recipe.prompts = {name: prompt or "" for name, prompt in prompts.items()}
 
 
-def _read_transformer_config(recipe: Recipe, file: Path) -> None:
+def _read_transformer_config(recipe: Recipe, file: Path, task: str) -> None:
     config = {key: value for key, value in read_config(file.parent, file.name).items() if value not in (None, {})}
     recipe.lowers_case = config.pop("do_lower_case", False)
-    _expect(file, "transformer_task", config.pop("transformer_task", None), (None, "feature-extraction"))
-    _expect(file, "module_output_name", config.pop("module_output_name", None), (None, TOKEN_STATES))
-    _read_modalities(recipe, file, config.pop("modality_config", {"text": _PLAIN_METHOD}))
+    _expect(file, "transformer_task", config.pop("transformer_task", None), (None, task))
+    _expect(file, "module_output_name", config.pop("module_output_name", None), (None, _OUTPUTS[task][1]))
+    method = {"method": "forward", "method_output_name": _OUTPUTS[task][0]}
+    _read_modalities(recipe, file, config.pop("modality_config", {"text": method}), method)
     for name in ("tokenizer_args", "processor_kwargs", "model_args", "model_kwargs", "config_args", "config_kwargs"):
         for key, value in config.pop(name, {}).items():
             if name.startswith(("tokenizer", "processor")) and key in _TOKENIZER_KEYS:
@@ -123,10 +151,12 @@ def _read_transformer_config(recipe: Recipe, file: Path) -> None:
         raise _unsupported(file, min(unknown))
 
 
-def _read_modalities(recipe: Recipe, file: Path, modalities: Mapping[str, Mapping[str, Any]]) -> None:
+def _read_modalities(
+    recipe: Recipe, file: Path, modalities: Mapping[str, Mapping[str, Any]], method: Mapping[str, str]
+) -> None:
     recipe.uses_chat_template = "message" in modalities
     name = "message" if recipe.uses_chat_template else "text"
-    for key, plain in _PLAIN_METHOD.items():
+    for key, plain in method.items():
         _expect(file, f"modality_config.{name}.{key}", modalities.get(name, {}).get(key), (plain, [plain]))
     recipe.message_format = modalities[name].get("format", "auto")
 
@@ -152,4 +182,4 @@ def _expect(file: Path, key: str, value: object, supported: Container[object]) -
 
 
 def _unsupported(file: Path, what: str) -> ConfigError:
-    return ConfigError(f"{file}: {what} is not supported, and without it the embeddings would be wrong")
+    return ConfigError(f"{file}: {what} is not supported, and without it the results would be wrong")

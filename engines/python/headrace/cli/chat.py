@@ -6,21 +6,23 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from headrace.client.openai_api import Client, text_of
 from headrace.contracts.errors import ConfigError, HeadraceError
+from headrace.dialects.openai.image_part import image_part
 from headrace.launch.options import ApiKey, Options, ServedModel, read_flags
 from headrace.launch.output import as_text, exiting_on_error
 from headrace.sources.archives import is_archive
 from headrace.sources.locations import without_secrets
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Answerer = Callable[[Messages], Iterator[str]]
 
-_HELP = "/clear starts again. Ctrl-C stops an answer. Ctrl-D or /exit leaves."
+_HELP = "/image FILE adds an image. /clear starts again. Ctrl-C stops an answer. Ctrl-D or /exit leaves."
 
 
 def chat(
@@ -75,17 +77,30 @@ def _converse(answer: Answerer, opening: Messages) -> None:
         import readline  # noqa: F401  Importing it gives `input` line editing and a history.
 
         typer.secho(_HELP, dim=True)
+    images: list[dict[str, Any]] = []
     for line in _lines("> " if is_terminal else ""):
-        if line.lower() == "/clear":
-            messages = [*opening]
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
+        command, _, argument = line.partition(" ")
         try:
-            messages = [*asked, {"role": "assistant", "content": _show(answer(asked), is_terminal)}]
+            if line.lower() == "/clear":
+                messages, images = [*opening], []
+            elif command.lower() == "/image":
+                images.append(_read_image(argument))
+            else:
+                content, images = [*images, {"type": "text", "text": line}] if images else line, []
+                asked = [*messages, {"role": "user", "content": content}]
+                messages = [*asked, {"role": "assistant", "content": _show(answer(asked), is_terminal)}]
         except HeadraceError as error:
             if not is_terminal:
                 raise
             typer.secho(f"Error: {as_text(str(error))}", fg="red", err=True)
+
+
+def _read_image(name: str) -> dict[str, Any]:
+    """A terminal puts quotes around a file that is dropped on it."""
+    try:
+        return image_part(Path(name.strip(" '\"")).expanduser())
+    except OSError as error:
+        raise ConfigError(f"/image needs a file: {error}") from error
 
 
 def _lines(prompt: str) -> Iterator[str]:

@@ -45,6 +45,7 @@ class PoolPlan:
     served_name: str | None
     aliases: list[str]
     adapters: dict[str, str] | None  # LoRA folders, by name. None if the model takes no adapters.
+    routes: list[str]  # Those that are its task's own, on which a request need not name it. Empty for a handler.
     speaks_tgi: bool  # On /invocations.
     info: dict[str, str | int | None]  # For TGI's /info.
 
@@ -70,3 +71,14 @@ class LoadPlan:
     backend: str
     quantize: str | None  # "int8" or "int4", for the weights that are stored as floats.
     share: Share
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderPlan:
+    """What a backend loads for embedding, reranking or classification."""
+
+    load: LoadPlan
+    max_tokens: int  # The longest input that is of use. The model may take less.
+    classifies: bool = False  # It gives a row of logits for each input, and not hidden states.
+    scored_ids: tuple[int, ...] = ()  # If set, it is a language model, and the row has these tokens' logits.
+    pad_id: int | None = 0  # None if padding after an input would change its result.

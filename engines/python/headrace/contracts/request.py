@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from headrace.contracts.adapter import Adapter
+from headrace.contracts.image import PromptImage
 
 GREEDY_BELOW = 1e-5
 MODELS_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
@@ -74,6 +75,9 @@ class Request:
     scores_prompt: bool = False  # Asks for prompt logprobs.
     scores_as_sampled: bool = False  # Output logprobs are taken after `sampling` is applied, not from the raw logits.
     sources: tuple[tuple[int, ...], ...] = ()  # Each prompt's encoder input, if any. `prompts` then feed the decoder.
+    images: tuple[tuple[PromptImage, ...], ...] = ()  # Each prompt's, in order. Empty if no prompt has any.
+    type_ids: tuple[Sequence[int], ...] = ()  # For each prompt of an encoder: which text of a pair each token is from.
+    wants_all_states: bool = False  # From an encoder: the hidden states of every token, and not only of the last.
     adapters: tuple[Adapter | None, ...] = ()  # One for each prompt, or empty if no prompt uses LoRA.
     grammar: Grammar | None = None  # In its initial state. Each sequence takes a copy.
     priority: int = 0  # Lower runs first.

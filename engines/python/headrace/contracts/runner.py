@@ -21,6 +21,15 @@ _NO_BLOCKS = PoolSize()
 
 
 @dataclass(frozen=True, slots=True)
+class GivenRows:
+    """Vectors that come with some tokens, as float32 bytes, so that they can cross to other ranks."""
+
+    positions: Sequence[int]  # In the sequence.
+    embeddings: bytes  # [token, dimension], in place of the tokens' own. May be empty.
+    additions: bytes  # [token, number, dimension], for the places in `Model.additions`. May be empty.
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. Its blocks already hold the KV cache before `start`."""
 
@@ -33,10 +42,22 @@ class Chunk:
     window_block_ids: Sequence[int] = ()  # The sliding-window group's block table, if it differs from `block_ids`.
     state_id: int = 0  # The block that holds the recurrent state at `start`. Not read if `start` is 0.
     saved_states: Sequence[tuple[int, int]] = ()  # Snapshots to take: (position, block id), ascending, up to `end`.
+    given: GivenRows | None = None
+    # Each of the rest has an entry for each token, or is empty.
+    type_ids: Sequence[int] = ()
+    rope_positions: Sequence[Sequence[int]] = ()  # M-RoPE's three, where they are not all the token's position.
+    last_seen: Sequence[int] = ()  # The last position that it attends to, if that may be later than its own.
+    window_last_seen: Sequence[int] = ()  # The same for the layers with a sliding window.
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    def part(self, first: int, end: int, num_logits: int) -> "Chunk":
+        """Some of its tokens, counted from its start."""
+        by_token = ("token_ids", "type_ids", "rope_positions", "last_seen", "window_last_seen")
+        own = {name: getattr(self, name)[first:end] for name in by_token}
+        return replace(self, start=self.start + first, num_logits=num_logits, **own)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +102,17 @@ class Runner(Protocol):
         ...
 
 
+class EncoderRunner(Protocol):
+    """Gives hidden states, or a classifier's logits, where a Runner gives the logits of the next token."""
+
+    capabilities: Capabilities
+    vocab_size: int
+
+    def run(self, batch: Sequence[Chunk]) -> Iterable[NDArray[np.float32]]:
+        """An array for each chunk that wants logits: a row for each of those tokens, or one row if it has pooled."""
+        ...
+
+
 @runtime_checkable
 class GrowsCaches(Protocol):
     """A Runner that allocates each sequence's cache as it runs, and learns from the next batch that one has ended."""
@@ -100,6 +132,21 @@ def logit_spans(batch: Sequence[Chunk], rows: slice = slice(None)) -> list[tuple
     return _spans([(chunk.adapter, 1) for chunk in batch for _ in range(chunk.num_logits)][rows])
 
 
+def given_rows(batch: Sequence[Chunk], size: int) -> Iterator[tuple[Any, Any, Any]]:
+    """For each chunk that has GivenRows: their rows in the batch, and their two arrays, with None for an empty one."""
+    first_row = 0
+    for chunk in batch:
+        if given := chunk.given:
+            positions = np.asarray(given.positions)
+            own = slice(*positions.searchsorted([chunk.start, chunk.end]))
+            embeddings, additions = (
+                np.frombuffer(data, np.float32).reshape(len(positions), *shape)[own] if data else None
+                for data, shape in ((given.embeddings, (size,)), (given.additions, (-1, size)))
+            )
+            yield first_row + positions[own] - chunk.start, embeddings, additions
+        first_row += len(chunk.token_ids)
+
+
 def _spans(runs: Iterable[tuple[Adapter | None, int]]) -> list[tuple[Any, slice]]:
     spans, first = [], 0
     for adapter, own in groupby(runs, key=lambda run: run[0]):
@@ -116,10 +163,10 @@ def bounded_batches(batch: Sequence[Chunk], max_rows: int = MAX_LOGIT_ROWS) -> I
     for chunk in batch:
         while (surplus := chunk.num_logits - room) > 0:
             if length := len(chunk.token_ids) - surplus:
-                part.append(replace(chunk, token_ids=chunk.token_ids[:length], num_logits=room))
+                part.append(chunk.part(0, length, room))
             yield part
             part, room = [], max_rows
-            chunk = replace(chunk, token_ids=chunk.token_ids[length:], start=chunk.start + length, num_logits=surplus)
+            chunk = chunk.part(length, len(chunk.token_ids), surplus)
         part.append(chunk)
         room -= chunk.num_logits
     yield part

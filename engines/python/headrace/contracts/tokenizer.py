@@ -10,6 +10,7 @@ class Tokenizer(Hashable, Protocol):
     end_token_ids: frozenset[int]
     special_token_ids: frozenset[int]
     control_tokens: Mapping[str, int]  # Text to id, for the special tokens that give a chat its structure.
+    num_ids: int
     max_token_chars: int
     chat_template: str  # The Jinja source. Empty if the model has no template.
     response_template: Mapping[str, Any] | None  # How `transformers` parses the output, if the checkpoint says.

@@ -50,6 +50,7 @@ class BodyLimits:
 
 
 FOR_TEXT = BodyLimits(num_bytes=12 << 20, num_values=1 << 21, num_containers=1 << 19)
+FOR_IMAGES = BodyLimits(num_bytes=64 << 20, num_values=1 << 21, num_containers=1 << 19)
 FOR_MEDIA = BodyLimits(num_bytes=1 << 31, num_values=1 << 21, num_containers=1 << 19)
 """Also for tensors, which have binary forms for more values. `max_request_size` bounds the bytes."""
 FOR_HANDLERS = BodyLimits(1 << 31, 1 << 31, 1 << 31)

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
 from headrace.dialects.parsing import looks_like_json, media_type, read_csv_inputs, read_object, read_text
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
@@ -27,6 +28,7 @@ class HttpCall:
     answer_id: str
     created: int  # Unix seconds.
     history: bytes = b""  # `Answer.history` of the response that the request continues, if that was kept.
+    limits: BodyLimits = FOR_TEXT
     _parsed: list[dict[str, Any] | str] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
@@ -47,7 +49,7 @@ class HttpCall:
             return {"inputs": read_text(self.body)}
         if kind == "text/csv":
             return {"inputs": read_csv_inputs(self.body)}
-        return read_object(self.body)
+        return read_object(self.body, self.limits)
 
     def header(self, name: str) -> str:
         """`name` is in lower case. Empty if there is no such header."""

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from headrace.contracts.errors import InvalidRequestError
+from headrace.dialects.media import ContentPart, Media, joined
 from headrace.dialects.parameters import listed
-from headrace.dialects.parsing import quote, read_fields
+from headrace.dialects.parsing import read_fields
 from headrace.dialects.tools import ToolFields, check_arguments, earlier_tool_call
 from headrace.text.request import Chat
 
@@ -27,15 +28,6 @@ _RESERVED = frozenset(
         "tokenizer_kwargs",
     ]
 )
-
-_MEDIA_LEFT_OUT = "[{} left out: this model takes only text]"
-"""Replaces media in a tool's result. A refusal would end the conversation, since clients send it again each turn."""
-
-
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class _FunctionCall(Struct):
@@ -76,16 +68,16 @@ def read_chat(fields: dict[str, Any], is_tgi: bool = False) -> Chat:
         raise InvalidRequestError(message, "continue_final_message")
     calls = (call for message in listed(given.messages) for call in _tool_calls(message))
     check_arguments((call.function.arguments for call in calls), "messages")
-    messages, tools = [_template_message(message) for message in listed(given.messages)], given.read_tools()
+    media = Media("messages")
+    messages, tools = [_template_message(message, media) for message in listed(given.messages)], given.read_tools()
     last, continues = messages[-1], bool(given.continue_final_message)
     if given.continue_final_message is given.add_generation_prompt is None and (is_tgi or fields.get("model") == "tgi"):
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
     if given.tool_prompt and tools.offered:
         last["content"] += "\n" + given.tool_prompt
     opens_turn = given.add_generation_prompt is not False and not continues
-    return Chat(
-        messages, template_variables(opens_turn, continues, given.reasoning_effort, given.chat_template_kwargs), tools
-    )
+    variables = template_variables(opens_turn, continues, given.reasoning_effort, given.chat_template_kwargs)
+    return Chat(messages, variables, tools, media.images)
 
 
 def template_variables(opens_turn: bool, continues: bool, effort: str | None, own: dict[str, Any]) -> dict[str, Any]:
@@ -95,17 +87,11 @@ def template_variables(opens_turn: bool, continues: bool, effort: str | None, ow
     return {"add_generation_prompt": opens_turn, "continue_final_message": continues, **reasoning, **own}
 
 
-def without_media(kind: str, field: str, is_tool_result: bool) -> str:
-    if is_tool_result:
-        return _MEDIA_LEFT_OUT.format("An image was" if "image" in kind else "A file was")
-    raise InvalidRequestError(f"`{field}` has a content part of type {quote(kind)}; this model takes only text.", field)
-
-
-def _template_message(message: _Message) -> dict[str, Any]:
+def _template_message(message: _Message, media: Media) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
         raise InvalidRequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
     content, is_result = message.content, message.role in ("tool", "function")
-    content = "\n".join(_text(part, is_result) for part in content) if isinstance(content, list) else content
+    content = joined(_text(part, is_result, media) for part in content) if isinstance(content, list) else content
     calls = _tool_calls(message)
     extras = {
         "name": message.name,
@@ -121,6 +107,6 @@ def _tool_calls(message: _Message) -> list[_ToolCall]:
     return message.tool_calls or ([_ToolCall(message.function_call)] if message.function_call else [])
 
 
-def _text(part: ContentPart, is_tool_result: bool) -> str:
+def _text(part: ContentPart, is_tool_result: bool, media: Media) -> str:
     text = {"text": part.text, "refusal": part.refusal}.get(part.type)
-    return without_media(part.type, "messages", is_tool_result) if text is None else text
+    return media.text_of(part, is_tool_result) if text is None else text

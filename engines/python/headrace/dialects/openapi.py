@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from headrace.dialects import infill, kserve, messages, tgi, tokenizing
+from headrace.dialects import infill, kserve, messages, rerank, tei, tgi, tokenizing
 from headrace.dialects.anthropic.request import AnthropicConversation, AnthropicFields
 from headrace.dialects.djl import lmi_request
-from headrace.dialects.openai import chat, completions, embeddings, responses_request
+from headrace.dialects.openai import chat, completions, embeddings, responses_request, transcription
 
 
 class LmiBody(lmi_request.Body, kw_only=True):
@@ -28,6 +28,12 @@ _BODIES: dict[str, tuple[str, list[tuple[type, ...]]]] = {
     "/generate": ("TGI: generate", [(tgi.Body,)]),
     "/generate_stream": ("TGI: generate a stream", [(tgi.Body,)]),
     "/tokenize": ("List a text's tokens", [(tokenizing.Text,), (messages.Conversation,)]),
+    "/detokenize": ("Turn tokens into text", [(tokenizing.Tokens,)]),
+    "/embed": ("TEI: embed texts", [(tei.Embed,)]),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), ("Rerank texts", [(rerank.Rerank,), (tei.Rerank,)])),
+    **dict.fromkeys(("/score", "/v1/score"), ("vLLM: score pairs of texts", [(rerank.Score,)])),
+    "/v1/audio/transcriptions": ("OpenAI: transcribe speech", [(transcription.Form,)]),
+    "/v1/audio/translations": ("OpenAI: translate speech into English", [(transcription.Form,)]),
     "/chat_tokenize": ("TGI: list a chat's tokens", [(messages.Conversation,)]),
     "/infill": ("llama.cpp: fill in the middle of a text", [(infill.Fields,)]),
     "/v1/completions": ("OpenAI: complete a text", [(completions.Fields,)]),
@@ -94,7 +100,8 @@ def describe() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for path, (summary, choices) in _BODIES.items():
         schema = {"anyOf": [{"allOf": [references[kinds.index(kind)] for kind in choice]} for choice in choices]}
-        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        kind = "multipart/form-data" if path.startswith("/v1/audio/") else "application/json"
+        body = {"required": True, "content": {kind: {"schema": schema}}}
         paths[path] = {"post": _operation(path, summary, "") | {"requestBody": body}}
     for route, summary, query in _OTHERS:
         method, path = route.split()

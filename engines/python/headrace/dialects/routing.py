@@ -9,9 +9,9 @@ from urllib.parse import parse_qsl
 from msgspec import Struct
 
 from headrace.contracts.errors import HeadraceError, InvalidRequestError
-from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
-from headrace.dialects import infill, kserve, tgi, tokenizing
+from headrace.contracts.tasks import RANKING, ROUTES, SPEECH
+from headrace.dialects import infill, kserve, tei, tgi, tokenizing
 from headrace.dialects.anthropic import answer as anthropic
 from headrace.dialects.call import Answer, HttpCall
 from headrace.dialects.djl import lmi, older_forms
@@ -25,17 +25,11 @@ from headrace.dialects.parsing import read_fields
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"  # The frontend sets it too, if `model` names an adapter.
 
 
-def _refuse(call: HttpCall, settings: Settings) -> Answer:
-    raise InvalidRequestError(
-        f"{call.model_name} generates text. Use /v1/completions, /v1/chat/completions or /invocations."
-    )
-
-
 @dataclass(frozen=True, slots=True)
 class Dialect:
     describe_error: Callable[[HeadraceError], tuple[int, dict[str, Any]]]  # The status and the body.
-    parse: Callable[[HttpCall, Settings], Answer] = _refuse
-    look_up: Callable[[HttpCall, Runner], Any] | None = None  # The whole answer, for a route that generates nothing.
+    parse: Callable[[HttpCall, Settings], Answer] | None = None  # None on the routes of other tasks.
+    look_up: Callable[[HttpCall, tokenizing.TokenCounter], Any] | None = None  # The whole answer, if none is generated.
 
 
 class _Adapters(Struct):
@@ -45,17 +39,20 @@ class _Adapters(Struct):
 
 _LMI = Dialect(lmi.describe_error, older_forms.answer_in_expected_format)
 _TGI = Dialect(tgi.describe_error, tgi.TgiAnswer)
+_TEI = Dialect(tei.describe_error)
 _TEXT = Dialect(openai.describe_error, TextAnswer)
 _CHAT = Dialect(openai.describe_error, ChatAnswer)
 _BY_ROUTE = {
     **dict.fromkeys(("/", "/generate", "/generate_stream"), _TGI),
     "/tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize),
+    "/detokenize": Dialect(openai.describe_error, look_up=tokenizing.detokenize),
+    "/embed": _TEI,
     "/chat_tokenize": Dialect(tgi.describe_error, look_up=tokenizing.tokenize_chat),
     "/infill": Dialect(openai.describe_error, infill.InfillAnswer),
     "/v1/completions": _TEXT,
     "/v1/chat/completions": _CHAT,
     "/v1/responses": Dialect(openai.describe_error, ResponsesAnswer),
-    "/v1/embeddings": Dialect(openai.describe_error),
+    **dict.fromkeys(("/v1/embeddings", *ROUTES[RANKING], *ROUTES[SPEECH]), Dialect(openai.describe_error)),
     "/v1/messages": Dialect(anthropic.describe_error, anthropic.AnthropicAnswer),
     "/v1/messages/count_tokens": Dialect(anthropic.describe_error, look_up=tokenizing.count_tokens),
     kserve.ROUTE: Dialect(kserve.describe_error),
@@ -65,6 +62,9 @@ _BY_KEY = {"messages": _CHAT, "prompt": _TEXT}
 
 def dialect_of(call: HttpCall, settings: Settings | None = None) -> Dialect:
     """SageMaker has only /invocations, so there the body decides. A setting says if `inputs` means TGI or LMI."""
+    with suppress(InvalidRequestError):
+        if call.route == "/rerank" and "texts" in call.fields:
+            return _TEI
     if call.route in _BY_ROUTE:
         return _BY_ROUTE[call.route]
     default = _TGI if settings and settings["option.tgi_compat"] == "full" else _LMI

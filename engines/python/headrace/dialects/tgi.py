@@ -72,7 +72,7 @@ class TgiAnswer(Answer):
             scores_as_sampled=True,
         )
         sampling = replace(request.sampling, frequency_penalty=0.0, share_penalty=fields.frequency_penalty)
-        self.request = replace(request, sampling=sampling, keeps_stop=True)
+        self.request = replace(request, sampling=sampling, keeps_stop=True, has_markdown_images=True)
         self._check(settings, streams)
 
     def headers(self, transcript: Transcript, times: Times) -> dict[str, str]:

@@ -7,6 +7,7 @@ from math import inf
 
 from headrace.contracts.runner import Capabilities, Chunk
 from headrace.engine.cache.cache import Cache
+from headrace.engine.images import bidirectional_spans, chunk_fields
 from headrace.engine.sequence import Sequence
 
 Plan = list[tuple[Sequence, Chunk]]
@@ -103,22 +104,31 @@ class Scheduler:
         plan: Plan = []
         prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         prefilling.sort(key=lambda sequence: (_priority(sequence), sequence.num_pending_tokens))
-        splits, quarter, is_chunked = self._capabilities.chunks_prefill, budget // 4, False
+        for whole in [*prefilling]:  # What cannot be cut goes first, or it might never find room.
+            if (length := self._shortest_chunk(whole)) > 1 and (length <= budget or not plan):
+                plan.append(self._advance(whole, length))
+                prefilling.remove(whole)
+                budget -= length
+        quarter, is_chunked = budget // 4, False
         while budget > 0:
             is_reserved = prefilling and budget <= max(len(prefilling), quarter)
             admitted = None if is_chunked or is_reserved else self._admit(prefilling)
             if not (sequence := admitted or (prefilling.pop(0) if prefilling else None)):
                 break
-            length = sequence.num_pending_tokens
-            if splits:
-                reserved = max(len(prefilling), min(quarter, sum(other.num_pending_tokens for other in prefilling)))
-                length = min(length, max(1, budget - reserved))
-                is_chunked |= length < sequence.num_pending_tokens
-            elif plan and length > budget:
+            if (shortest := self._shortest_chunk(sequence)) > budget and (plan or self._capabilities.chunks_prefill):
                 break
+            reserved = max(len(prefilling), min(quarter, sum(other.num_pending_tokens for other in prefilling)))
+            length = max(shortest, _length_to_cut_at(sequence, budget - reserved))
+            is_chunked |= length < sequence.num_pending_tokens
             plan.append(self._advance(sequence, length))
             budget -= length
         return plan
+
+    def _shortest_chunk(self, sequence: Sequence) -> int:
+        if not self._capabilities.chunks_prefill:
+            return sequence.num_pending_tokens
+        start = sequence.num_computed_tokens
+        return next((span.stop - start for span in bidirectional_spans(sequence.images, start, start + 1)), 1)
 
     def _admit(self, prefilling: list[Sequence]) -> Sequence | None:
         """A prompt about as long as one in prefill waits, since it may soon find its prefix in the cache."""
@@ -143,8 +153,16 @@ class Scheduler:
         start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + length
         num_logits = max(0, end - max(start, sequence.first_logit_position)) + len(draft)
         token_ids, places = [*sequence.token_ids[start:end], *draft], self.cache.advance(sequence, length, len(draft))
-        source, adapter = sequence.source, sequence.adapter
-        return sequence, Chunk(token_ids, start, num_logits=num_logits, source=source, adapter=adapter, **places)
+        places |= chunk_fields(sequence.images, start, end + len(draft)) if sequence.images else {}
+        places |= {"source": sequence.source, "adapter": sequence.adapter, "type_ids": sequence.type_ids[start:end]}
+        return sequence, Chunk(token_ids, start, num_logits=num_logits, **places)
+
+
+def _length_to_cut_at(sequence: Sequence, most: int) -> int:
+    """The longest next chunk of up to that many tokens that does not end among an image's bidirectional tokens."""
+    start = sequence.num_computed_tokens
+    end = start + min(most, sequence.num_pending_tokens)
+    return next((span.start for span in bidirectional_spans(sequence.images, end, end + 1)), end) - start
 
 
 def _priority(sequence: Sequence) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from headrace.contracts.events import Finish, ScoredToken
 from headrace.contracts.request import Grammar, Request
+from headrace.engine.images import block_digest
 from headrace.engine.speculation.ngram import NgramProposer
 
 
@@ -20,6 +21,8 @@ class Sequence:
         self.seed = request.seed_of(choice)
         self.prompt = request.prompts[prompt_number]
         self.source = request.sources[prompt_number] if request.sources else ()
+        self.images = request.images[prompt_number] if request.images else ()
+        self.type_ids = request.type_ids[prompt_number] if request.type_ids else ()
         self.adapter = request.adapters[prompt_number] if request.adapters else None
         self.max_tokens = request.max_tokens[prompt_number]
         self.token_ids = list(self.prompt)
@@ -59,16 +62,19 @@ class Sequence:
     @property
     def first_logit_position(self) -> int:
         """The first token whose logits are still needed. Logits are not cached, so that token has to run."""
+        if self.request.wants_all_states:
+            return 0
         if self.request.scores_prompt and not self.is_prefilled:
             return len(self.prompt_scores)
         return len(self.token_ids) - 1
 
     def block_key(self, number: int, block_size: int) -> bytes:
-        """The prefix cache key of block `number`, which must be full: a hash of all tokens up to the block's end."""
+        """The prefix cache key of block `number`, which must be full: a hash of all tokens and images up to its end."""
         keys = self._block_keys
         for start in range(len(keys) * block_size, (number + 1) * block_size, block_size):
             tokens = array("i", self.token_ids[start : start + block_size]).tobytes()
-            keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens).digest())
+            images = block_digest(self.images, start, start + block_size)
+            keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens + images).digest())
         return keys[number]
 
     def append(self, token_id: int) -> Finish | None:

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention."""
+"""Grouped-query attention. It is causal, except where a Chunk lets its tokens see later ones."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The MLPs: gated, as in SwiGLU and GeGLU, or with a squared ReLU."""
+"""The MLPs: gated, as in SwiGLU and GeGLU, plain, or with a squared ReLU."""
 
 import math
 from abc import abstractmethod
@@ -18,11 +18,16 @@ class Activation(NamedTuple):
     cube: float
     limit: float = math.inf  # First the gate is clamped from above, and the up from both sides.
     up_offset: float = 0.0
+    is_exact_gelu: bool = False  # Then the normal distribution's CDF of the gate takes the sigmoid's place.
 
 
 FUSED_NAMES = ("gate_up_proj", "gate_up_proj", "down_proj")
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-ACTIVATIONS = {"silu": Activation(1.0, 0.0), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
+ACTIVATIONS = {
+    "silu": Activation(1.0, 0.0),
+    "gelu": Activation(0.0, 0.0, is_exact_gelu=True),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +38,10 @@ class MLP(Layer):
     @cached_property
     @abstractmethod
     def down(self) -> Linear: ...
+
+    def _up(self, name: str) -> Linear:
+        part = Part(f"{self.name}.{name}", self.intermediate_size, (self.rank.share(self.intermediate_size),))
+        return Linear((part,), self.hidden_size, num_experts=self.num_experts)
 
     def _down(self, name: str) -> Linear:
         part, size = Part.whole(f"{self.name}.{name}", self.hidden_size), self.intermediate_size
@@ -71,6 +80,27 @@ class GatedMLP(MLP):
 
 
 @dataclass(frozen=True, eq=False)
+class PlainMLP(MLP):
+    activation: Activation
+    names: tuple[str, str]
+
+    def forward(self, ops: Ops, x: Rows) -> Rows:
+        return ops.matmul(self.down, ops.gated_matmul(self.up, x, self.activation))
+
+    @property
+    def weights(self) -> Weights:
+        return [self.up, self.down]
+
+    @cached_property
+    def up(self) -> Linear:
+        return self._up(self.names[0])
+
+    @cached_property
+    def down(self) -> Linear:
+        return self._down(self.names[1])
+
+
+@dataclass(frozen=True, eq=False)
 class SquaredReluMLP(MLP):
     def forward(self, ops: Ops, x: Rows) -> Rows:
         return ops.matmul(self.down, ops.squared_relu(ops.matmul(self.up, x)))
@@ -81,8 +111,7 @@ class SquaredReluMLP(MLP):
 
     @cached_property
     def up(self) -> Linear:
-        part = Part(f"{self.name}.up_proj", self.intermediate_size, (self.rank.share(self.intermediate_size),))
-        return Linear((part,), self.hidden_size, num_experts=self.num_experts)
+        return self._up("up_proj")
 
     @cached_property
     def down(self) -> Linear:

@@ -1,4 +1,4 @@
-"""A decoder: an embedding, a list of residual blocks, and an LM head."""
+"""A model: an embedding, a list of residual blocks, and for a decoder an LM head."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ class Block:
 
     @property
     def weights(self) -> Weights:
-        norms = [norm.weight for norm in (self.norm, self.post_norm) if norm]
+        norms = [weight for norm in (self.norm, self.post_norm) if norm for weight in norm.weights]
         return [*norms, *([self.gain] if self.gain else []), *self.layer.weights]
 
 
@@ -35,18 +35,26 @@ class Model:
     ties_embeddings: bool
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
+    additions: tuple[int, ...] = ()  # After each of these numbers of blocks, a batch may add vectors of its own.
+    is_causal: bool = True  # If not, a sequence is one chunk, and no cache outlives its step.
+    has_lm_head: bool = True
     rank: Rank = ONLY_RANK
 
     def forward(self, ops: Ops) -> Rows:
         """The hidden states. Each block's update is added by the next norm, in one fused operation."""
         update, residual = ops.embed(self.embedding), Residual(None, self.embedding_scale, None)
-        for block in self.blocks:
+        update = self._with_additions(ops, update, 0)
+        for num_blocks, block in enumerate(self.blocks, start=1):
             update = block.layer.forward(ops, ops.add_and_norm(update, residual, block.norm))
             update = ops.all_reduce(update) if block.layer.needs_all_reduce else update
+            update = self._with_additions(ops, update, num_blocks)
             residual = Residual(block.post_norm, block.scale, block.gain)
         return ops.add_and_norm(update, residual, self.norm)
 
     def logits(self, ops: Ops, hidden_states: Rows) -> Rows:
+        """With no LM head, the hidden states themselves. Then the last norm must be kept."""
+        if not self.has_lm_head:
+            return ops.states(hidden_states)
         return ops.all_reduce(ops.logits(self.lm_head, hidden_states, self.logit_softcap))
 
     def on_rank(self, rank: Rank) -> "Model":
@@ -66,7 +74,7 @@ class Model:
     def weights(self) -> Weights:
         """Each once, though layers may share some."""
         in_blocks = dict.fromkeys(weight for block in self.blocks for weight in block.weights)
-        return [self.embedding, self.lm_head, self.norm.weight, *in_blocks]
+        return [self.embedding, *[self.lm_head] * self.has_lm_head, *self.norm.weights, *in_blocks]
 
     @property
     def tables(self) -> list[Table]:
@@ -92,6 +100,9 @@ class Model:
     @property
     def max_world_size(self) -> int:
         return min(block.layer.max_world_size or self.vocab_size for block in self.blocks)
+
+    def _with_additions(self, ops: Ops, update: Rows, num_blocks: int) -> Rows:
+        return ops.add_given(update, self.additions.index(num_blocks)) if num_blocks in self.additions else update
 
     def _vocabulary(self, name: str) -> tuple[Part]:
         return (Part(name, self.vocab_size, (self.rank.share(self.vocab_size),)),)

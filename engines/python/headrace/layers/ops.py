@@ -51,11 +51,14 @@ class Ops(Protocol):
     def add(self, total: Rows, addend: Rows, scale: float = 1.0, gate: Rows | None = None) -> Rows:
         """total + addend * scale * sigmoid(gate), with one gate for each row. It overwrites `total`."""
 
+    def add_given(self, total: Rows, number: int) -> Rows:
+        """Adds one of the additions of the batch's GivenRows. It overwrites `total`."""
+
     def matmul(self, linear: Linear, x: Rows) -> Rows:
         """With the bias, and each row's LoRA adapter."""
 
     def gated_matmul(self, linear: Linear, x: Rows, activation: "Activation") -> Rows:
-        """`activate`, fused with the matmul that gives its gate and its up."""
+        """`activate`, fused with the matmul that gives its gate and its up. If it is not gated, the up is 1."""
 
     def activate(self, gate: Rows, up: Rows, activation: "Activation") -> Rows:
         """activation(gate) * up"""
@@ -88,3 +91,6 @@ class Ops(Protocol):
         """The sum over all ranks."""
 
     def logits(self, lm_head: Linear, x: Rows, softcap: float | None) -> Rows: ...
+
+    def states(self, x: Rows) -> Rows:
+        """The result of an `add_and_norm` whose norm is kept, as plain floats."""

@@ -22,6 +22,7 @@ class Rope:
     head_size: int
     rotary_size: int  # How many of a head's dimensions are rotated. 0 in a layer with no RoPE.
     max_position_embeddings: int
+    sections: tuple[int, ...] = ()  # M-RoPE: how many pairs turn with an image's time, height and width.
 
     def partial(self) -> "Rope":
         """For the families that honour `partial_rotary_factor`."""
@@ -36,14 +37,16 @@ class Rope:
         return range(rotary // 2), range(rotary, middle), range(rotary // 2, rotary), range(middle, self.head_size)
 
     def table(self, max_model_len: int) -> NDArray[np.float32]:
-        """[2, head_size / 2]: each pair's radians a position, and a factor for its cosine and sine.
+        """[3, head_size / 2]: each pair's radians a position, a factor for its cosine and sine, and its M-RoPE axis.
 
         The scalings that depend on a sequence's length are fixed at `max_model_len`, so that cached keys stay valid.
         """
-        table = np.repeat(np.array([[0], [1]], np.float32), self.head_size // 2, axis=1)
+        table = np.repeat(np.array([[0], [1], [0]], np.float32), self.head_size // 2, axis=1)
         if size := self.rotary_size:
             rotated = table[:, : size // 2]
             rotated[0], rotated[1] = _frequencies(self.parameters, self.max_position_embeddings, size, max_model_len)
+            for axis, num_pairs in enumerate(self.sections[1:], start=1):  # The axes take turns.
+                rotated[2, axis : 3 * num_pairs : 3] = axis
         return table
 
 

@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from headrace.layers.attention import Attention
 from headrace.layers.layer import Layer
 from headrace.layers.model import Model
 from headrace.layers.moe import Routing
 from headrace.models import llama
+
+WITH_DEEPSTACK = ("qwen3_vl", "qwen3_vl_moe")
 
 
 def build(config: Any) -> Model:
@@ -14,8 +17,20 @@ def build(config: Any) -> Model:
     for number in range(config.num_hidden_layers):
         qk_norms = None if config.model_type == "qwen2" else llama.qk_norms(config, number)
         attention = llama.attention(config, number, window=llama.window(config, number), qk_norms=qk_norms)
+        attention = with_mrope(attention, (24, 20, 20)) if "_vl_" in config.model_type else attention
         blocks += llama.pre_norm(config, number, attention, feed_forward(config, number))
     return llama.decoder(config, blocks)
+
+
+def with_mrope(layer: Attention, default_sections: tuple[int, ...]) -> Attention:
+    """An image's tokens have a time, a row and a column as their positions. For text the three are equal."""
+    sections = tuple(layer.rope.parameters.get("mrope_section", default_sections))
+    return replace(layer, rope=replace(layer.rope, sections=sections))
+
+
+def with_deepstack(model: Model, vision_config: Any) -> Model:
+    """Features from inside the vision tower are added to an image's tokens after each of the first layers."""
+    return replace(model, additions=tuple(2 * (n + 1) for n in range(len(vision_config.deepstack_visual_indexes))))
 
 
 def feed_forward(config: Any, number: int) -> Layer:

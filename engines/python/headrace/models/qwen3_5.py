@@ -17,9 +17,9 @@ def build(config: Any) -> Model:
 
 
 def _attention(config: Any, number: int) -> Attention:
-    """For text, M-RoPE's three positions are equal, which makes it plain RoPE."""
     rope, qk_norms = llama.attention(config, number).rope.partial(), llama.qk_norms(config, number, offset=1)
-    return llama.attention(config, number, rope=rope, qk_norms=qk_norms, has_output_gate=True)
+    layer = llama.attention(config, number, rope=rope, qk_norms=qk_norms, has_output_gate=True)
+    return qwen.with_mrope(layer, (11, 11, 10))
 
 
 def _delta_net(config: Any, number: int) -> GatedDeltaNet:

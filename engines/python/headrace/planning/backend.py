@@ -6,6 +6,7 @@ from headrace.backends.catalog import BACKENDS, other_python
 from headrace.backends.native.support import why_unlike, why_unsupported
 from headrace.checkpoints.config import scales_rope
 from headrace.checkpoints.files import is_onnx_only, read_config
+from headrace.checkpoints.vision import has_vision_tower, max_images
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
@@ -28,7 +29,7 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
         notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU speculates")))
-    return LoadPlan(str(weights), name, _quantize(name, weights, settings, notes), share)
+    return LoadPlan(str(weights), name, choose_quantization(name, weights, settings, notes), share)
 
 
 def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) -> str:
@@ -40,6 +41,10 @@ def name_backend(weights: Path, settings: Settings, notes: Notes | None = None) 
             _ENGINE, f"{obstacle}; use {_fallback(weights) if _obstacle('native', weights) else 'native'}"
         )
     return name
+
+
+def takes_images(name: str, weights: Path, settings: Settings) -> bool:
+    return BACKENDS[name].takes_images and has_vision_tower(weights) and max_images(settings) > 0
 
 
 def _infer(weights: Path, settings: Settings, notes: Notes) -> str:
@@ -74,7 +79,7 @@ def _obstacle(name: str, weights: Path) -> str | None:
     return None
 
 
-def _quantize(name: str, weights: Path, settings: Settings, notes: Notes) -> str | None:
+def choose_quantization(name: str, weights: Path, settings: Settings, notes: Notes) -> str | None:
     supported, asked = BACKENDS[name].quantizes, settings["option.quantize"]
     if asked in ("int8", "int4"):
         if asked not in supported:

@@ -9,10 +9,12 @@ from pathlib import Path
 from headrace.backends.catalog import other_python
 from headrace.backends.sizing import paged_capabilities
 from headrace.checkpoints.pretrained_tokenizer import configured_template
-from headrace.checkpoints.sentence_transformers import read_recipe
+from headrace.checkpoints.vision import max_images, processor_options
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
+from headrace.contracts.tasks import ENCODER_TASKS, QUESTIONS, TENSORS
+from headrace.planning.backend import takes_images
 from headrace.planning.estimate import estimate
 from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
@@ -20,7 +22,7 @@ from headrace.planning.memory import check_memory
 from headrace.planning.notes import Notes
 from headrace.planning.planner import Plan, ResolvedModel, bare_plan, plan_load
 from headrace.planning.prepare import plan_workers
-from headrace.planning.task import EMBEDDING, QUESTIONS, RANKING, TENSORS, check_pipeline_task
+from headrace.planning.task import check_pipeline_task
 from headrace.sources.entry_point import Entry, find_entry, with_entry_fetched
 from headrace.sources.hub import outline
 from headrace.sources.model_dir import open_model
@@ -86,6 +88,9 @@ def _examine_built_in(
     plan = _checked_plan(model_dir, model, share)
     facts["Backend"] = ", ".join(filter(None, [plan.load.backend, plan.load.quantize]))
     facts |= {"Task": plan.task, "Workers": _workers(workers, pool)}
+    if model.generates and takes_images(plan.load.backend, model.weights, settings):
+        processor_options(settings)
+        facts["Images"] = f"up to {max_images(settings)} in a request"
     if (defaults := plan.sampling_defaults) is not None:
         listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
         facts["Sampling defaults"] = listed or "none of its own"
@@ -121,9 +126,7 @@ def _checked_plan(model_dir: Path | None, model: ResolvedModel, share: Share) ->
     if model.generates:
         with chdir(model_dir or "."):  # As a worker does.
             configured_template(model.settings)
-    elif model.task == EMBEDDING:
-        read_recipe(model.weights)
-    elif model.task not in (RANKING, TENSORS, QUESTIONS):
+    elif model.task not in (*ENCODER_TASKS, TENSORS, QUESTIONS):
         check_pipeline_task(model.task, model.settings)
     # With option.pythonExecutable, the backend's libraries are in that Python and not in this one.
     return bare_plan(model, share) if other_python(model.settings) else plan_load(model, share)

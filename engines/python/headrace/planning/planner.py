@@ -10,10 +10,12 @@ from typing import Any
 
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.tasks import ENCODER_TASKS, TENSORS
 from headrace.planning.backend import fit_backend, name_backend
+from headrace.planning.encoder import fit_encoder, name_encoder_backend
 from headrace.planning.notes import Notes
 from headrace.planning.sampling_defaults import read_sampling_defaults
-from headrace.planning.task import choose_task, generates, task_backend
+from headrace.planning.task import choose_task, generates
 from headrace.sources.weights import find_weights
 
 
@@ -50,11 +52,19 @@ def resolve_model(model_dir: Path | None, settings: Settings, notes: Notes) -> R
     settings.check()
     weights = find_weights(model_dir, settings)
     task = choose_task(weights, settings)
-    backend = name_backend(weights, settings, notes) if generates(task) else task_backend(task, weights, settings)
+    if generates(task):
+        backend = name_backend(weights, settings, notes)
+    elif task in ENCODER_TASKS:
+        backend = name_encoder_backend(task, weights, settings, notes)
+    else:
+        backend = "onnxruntime" if task == TENSORS else "transformers"
     return ResolvedModel(weights, task, backend, settings.with_value("option.task", task), notes)
 
 
 def plan_load(model: ResolvedModel, share: Share) -> Plan:
+    if model.task in ENCODER_TASKS:
+        load = fit_encoder(model.backend, model.task, model.weights, model.settings, share, model.notes)
+        return Plan(model.task, load, None, model.notes)
     if not model.generates:
         return bare_plan(model, share)
     load = fit_backend(model.backend, model.weights, model.settings, share, model.notes)

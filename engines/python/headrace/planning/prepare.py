@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.backends.catalog import BACKENDS
@@ -15,6 +16,7 @@ from headrace.planning.machine import available_memory_bytes
 from headrace.planning.notes import Notes
 from headrace.planning.parallel import backends_ranks, handlers_ranks
 from headrace.planning.planner import ResolvedModel, resolve_model
+from headrace.planning.task import routes_of
 from headrace.sources.adapters import find_adapters
 from headrace.sources.entry_point import find_entry, unused_code, with_entry_fetched
 from headrace.sources.interpreter import find_interpreter
@@ -58,6 +60,7 @@ def plan_workers(
         raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
     python = python_for(model_dir, interpreter) if installs else interpreter.python
     pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, given["option.model_id"])
+    pool = replace(pool, routes=routes_of(model.task, model.weights)) if model else pool
     folder = str(model_dir) if model_dir else None
     plan = ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks)
     return plan, pool, model
@@ -112,6 +115,7 @@ def _pool(
         served_name=settings["option.served_model_name"],
         aliases=settings["option.model_aliases"] or [],
         adapters=adapters,
+        routes=[],
         speaks_tgi=settings["option.tgi_compat"] == "full",
         info=describe_model(named_id, settings, devices[0]),
     )

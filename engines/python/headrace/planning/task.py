@@ -2,23 +2,21 @@
 
 from pathlib import Path
 
-from headrace.checkpoints.files import find_onnx, is_onnx_only, read_config, wants_onnx
+from headrace.checkpoints.files import is_onnx_only, read_config
+from headrace.checkpoints.sentence_transformers import is_cross_encoder
 from headrace.contracts.settings import Settings
-
-EMBEDDING = "text-embedding"
-RANKING = "text-ranking"
-TENSORS = "tensors"
-QUESTIONS = "question-answering"
+from headrace.contracts.tasks import CLASSIFICATION, EMBEDDING, GENERATION, QUESTIONS, RANKING, ROUTES, SPEECH, TENSORS
 
 _GENERATING = ("text-generation", "text2text-generation", "summarization", "translation")
 _SYNONYMS = {
     **dict.fromkeys(("feature-extraction", "sentence-similarity", "text_embedding", "embed", "embedding"), EMBEDDING),
     **dict.fromkeys(("rerank", "reranking", "score"), RANKING),
     **dict.fromkeys(("generate", "conversational"), "text-generation"),
-    **dict.fromkeys(("sentiment-analysis", "classify"), "text-classification"),
+    "transcription": SPEECH,
+    **dict.fromkeys(("sentiment-analysis", "classify"), CLASSIFICATION),
 }
 _BY_SUFFIX = {
-    **dict.fromkeys(("WhisperForConditionalGeneration", "ForCTC"), "automatic-speech-recognition"),
+    **dict.fromkeys(("WhisperForConditionalGeneration", "ForCTC"), SPEECH),
     **dict.fromkeys(("CausalLM", "LMHeadModel", "BloomModel", "ConditionalGeneration"), "text-generation"),
     **dict.fromkeys(("MTModel", "EncoderDecoderModel"), "text-generation"),
     "TapasForQuestionAnswering": "table-question-answering",
@@ -51,10 +49,12 @@ def choose_task(weights_dir: Path, settings: Settings) -> str:
     return task
 
 
-def task_backend(task: str, weights_dir: Path, settings: Settings) -> str:
-    """The library that runs a task other than generation."""
-    embeds_in_onnx = task == EMBEDDING and wants_onnx(weights_dir, settings) and find_onnx(weights_dir, settings)
-    return "onnxruntime" if task == TENSORS or embeds_in_onnx else "transformers"
+def routes_of(task: str, weights_dir: Path) -> list[str]:
+    """A classifier with one label is a reranker too."""
+    config = read_config(weights_dir)
+    if task == CLASSIFICATION and len(config.get("id2label") or range(config.get("num_labels", 2))) == 1:
+        task = RANKING
+    return [*ROUTES.get(GENERATION if generates(task) else task, ())]
 
 
 def check_pipeline_task(task: str, settings: Settings) -> None:
@@ -69,7 +69,7 @@ def _infer(weights_dir: Path) -> str | None:
         return EMBEDDING if (weights_dir / "tokenizer.json").exists() else TENSORS
     architecture = (read_config(weights_dir).get("architectures") or ["CausalLM"])[0]
     if architecture.endswith("ForSequenceClassification"):
-        return "text-classification"
+        return CLASSIFICATION
     if (weights_dir / "modules.json").exists():
-        return EMBEDDING
+        return RANKING if is_cross_encoder(weights_dir) else EMBEDDING
     return next((task for suffix, task in _BY_SUFFIX.items() if architecture.endswith(suffix)), None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.tasks import wrong_route
 from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
 from headrace.dialects.call import HttpCall
 from headrace.dialects.djl.payloads import read_payload
@@ -27,9 +28,6 @@ class Work:
     parameters: dict[str, Any] = field(default_factory=dict)
     num_tokens: int = 0  # If the task has counted them.
 
-    def __post_init__(self) -> None:
-        check_count(len(self.items))
-
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
@@ -40,8 +38,11 @@ class Encoded:
 
 
 class Task(Protocol):
-    model: Any
     tokenizer: Any
+    uses_own_threads: bool  # Its library keeps a thread pool for each thread that calls it.
+
+    @property
+    def model(self) -> Any: ...
 
     def read(self, call: HttpCall) -> Work: ...
 
@@ -68,17 +69,24 @@ def check_count(num_items: int) -> None:
         raise InvalidRequestError(f"A request takes 1 to {MAX_ITEMS} inputs, not {num_items}.")
 
 
-def read_inputs(call: HttpCall, limits: BodyLimits = FOR_TEXT) -> tuple[Any, dict[str, Any]]:
-    """The `inputs` and `parameters` of DJL's pipeline schema. Without `inputs`, the whole body is the input."""
+def read_inputs(
+    call: HttpCall, task: str, limits: BodyLimits = FOR_TEXT, beside_inputs: Iterable[str] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """The `inputs` and `parameters` of DJL's pipeline schema. Without `inputs`, the whole body is the input.
+
+    The parameters that are named in `beside_inputs` may also stand there.
+    """
     if call.route not in ("/invocations", "/predictions", "/"):
-        raise InvalidRequestError(f"{call.model_name} does not serve this route. Use /invocations or /predictions.")
+        raise wrong_route(call.model_name, task)
     payload = read_payload(call.body, call.header("content-type"), limits)
     if not isinstance(payload, dict):
         return payload, {}
     parameters = payload.pop("parameters", None) or {}
     if not isinstance(parameters, dict):
         raise InvalidRequestError("`parameters` must be an object.", "parameters")
-    return payload.get("inputs", payload), parameters
+    return payload.get("inputs", payload), {
+        name: payload[name] for name in beside_inputs if name in payload
+    } | parameters
 
 
 def limit_text(texts: Iterable[str]) -> None:

@@ -1,90 +1,104 @@
 """Embeds texts as sentence-transformers does."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from headrace.checkpoints.sentence_transformers import read_recipe
-from headrace.contracts.errors import InvalidRequestError
-from headrace.contracts.plan import Share
+from headrace.checkpoints.sentence_transformers import Recipe
+from headrace.contracts.errors import ConfigError, InvalidRequestError
+from headrace.contracts.plan import EncoderPlan, LoadPlan
 from headrace.contracts.settings import Settings
-from headrace.contracts.turns import checkpoint
+from headrace.contracts.tasks import EMBEDDING
+from headrace.dialects import tei
 from headrace.dialects.call import HttpCall
 from headrace.dialects.djl.older_forms import asks_for_rolling_batch
-from headrace.dialects.openai.embeddings import Embeddings, unit_length
-from headrace.tasks.batching import Work, check_count, read_inputs, rows_in_a_pass
+from headrace.dialects.openai.embeddings import Embeddings, Vectors, shortened, unit_length
+from headrace.dialects.parsing import read_fields
+from headrace.engine.encoding import Tokens
+from headrace.tasks.batching import Work, check_count, read_inputs
 from headrace.tasks.embedding_head import EmbeddingHead
-from headrace.tasks.embedding_input import EmbeddingInput
-from headrace.tasks.encoders import load_encoder
-from headrace.text.lengths import check_request_tokens
+from headrace.tasks.encoder_input import EncoderInput
+from headrace.tasks.encoder_task import LOOK_UPS, EncoderTask
 from headrace.text.request import Truncation
 
 
 class _Row(NamedTuple):
-    token_ids: torch.Tensor
+    tokens: Tokens
     num_prompt_tokens: int
 
 
-class Embedding:
-    def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
-        recipe = read_recipe(Path(weights_dir))
-        self._input, self._head = EmbeddingInput(recipe, settings), EmbeddingHead(recipe, settings["pooling"])
-        self.tokenizer, self._num_prompt_tokens = self._input.pretrained, self._input.num_prompt_tokens
-        self.model, self._encode = load_encoder(recipe.transformer_dir, settings, share)
-        self._device = share.device
+class Embedding(EncoderTask):
+    def __init__(self, recipe: Recipe, load: LoadPlan, settings: Settings) -> None:
+        text_input, self._head = EncoderInput(recipe, settings), EmbeddingHead(recipe, settings["pooling"])
+        if any(text_input.pretrained("a").get("token_type_ids", ())):
+            raise ConfigError(
+                f"{load.weights}: the tokenizer gives token_type_ids other than 0, which is not supported"
+            )
+        plan = EncoderPlan(load, text_input.max_tokens, pad_id=text_input.pretrained.pad_token_id or 0)
+        super().__init__(text_input, plan, settings)
         self._normalizes: bool = settings["normalize"]
         # vLLM's embeddings are always a list of vectors.
         is_vllm = asks_for_rolling_batch(settings) or settings["option.async_mode"]
         self._always_lists = is_vllm or "vllm" in (settings["option.entryPoint"] or "")
 
     def read(self, call: HttpCall) -> Work:
-        """OpenAI's schema refuses a text that is too long. DJL's schema truncates it."""
-        inputs, parameters = (None, {}) if call.route == "/v1/embeddings" else read_inputs(call)
+        """OpenAI's schema refuses a text that is too long. DJL's and TEI's truncate it."""
+        if call.route in LOOK_UPS:
+            return self.look_up(call)
+        if call.route == "/v1/embeddings":
+            return self._read_openai(call)
+        if call.route == "/embed":
+            return self._read_tei(read_fields(call.fields, tei.Embed).inputs, call.fields, is_list=True)
+        inputs, parameters = read_inputs(call, EMBEDDING, beside_inputs=tei.EmbedOptions.__struct_fields__)
         if inputs is None or (isinstance(inputs, dict) and "input" in inputs):
-            request = Embeddings(call, self._input.keeps_end)
-            if not all(request.inputs):
-                raise InvalidRequestError("`input` is empty, or has an empty part.", "input")
-            rows, count = self._rows(request.inputs, "input", request.truncation)
-            return Work(rows, lambda got: request.answer(self._scaled(got, self._normalizes), count), num_tokens=count)
+            return self._read_openai(call)
+        if isinstance(inputs, dict) and "source_sentence" in inputs:
+            return self._read_similarity(read_fields(inputs, tei.Similarity), parameters)
         is_list = isinstance(inputs, list) and not call.header("content-type").lower().startswith("text/plain")
-        cut = Truncation(None, "inputs", self._input.keeps_end)
-        rows, count = self._rows(inputs if isinstance(inputs, list) else [inputs], "inputs", cut)
+        return self._read_tei(inputs, parameters, is_list or self._always_lists)
 
-        def answer(vectors: list[Any]) -> Any:
-            values = [row.tolist() for row in self._scaled(vectors, parameters.get("normalize", self._normalizes))]
-            return values if is_list or self._always_lists else values[0]
+    def run(self, items: list[_Row], parameters: dict[str, Any]) -> list[Any]:
+        def pool(number: int, states: Any) -> Any:
+            return self._head(states, items[number].num_prompt_tokens)
+
+        return self.engine.encode([row.tokens for row in items], pool, self._head.wants_all_states)
+
+    def _read_openai(self, call: HttpCall) -> Work:
+        request = Embeddings(call, self.input.keeps_end)
+        if not all(request.inputs):
+            raise InvalidRequestError("`input` is empty, or has an empty part.", "input")
+        rows, count = self._rows(request.inputs, "input", request.truncation, request.prompt_name)
+        return Work(rows, lambda got: request.answer(self._scaled(got, None), count), num_tokens=count)
+
+    def _read_tei(self, inputs: Any, parameters: dict[str, Any], is_list: bool) -> Work:
+        options = read_fields(parameters, tei.EmbedOptions)
+        listed = inputs if isinstance(inputs, list) and not (inputs and type(inputs[0]) is int) else [inputs]
+        rows, count = self._rows(listed, "inputs", options.truncation(self.input.keeps_end), options.prompt_name)
+
+        def answer(vectors: Vectors) -> Any:
+            values = [row.tolist() for row in self._scaled(shortened(vectors, options.dimensions), options.normalize)]
+            return values if is_list else values[0]
 
         return Work(rows, answer, num_tokens=count)
 
-    @torch.inference_mode()
-    def run(self, items: list[_Row], parameters: dict[str, Any]) -> list[Any]:
-        # Longest first, so that a pass has rows of similar lengths, which need little padding.
-        order = sorted(range(len(items)), key=lambda number: -len(items[number].token_ids))
-        vectors, num_done = np.empty(0, np.float32), 0  # One array, since many small ones fragment the heap.
-        while numbers := order[num_done:]:
-            checkpoint()
-            numbers = numbers[: rows_in_a_pass(len(items[numbers[0]].token_ids), self._device)]
-            rows = [items[number].token_ids for number in numbers]
-            ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
-            states = self._encode(ids.masked_fill(ids < 0, self.tokenizer.pad_token_id or 0), (ids >= 0).long())
-            for number, row, padded in zip(numbers, rows, states, strict=True):
-                vector = self._head(padded[: len(row)], items[number].num_prompt_tokens).numpy()
-                vectors = vectors if num_done else np.empty((len(items), len(vector)), np.float32)
-                vectors[number], num_done = vector, num_done + 1
-        return [*vectors]
+    def _read_similarity(self, given: tei.Similarity, parameters: dict[str, Any]) -> Work:
+        options, texts = read_fields(parameters, tei.EmbedOptions), [given.source_sentence, *given.sentences]
+        rows, count = self._rows(texts, "inputs", options.truncation(self.input.keeps_end), options.prompt_name)
 
-    def _rows(self, inputs: list[Any], field: str, cut: Truncation | None) -> tuple[list[_Row], int]:
-        """Also returns the total number of tokens."""
+        def answer(vectors: Vectors) -> list[float]:
+            source, *others = map(unit_length, vectors)
+            return [float(np.sum(source * other)) for other in others]
+
+        return Work(rows, answer, num_tokens=count)
+
+    def _rows(
+        self, inputs: list[Any], field: str, cut: Truncation | None, prompt_name: str | None
+    ) -> tuple[list[_Row], int]:
         check_count(len(inputs))
-        rows, count = [], 0
-        for given in inputs:
-            token_ids = self._input.token_ids(given, field, cut)
-            check_request_tokens(count := count + len(token_ids), field)
-            rows.append(_Row(torch.tensor(token_ids), self._num_prompt_tokens if isinstance(given, str) else 0))
-        return rows, count
+        prompt = self.input.prompt_named(prompt_name)
+        rows, count = self.checked((Tokens(self.input.token_ids(own, prompt, field, cut)) for own in inputs), field)
+        skipped = self.input.num_prompt_tokens(prompt)
+        return [_Row(row, skipped * isinstance(own, str)) for row, own in zip(rows, inputs, strict=True)], count
 
-    @staticmethod
-    def _scaled(vectors: list[Any], normalizes: bool) -> list[Any]:
-        return [unit_length(vector) for vector in vectors] if normalizes else vectors
+    def _scaled(self, vectors: Vectors, normalizes: bool | None) -> Vectors:
+        return [*map(unit_length, vectors)] if (self._normalizes if normalizes is None else normalizes) else vectors

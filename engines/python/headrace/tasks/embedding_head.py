@@ -1,23 +1,24 @@
 """Turns a text's hidden states into its vector: sentence-transformers' pooling, dense and normalising modules."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.checkpoints.sentence_transformers import TOKEN_STATES, VECTOR, Module, Recipe
+from headrace.dialects.openai.embeddings import unit_length
 
-_Layer = Callable[[Tensor], Tensor]
+Floats = NDArray[np.float32]
+_Layer = Callable[[Floats], Floats]
 
 # A pooling takes hidden states [tokens, size], and each token's position in the text, from 1.
-_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_POOLINGS: dict[str, Callable[[Floats, Floats], Any]] = {
     "cls": lambda states, _: states[0],
-    "max": lambda states, _: states.amax(0),
+    "max": lambda states, _: states.max(0),
     "mean": lambda states, _: states.mean(0),
     "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states, positions: positions @ states / positions.sum(),
+    "weightedmean": lambda states, positions: (positions[:, None] * states).sum(0) / positions.sum(),
     "lasttoken": lambda states, _: states[-1],
 }
 
@@ -33,8 +34,10 @@ class EmbeddingHead:
         self._modules = [(module, _layer(module)) for module in modules]
         self._pooling = pooling
         self._num_dimensions = recipe.num_dimensions
+        named = [name for module in modules if module.kind == "Pooling" for name in module.config["pooling_mode"]]
+        self.wants_all_states = ([pooling] if pooling else named) != ["lasttoken"]
 
-    def __call__(self, states: Tensor, num_prompt_tokens: int) -> Tensor:
+    def __call__(self, states: Floats, num_prompt_tokens: int) -> Floats:
         features = {TOKEN_STATES: states}
         for module, layer in self._modules:
             if layer:
@@ -46,10 +49,10 @@ class EmbeddingHead:
         vector = features[VECTOR] if VECTOR in features else self._pool(features[TOKEN_STATES], ["mean"], 0)
         return vector[: self._num_dimensions]
 
-    def _pool(self, states: Tensor, names: list[str], num_skipped: int) -> Tensor:
-        first, positions = min(num_skipped, len(states) - 1), torch.arange(1.0, len(states) + 1)
+    def _pool(self, states: Floats, names: list[str], num_skipped: int) -> Floats:
+        first, positions = min(num_skipped, len(states) - 1), np.arange(1, len(states) + 1, dtype=np.float32)
         names = [self._pooling] if self._pooling else names
-        return torch.cat([_POOLINGS[name](states[first:], positions[first:]) for name in names])
+        return np.concatenate([_POOLINGS[name](states[first:], positions[first:]) for name in names])
 
 
 def _input_and_output(module: Module) -> tuple[str, str]:
@@ -59,24 +62,8 @@ def _input_and_output(module: Module) -> tuple[str, str]:
 
 def _layer(module: Module) -> _Layer | None:
     """None for a pooling module."""
-    if module.kind == "Normalize":
-        return partial(torch.nn.functional.normalize, dim=-1)
-    return _dense(module) if module.kind == "Dense" else None
+    if module.kind == "Dense":
+        from headrace.tasks.dense_module import load_dense  # Most models have none, and so need no PyTorch.
 
-
-def _dense(module: Module) -> _Layer:
-    safe, pickled = module.folder / "model.safetensors", module.folder / "pytorch_model.bin"
-    stored = load_file(safe) if safe.exists() else torch.load(pickled, "cpu", weights_only=True)
-    weights = {name: tensor.float().clone() for name, tensor in stored.items()}
-    activation = getattr(torch.nn, module.config["activation_function"].rpartition(".")[2])()
-    activation.load_state_dict(
-        {name.partition(".")[2]: tensor for name, tensor in weights.items() if name.startswith("activation_function.")}
-    )
-
-    def layer(inputs: Tensor) -> Tensor:
-        outputs: Tensor = activation(inputs @ weights["linear.weight"].T + weights.get("linear.bias", 0))
-        if not module.config.get("use_residual"):
-            return outputs
-        return outputs + (inputs @ weights["residual.weight"].T if "residual.weight" in weights else inputs)
-
-    return layer
+        return load_dense(module)
+    return unit_length if module.kind == "Normalize" else None

@@ -11,6 +11,7 @@ from headrace.backends.transformers.pretrained import load_pretrained
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.tasks import QUESTIONS
 from headrace.contracts.turns import checkpoint
 from headrace.dialects.call import HttpCall
 from headrace.dialects.parsing import read_fields
@@ -34,6 +35,8 @@ class _Parameters(Struct):
 
 
 class QuestionAnswering:
+    uses_own_threads = True
+
     def __init__(self, weights_dir: str, settings: Settings, share: Share) -> None:
         self._device = share.device
         trusted = settings["option.trust_remote_code"]
@@ -41,7 +44,7 @@ class QuestionAnswering:
         self.model = load_pretrained(AutoModelForQuestionAnswering, weights_dir, settings, share)
 
     def read(self, call: HttpCall) -> Work:
-        inputs, parameters = read_inputs(call)
+        inputs, parameters = read_inputs(call, QUESTIONS)
         objects = inputs if isinstance(inputs, list) else [inputs]
         if not all(isinstance(item, dict) for item in objects):
             raise InvalidRequestError('`inputs` must be {"question", "context"}, or a list of those.', "inputs")

@@ -10,6 +10,7 @@ from headrace.checkpoints.files import find_onnx
 from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
+from headrace.contracts.tasks import TENSORS
 from headrace.contracts.turns import checkpoint
 from headrace.dialects import kserve
 from headrace.dialects.body_limits import FOR_MEDIA
@@ -25,6 +26,7 @@ class Tensors:
     """Each request runs alone, because a graph need not keep the rows of its first axis apart."""
 
     tokenizer = None
+    uses_own_threads = True
 
     def __init__(self, weights: str, settings: Settings, share: Share) -> None:
         self.model = open_session(find_onnx(Path(weights), settings) or Path(weights), share)
@@ -37,7 +39,7 @@ class Tensors:
             given = dict(zip(request.input_names, request.inputs, strict=True))
             feed = self._feed(given if given.keys() == self._dtypes.keys() else request.inputs)
             return Work([feed], lambda results: Encoded(*request.answer([*results[0].values()], self._names)))
-        inputs, _ = read_inputs(call, FOR_MEDIA)
+        inputs, _ = read_inputs(call, TENSORS, FOR_MEDIA)
         if media_type(call.header("content-type")).startswith(("tensor/", "application/x-npy")):
             headers = {"content-type": "tensor/ndlist"}
             return Work([self._feed(inputs)], lambda results: Encoded(headers, write_ndlist(results[0].values())))

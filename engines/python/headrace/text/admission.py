@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.contracts.adapter import Adapter
-from headrace.contracts.errors import ContextLengthError, InvalidRequestError
+from headrace.contracts.errors import ContextLengthError, GenerationError, InvalidRequestError
+from headrace.contracts.image import PromptImage
 from headrace.contracts.request import Request, Sampling, Watermark, count_repeats
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
+from headrace.engine.images import bidirectional_spans
 from headrace.engine.sampling.grammar import Grammars
 from headrace.text.grammar.compiling import grammar_of
+from headrace.text.images import PromptImages
 from headrace.text.infill import infill_end_ids
 from headrace.text.lengths import check_request_tokens
 from headrace.text.prompts import check_ids, tokenize_prompt
@@ -19,6 +22,9 @@ from headrace.text.request import MAX_CHOICES, Infill, TextRequest
 from headrace.text.tool_calls.budget import ReasoningBudget
 from headrace.text.tool_calls.syntax import OutputSyntax, Reasoning
 from headrace.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from headrace.vision.vision import Vision
 
 MAX_PROMPT_LOGPROBS = 1 << 18
 
@@ -28,7 +34,10 @@ _Rows = tuple[tuple[int, ...], ...]
 class Admission:
     """Safe to call from any thread."""
 
-    def __init__(self, runner: Runner, settings: Settings, sampling_defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, runner: Runner, settings: Settings, sampling_defaults: Mapping[str, Any], vision: "Vision | None"
+    ) -> None:
+        self._vision = vision
         self.adapters: dict[str, Adapter] = {}
         self._runner = runner
         self._sampling_defaults = sampling_defaults
@@ -50,7 +59,8 @@ class Admission:
         if text.scores_prompt and not runner.capabilities.scores_prompts:
             raise InvalidRequestError(f"This model gives no log-probabilities of `{field}`.", field)
         sampling, adapters = self._sampling(text), self._adapters(text)
-        sources, prompts, syntax = self._tokenize_prompts(text)
+        pictures = PromptImages(self._vision, runner.tokenizer, field, repr((text.key_name, text.cache_salt)))
+        sources, prompts, syntax = self._tokenize_prompts(text, pictures)
         num_scores = sum(map(len, prompts)) * text.num_samples * (1 + (text.num_top_logprobs or 0))
         if text.scores_prompt and num_scores > MAX_PROMPT_LOGPROBS:
             message = f"Scoring `{field}` takes {num_scores} logprobs; the limit is {MAX_PROMPT_LOGPROBS}."
@@ -61,10 +71,12 @@ class Admission:
         if syntax and syntax.reasoning is not Reasoning.UNEXPECTED and text.max_reasoning_tokens is not None:
             grammar = ReasoningBudget(text.max_reasoning_tokens, syntax, runner, grammar)
         repeats = () if text.seed is None else tuple(count_repeats(zip_longest(sources or prompts, adapters)))
+        prompts, images = self._encode_images(text, pictures, prompts[0]) if pictures.files else (prompts, ())
         request = Request(
             id=request_id,
             prompts=prompts,
             sources=sources,
+            images=images,
             max_tokens=max_tokens,
             sampling=sampling,
             seed=default_seed if text.seed is None else text.seed,
@@ -82,6 +94,19 @@ class Admission:
             noise_numbers=repeats,
         )
         return Transcript(text, request, runner.tokenizer, syntax)
+
+    def _encode_images(
+        self, text: TextRequest, pictures: PromptImages, prompt: tuple[int, ...]
+    ) -> tuple[_Rows, tuple[tuple[PromptImage, ...]]]:
+        """This is slow, so it comes after the other checks. A prompt with images is always the only one."""
+        field, sizes = text.prompt_field, self._runner.capabilities
+        if text.scores_prompt:
+            raise InvalidRequestError(f"There are no log-probabilities of `{field}` with images.", field)
+        prompt, images = pictures.encode(prompt)
+        needed = max(map(len, bidirectional_spans(images, 0, len(prompt))), default=0) + sizes.max_sequences
+        if sizes.chunks_prefill and needed > sizes.max_step_tokens:
+            raise GenerationError(f"This image needs option.max_rolling_batch_prefill_tokens of at least {needed}.")
+        return (prompt,), (images,)
 
     def _sampling(self, text: TextRequest) -> Sampling:
         runner, sampling = self._runner, text.sampling
@@ -122,11 +147,11 @@ class Admission:
             raise InvalidRequestError(f"There is no adapter {unknown[0][:200]!r}. {others}", "adapters")
         return tuple(known.get(name) for name in names)
 
-    def _tokenize_prompts(self, text: TextRequest) -> tuple[_Rows, _Rows, OutputSyntax | None]:
+    def _tokenize_prompts(self, text: TextRequest, images: PromptImages) -> tuple[_Rows, _Rows, OutputSyntax | None]:
         """Returns the encoder inputs, the decoder prompts and the output syntax. A chat is always the only prompt."""
         rows, syntax, num_tokens = [], None, 0
         for prompt in text.prompts:
-            row, syntax = tokenize_prompt(prompt, text, self._runner, self._max_prompt_tokens)
+            row, syntax = tokenize_prompt(prompt, text, self._runner, self._max_prompt_tokens, images)
             rows.append(row)
             num_tokens += len(row) * text.num_samples  # Each sample keeps a copy.
             check_request_tokens(num_tokens, text.prompt_field)

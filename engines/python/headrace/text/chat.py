@@ -10,7 +10,7 @@ from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.contracts.turns import checkpoint
 from headrace.text.escaping import escaping_for, unescaped, with_breaks_restored
 from headrace.text.lengths import MAX_CHAT_CHARACTERS, MAX_MESSAGES, check_characters
-from headrace.text.request import Chat
+from headrace.text.request import IMAGE_MARKS, Chat
 from headrace.text.roles import alternating, with_one_system_message, without_system_messages
 from headrace.text.tool_calls.prompt import with_tools
 
@@ -65,11 +65,19 @@ def _render(tokenizer: Tokenizer, chat: Chat) -> str:
 
 def _apply_template(tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
     try:
-        return tokenizer.render_chat(messages, variables)
+        return tokenizer.render_chat([*map(_with_image_parts, messages)], variables)
     except InvalidRequestError:
         if (repaired := alternating(messages)) == messages:
             raise
-        return tokenizer.render_chat(repaired, variables)
+        return tokenizer.render_chat([*map(_with_image_parts, repaired)], variables)
+
+
+def _with_image_parts(message: Message) -> Message:
+    """Templates take a user's images as parts of the content. Few take them elsewhere, so other marks stay."""
+    if message["role"] != "user" or len(texts := IMAGE_MARKS.split(message["content"])) == 1:
+        return message
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+    return {**message, "content": [part for part in parts[1:] if part.get("text") != ""]}
 
 
 def _keeps_system_text(tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:

@@ -62,7 +62,7 @@ class Escaping:
             for tool in chat.tools.offered
         ]
         messages = [self._message(message) for message in chat.messages]
-        return Chat(messages, self._value(chat.variables), replace(chat.tools, offered=offered))
+        return Chat(messages, self._value(chat.variables), replace(chat.tools, offered=offered), chat.images)
 
     def escape_text(self, text: str) -> str:
         text = self._irregular.sub(lambda match: BREAK.join(match[0]), text)

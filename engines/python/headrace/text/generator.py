@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace.contracts.events import Event, RequestFailed, TokenSampled
 from headrace.contracts.request import Sampling
@@ -13,6 +14,9 @@ from headrace.engine.engine import Engine, EngineLoad
 from headrace.text.admission import Admission
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
+
+if TYPE_CHECKING:
+    from headrace.vision.vision import Vision
 
 
 class _Live(NamedTuple):
@@ -25,10 +29,14 @@ class Generator:
     """`prepare` and `load` may be called from any thread, the rest from one thread at a time."""
 
     def __init__(
-        self, runner: Runner, settings: Settings | None = None, sampling_defaults: Mapping[str, Any] | None = None
+        self,
+        runner: Runner,
+        settings: Settings | None = None,
+        sampling_defaults: Mapping[str, Any] | None = None,
+        vision: "Vision | None" = None,
     ) -> None:
-        self.runner = runner
-        self._admission = Admission(runner, settings or Settings(), sampling_defaults or {})
+        self.runner, self.vision = runner, vision
+        self._admission = Admission(runner, settings or Settings(), sampling_defaults or {}, vision)
         self.adapters = self._admission.adapters  # The registered LoRA adapters, by name.
         self.engine = Engine(runner)
         self._live: dict[int, _Live] = {}
@@ -38,7 +46,9 @@ class Generator:
         return not self._live
 
     def load(self) -> EngineLoad:
-        return self.engine.load()
+        """An image counts as a step, since a worker that only encodes is making progress too."""
+        load = self.engine.load()
+        return replace(load, num_steps=load.num_steps + self.vision.num_answers) if self.vision else load
 
     def prepare(self, text: TextRequest, request_id: int, default_seed: int) -> Transcript:
         return self._admission.admit(text, request_id, default_seed)

@@ -7,8 +7,8 @@ from headrace.contracts.errors import ContextLengthError, InvalidRequestError
 from headrace.contracts.runner import Runner
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.contracts.turns import checkpoint
-from headrace.text.chat import render_chat
 from headrace.text.escaping import BREAK, escaping_for, unescaped
+from headrace.text.images import PromptImages
 from headrace.text.infill import encode_infill
 from headrace.text.lengths import clip
 from headrace.text.request import Chat, Infill, Prompt, TextRequest
@@ -16,15 +16,17 @@ from headrace.text.tool_calls.syntax import OutputSyntax, output_syntax_of
 
 
 def tokenize_prompt(
-    prompt: Prompt, text: TextRequest, runner: Runner, limit: int
+    prompt: Prompt, text: TextRequest, runner: Runner, limit: int, images: PromptImages
 ) -> tuple[tuple[int, ...], OutputSyntax | None]:
     """Tokenises a prompt of at most `limit` tokens. For a chat, also returns the syntax to expect in the output."""
     checkpoint()
     field, tokenizer, syntax = text.prompt_field, runner.tokenizer, None
     adds_special = not isinstance(prompt, Chat) if text.adds_special_tokens is None else text.adds_special_tokens
     if isinstance(chat := prompt, Chat):
-        prompt = render_chat(tokenizer, chat, field)
+        prompt = images.render(chat)
         syntax = output_syntax_of(chat, prompt, tokenizer, is_constrained=bool(text.constraint))
+    elif isinstance(prompt, str) and text.has_markdown_images:
+        prompt = images.expand_markdown(prompt)
     elif isinstance(prompt, Infill):
         room = min(limit, runner.capabilities.max_model_len - (text.max_tokens or text.default_max_tokens or 1))
         whole = replace(text, truncation=None)

@@ -1,5 +1,6 @@
 """What every dialect, and the Python API, translates a request into."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +9,22 @@ from headrace.contracts.request import Sampling
 from headrace.contracts.tokenizer import Message
 
 MAX_CHOICES = 1024
+MOST_IMAGES = 800
+IMAGE_MARKS = re.compile("[\ud800-\udb1f]")
+LEFT_OUT = "[{} left out: this model takes only text]"
+"""Replaces media in a tool's result. A refusal would end the conversation, since clients send it again each turn."""
+
+
+def image_mark(number: int) -> str:
+    """Stands for a chat's image in a message's text. It is a lone surrogate, which no valid request can contain."""
+    return chr(0xD800 + number)
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+    is_low_detail: bool = False
+    is_tool_result: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +52,7 @@ class Chat:
     messages: Sequence[Message]  # Each has a `role` and a string `content`. Tool call arguments are objects.
     variables: Mapping[str, Any]  # For the template.
     tools: Tools = Tools()
+    images: Sequence[Image] = ()  # Each is shown where a message's content has its `image_mark`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +97,7 @@ class TextRequest:
     max_length: int | None = None  # Like `min_length`, counts the prompt, as in `transformers`. `max_tokens` wins.
     min_length: int = 0
     truncation: Truncation | None = None
+    has_markdown_images: bool = False  # In a string prompt, as TGI takes them.
     sampling: Sampling = field(default_factory=Sampling)
     unset_sampling: Collection[str] = ()  # Fields of `sampling` that the client left out, for the model's defaults.
     has_watermark: bool = False

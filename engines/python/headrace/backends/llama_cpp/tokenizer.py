@@ -26,7 +26,7 @@ class GgufTokenizer:
     def __init__(self, model: Any, settings: Settings) -> None:
         self._vocab = vocab = llama.llama_model_get_vocab(model)
         token_ids = range(llama.llama_vocab_n_tokens(vocab))
-        self.vocab_size = len(token_ids)
+        self.vocab_size = self.num_ids = len(token_ids)
         self.end_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_eog(vocab, token))
         self.special_token_ids = frozenset(token for token in token_ids if llama.llama_vocab_is_control(vocab, token))
         self.max_token_chars = max(len(llama.llama_vocab_get_text(vocab, token)) for token in token_ids)

@@ -12,7 +12,7 @@ from headrace.contracts.settings import Settings
 from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
 from headrace.layers.rope import ROPE_TYPES
-from headrace.models import FAMILIES, WRAPPERS
+from headrace.models import ENCODERS, FAMILIES, WRAPPERS
 
 _WITH_PARTIAL_ROPE = ("phi3", "qwen3_5", "qwen3_next", "gemma4")
 _WITHOUT_PLAIN_ROPE = ("nemotron_h", "glm4_moe_lite")  # They ignore `partial_rotary_factor`.
@@ -21,7 +21,7 @@ _WITH_OLD_CODE = ("phi3", "nemotron_h", "deepseek_v3", "lfm2_moe")
 _LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 
 
-def why_unsupported(weights: Path) -> str | None:
+def why_unsupported(weights: Path, heads: tuple[str, ...] = ("CausalLM", "ForConditionalGeneration")) -> str | None:
     try:
         stored = read_gguf_config(weights) if weights.is_file() else read_config(weights)
     except UnsupportedError as error:
@@ -35,7 +35,7 @@ def why_unsupported(weights: Path) -> str | None:
     is_readable = layout or has_readable_scales(quantization) or (method == "mxfp4" and kind == "gpt_oss")
     obstacles = {
         f"the model type {kind}": kind not in FAMILIES,
-        "heads other than a language model's": not head.endswith(("CausalLM", "ForConditionalGeneration")),
+        f"the head of {head}": not head.endswith(heads),
         f"the activation {activation}": activation not in ACTIVATIONS,
         f"the activation {config.get('mlp_hidden_act')}": config.get("mlp_hidden_act") not in (None, "relu2"),
         f"Mamba layers with {activation}": activation != "silu" and {"mamba_n_heads", "mamba_num_heads"} & {*config},
@@ -46,7 +46,8 @@ def why_unsupported(weights: Path) -> str | None:
         f"the RoPE scaling {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
         "this family with partial RoPE": {**config, **rope}.get("partial_rotary_factor") not in (None, 1)
         and not kind.startswith(_WITH_PARTIAL_ROPE + _WITHOUT_PLAIN_ROPE),
-        "attention in both directions": config.get("use_bidirectional_attention") not in (None, False, "vision"),
+        "attention in both directions": config.get("use_bidirectional_attention") not in (None, False, "vision")
+        or config.get("is_causal") is False,
         "quantised checkpoints other than FP8, FP4, 4-bit AWQ and GPTQ, and plain compressed-tensors": quantization
         and not is_readable,
         f"the quantised layout {layout}": layout not in (None, "gemm", "gptq", "gptq_v2"),
@@ -56,7 +57,34 @@ def why_unsupported(weights: Path) -> str | None:
         "a model with code of its own": _has_code(config) and kind not in _WITH_OLD_CODE,
         "weights other than safetensors and GGUF": not (weights.is_file() or any(weights.glob("model*.safetensors"))),
     }
-    return next((f"the native backend does not run {what}" for what, present in obstacles.items() if present), None)
+    return _first(obstacles)
+
+
+def why_unsupported_encoder(weights: Path, classifies: bool) -> str | None:
+    config = read_config(weights)
+    kind, head = config.get("model_type"), (config.get("architectures") or ["Model"])[0]
+    heads = ("ForSequenceClassification", *(() if classifies else ("Model", "ForMaskedLM", "ForPreTraining")))
+    activations = {config.get(key, "gelu") for key in ("hidden_act", "hidden_activation", "classifier_activation")}
+    obstacles = {
+        "an encoder with code of its own": "auto_map" in config,
+        "an encoder in a GGUF file, or beside a vision tower": weights.is_file() or kind in WRAPPERS,
+        "weights other than safetensors": not any(weights.glob("model*.safetensors")),
+    }
+    if kind not in ENCODERS:
+        scales_logits = config.get("final_logit_softcapping") or config.get("logits_scaling")
+        obstacles["a reranker that scales its logits"] = (
+            classifies and head.endswith("CausalLM") and bool(scales_logits)
+        )
+        return _first(obstacles) or why_unsupported(weights, (*heads, "CausalLM"))
+    obstacles |= {
+        f"the head of {head}": not head.endswith(heads),
+        "this encoder's activation": not activations <= ACTIVATIONS.keys(),
+        "this family as a decoder": bool(config.get("is_decoder")),
+        "relative positions": kind != "modernbert" and config.get("position_embedding_type", "absolute") != "absolute",
+        "heads of an odd size": config.get("hidden_size", 0) // config.get("num_attention_heads", 1) % 2,
+        "a quantised encoder": "quantization_config" in config,
+    }
+    return _first(obstacles)
 
 
 def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
@@ -71,6 +99,10 @@ def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
     if config.get("model_type") == "phi3" and _rope(config)["rope_type"] != "default" and not is_short:
         return f"short prompts would get long-context RoPE scaling, unless option.max_model_len is at most {trained}"
     return None
+
+
+def _first(obstacles: Mapping[str, object]) -> str | None:
+    return next((f"the native backend does not run {what}" for what, present in obstacles.items() if present), None)
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:

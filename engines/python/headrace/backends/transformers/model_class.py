@@ -12,7 +12,7 @@ _SUFFIXES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "BloomModel", "
 
 
 def generating_class(config: Any) -> Any:
-    """One of the Auto classes. A model that also takes images or sound is loaded whole, and given only text."""
+    """One of the Auto classes. A model that also takes images is loaded whole, though its own tower is not used."""
     # AutoModelForCausalLM would also load an encoder or a classifier, under a head of random weights.
     if config.architectures and not config.architectures[0].endswith(_SUFFIXES):
         raise ConfigError(f"config.json: {config.architectures[0]} does not generate text")

@@ -61,7 +61,7 @@ class PagedStep:
         heads = Heads(len(query), len(key), key.shape[2], value.shape[2])
         kernel = _kernel(query.device, query.dtype, keys.dtype, heads, cap)
         scale = options.get("scaling") or heads.key_size**-0.5
-        return kernel(query.transpose(0, 1), keys, values, step, scale, window, cap)
+        return kernel(query.transpose(0, 1), keys, values, step.windowed if window else step, scale, window, cap)
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from headrace.backends.transformers.adapters import Adapted
+from headrace.backends.transformers.given import giving
 from headrace.backends.transformers.layers import can_replace_attention, has_window, input_device
 from headrace.backends.transformers.paged_attention import NAME, PagedCache, PagedStep
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, bounded_batches
@@ -28,7 +29,7 @@ class PagedRunner(Adapted):
     def run(self, batch: Sequence[Chunk]) -> Iterator[Any]:
         # The LM head stays inside the model, which may scale or softcap it, so the batch is split to bound the logits.
         for part in bounded_batches(batch, self._max_logit_rows):
-            with self._adapting(part):
+            with self._adapting(part), giving(self._model, part):
                 logits = _forward(self._model, part, self._cache)
             if len(logits):
                 yield logits.to(device) if (device := self.capabilities.logits_device) else logits.float().cpu().numpy()
@@ -64,5 +65,6 @@ def _forward(model: Any, batch: Sequence[Chunk], cache: PagedCache) -> Any:
     step = paged_step.on(torch.device(input_device(model)))
     is_spread = len(getattr(model, "hf_device_map", ())) > 1  # Then the LM head may lie on another device.
     wanted = step.wanted_rows.cpu() if is_spread else step.wanted_rows
-    inputs = {"input_ids": step.token_ids[None], "position_ids": step.positions[None]}
+    positions = step.rope_positions.T[:, None] if any(chunk.rope_positions for chunk in batch) else step.positions[None]
+    inputs = {"input_ids": step.token_ids[None], "position_ids": positions}
     return model(**inputs, logits_to_keep=wanted, use_cache=False, paged_step=paged_step).logits[0]

@@ -9,6 +9,7 @@ import torch
 
 from headrace.backends.sizing import slot_capabilities
 from headrace.backends.transformers.adapters import Adapted
+from headrace.backends.transformers.given import giving
 from headrace.backends.transformers.layers import has_plain_layers, input_device
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Chunk, Logits, bounded_batches
@@ -48,7 +49,13 @@ class SlotRunner(Adapted):
         arguments = {self._cache_name: caches[slot] if chunk.start else None}
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = chunk.num_logits
-        with self._adapting([chunk]):
+        if chunk.rope_positions:
+            arguments["position_ids"] = torch.tensor(chunk.rope_positions, device=self._device).T[:, None]
+        if chunk.given and (chunk.last_seen or chunk.window_last_seen):  # The model makes its own masks from this.
+            is_image = torch.isin(torch.arange(chunk.start, chunk.end), torch.tensor(chunk.given.positions))
+            name = "token_type_ids" if "token_type_ids" in self._parameters else "mm_token_type_ids"
+            arguments[name] = is_image[None].long().to(self._device)
+        with self._adapting([chunk]), giving(self._model, [chunk]):
             output = self._model(
                 input_ids=torch.tensor([chunk.token_ids], device=self._device), use_cache=True, **arguments
             )

@@ -9,6 +9,7 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.tokenizer import Message
 from headrace.dialects.anthropic.blocks import system_text, text_of
 from headrace.dialects.formats import ResponseFormat
+from headrace.dialects.media import Media
 from headrace.dialects.messages import template_variables
 from headrace.dialects.parameters import Count, Parameters, Stops
 from headrace.dialects.parsing import read_fields
@@ -77,9 +78,10 @@ class AnthropicConversation(Struct, kw_only=True):
 
     def chat(self) -> Chat:
         """A last message from the assistant is continued."""
-        system = system_text(self.system)
+        media = Media("messages")
+        system = system_text(self.system, media)
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        messages += [plain for message in self.messages for plain in _template_messages(message)]
+        messages += [plain for message in self.messages for plain in _template_messages(message, media)]
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if continues and not messages[-1]["content"]:
             messages, continues = messages[:-1] or messages, False
@@ -90,7 +92,8 @@ class AnthropicConversation(Struct, kw_only=True):
             ToolChoice(name=asked.name) if asked.type == "tool" else "required" if asked.type == "any" else asked.type
         )
         tools = choose_tools(offered, choice, not asked.disable_parallel_tool_use)
-        return Chat(messages, template_variables(not continues, continues, self.output_config.effort, own), tools)
+        variables = template_variables(not continues, continues, self.output_config.effort, own)
+        return Chat(messages, variables, tools, media.images)
 
 
 class AnthropicFields(Parameters, kw_only=True):
@@ -101,7 +104,7 @@ class AnthropicFields(Parameters, kw_only=True):
     output_format: ResponseFormat | None = None  # The older name of `output_config.format`.
 
 
-def _template_messages(message: _Message) -> Iterator[Message]:
+def _template_messages(message: _Message, media: Media) -> Iterator[Message]:
     given = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
     blocks = [_read(block, _Block) for block in given]
     pairs = list(zip(blocks, given, strict=True))
@@ -110,12 +113,12 @@ def _template_messages(message: _Message) -> Iterator[Message]:
     if (calls and message.role != "assistant") or (results and message.role != "user"):
         raise InvalidRequestError("In `messages` a tool_use is the assistant's, and its result the user's.", "messages")
     for result, content in results:
-        text = ("Error: " if result.is_error else "") + text_of(content, is_tool_result=True)
+        text = ("Error: " if result.is_error else "") + text_of(content, media, is_tool_result=True)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
     texts = [raw for block, raw in pairs if block.type not in _NOT_CONTENT]
     extras = {"tool_calls": calls, "reasoning_content": "".join(block.thinking for block in blocks)}
     if texts or not results:
-        yield {"role": message.role, "content": text_of(texts), **{k: v for k, v in extras.items() if v}}
+        yield {"role": message.role, "content": text_of(texts, media), **{k: v for k, v in extras.items() if v}}
 
 
 def _read(block: dict[str, Any], kind: type[T]) -> T:

@@ -8,7 +8,8 @@ from msgspec import Meta, Struct, field
 
 from headrace.contracts.errors import InvalidRequestError
 from headrace.dialects.formats import ResponseFormat
-from headrace.dialects.messages import ContentPart, template_variables, without_media
+from headrace.dialects.media import ContentPart, Media, joined
+from headrace.dialects.messages import template_variables
 from headrace.dialects.openai.responses_tools import Tool
 from headrace.dialects.parameters import NumTopLogprobs, Parameters, Positive
 from headrace.dialects.parsing import quote
@@ -64,20 +65,23 @@ class Fields(Parameters, kw_only=True):
     def chat(self, items: Sequence[Item], offered: Sequence[ToolDefinition]) -> Chat:
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         check_arguments((item.arguments for item in items), "input")
+        media = Media("input")
         for item in items:
-            _add(item, messages)
+            _add(item, messages, media)
         for answer in (message for message in messages if message["role"] == "assistant"):
             answer |= {key: "\n".join(filter(None, answer[key])) for key in answer.keys() & _ASSISTANT_TEXT_KEYS}
         if not messages:
             raise InvalidRequestError("`input` has no message.", "input")
         variables = template_variables(True, False, self.reasoning.effort, self.chat_template_kwargs)
-        return Chat(messages, variables, choose_tools(offered, self.tool_choice, self.parallel_tool_calls))
+        return Chat(
+            messages, variables, choose_tools(offered, self.tool_choice, self.parallel_tool_calls), media.images
+        )
 
 
-def _add(item: Item, messages: list[dict[str, Any]]) -> None:
+def _add(item: Item, messages: list[dict[str, Any]], media: Media) -> None:
     """Merges an assistant turn's items into one message. The texts stay lists, which the caller joins once."""
     if item.type in ("function_call_output", "custom_tool_call_output") and not isinstance(item.output, dict):
-        content = _joined(item.output, is_tool_result=True)
+        content = _joined(item.output, media, is_tool_result=True)
         messages.append({"role": "tool", "tool_call_id": item.call_id or "", "content": content})
         return
     if item.type not in (None, "message", "reasoning", "function_call", "custom_tool_call"):
@@ -87,7 +91,7 @@ def _add(item: Item, messages: list[dict[str, Any]]) -> None:
     if item.type in (None, "message") and (item.role is None or item.content is None):
         raise InvalidRequestError("A message in `input` needs a `role` and a `content`.", "input")
     if item.role and item.role != "assistant":
-        messages.append({"role": "user" if item.role == "user" else "system", "content": _joined(item.content)})
+        messages.append({"role": "user" if item.role == "user" else "system", "content": _joined(item.content, media)})
         return
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
@@ -97,15 +101,13 @@ def _add(item: Item, messages: list[dict[str, Any]]) -> None:
         messages[-1].setdefault("tool_calls", []).append(call)
     else:
         key = "reasoning_content" if item.type == "reasoning" else "content"
-        messages[-1].setdefault(key, []).append(_joined(item.content))
+        messages[-1].setdefault(key, []).append(_joined(item.content, media))
 
 
-def _joined(content: str | list[ContentPart] | None, is_tool_result: bool = False) -> str:
+def _joined(content: str | list[ContentPart] | None, media: Media, is_tool_result: bool = False) -> str:
     if not isinstance(content, list):
         return content or ""
-    return "\n".join(
-        part.text or part.refusal or ""
-        if part.type in _TEXT_PARTS
-        else without_media(part.type, "input", is_tool_result)
+    return joined(
+        part.text or part.refusal or "" if part.type in _TEXT_PARTS else media.text_of(part, is_tool_result)
         for part in content
     )

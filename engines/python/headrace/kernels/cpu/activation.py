@@ -11,15 +11,15 @@ from headrace.kernels.cpu.experts import rows_of_task
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.vectors import exp, if_at_least, load
+from headrace.kernels.cpu.vectors import exp, filled, if_at_least, load, maximum, multiply_add
 
-ACTIVATION_FIELDS = ("slope", "cube", "limit", "up_offset")
+ACTIVATION_FIELDS = ("slope", "cube", "limit", "up_offset", "is_exact_gelu")
 _ARGUMENTS = record("rows", "up", "is_squared_relu", "spans", "out", "num_groups", floats=ACTIVATION_FIELDS)
 
 
 def activation_arguments(activation: tuple[float, ...] | None) -> dict[str, float]:
     """From a `layers.mlp.Activation`."""
-    return dict(zip(ACTIVATION_FIELDS, activation or (0, 0, 0, 0), strict=True))
+    return dict(zip(ACTIVATION_FIELDS, activation or (0, 0, 0, 0, 0), strict=True))
 
 
 def pack_rows(
@@ -39,9 +39,22 @@ def pack_rows(
 @helper
 def activated(op: Any, gate: Any, up: Any) -> Any:
     """The comparisons let a NaN through."""
+    if op.is_exact_gelu:
+        return _gelu(gate) * up
     gate = if_at_least(gate, op.limit, op.limit, gate)
     up = if_at_least(up, op.limit, op.limit, if_at_least(-op.limit, up, -op.limit, up))
     return gate / (1.0 + exp(gate * (gate * gate * -op.cube - op.slope))) * (up + op.up_offset)
+
+
+@helper
+def _gelu(x: Any) -> Any:
+    """By formula 26.2.17 of Abramowitz and Stegun for the normal distribution's tail, whose error is below 1e-7."""
+    size = maximum(0.0 - x, x)
+    t = 1.0 / multiply_add(size, 0.2316419, 1.0)
+    series = filled(1.330274429)
+    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+        series = multiply_add(series, t, coefficient)
+    return maximum(0.0, x) - size * series * t * exp(multiply_add(x * x, -0.5, -0.918938533))  # ln(1 / sqrt(2 pi))
 
 
 @helper

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, with an online softmax. One kernel serves prefill and decode.
+"""Attention over the paged KV cache, with an online softmax. One kernel serves prefill and decode.
 
 A task takes all queries of one query tile that share a KV head, so that it fetches each block once. It updates the
 softmax after each span: _SPAN consecutive blocks. Spans start at fixed positions, and a masked position adds exactly
@@ -111,7 +111,7 @@ def _address(array: int, num_groups: int, q: int, group: int) -> int:
 def _init_query(op: Any, scratch: int, q: int, row: int, head: int) -> None:
     """`seen` gets the query's first and last visible position; `sums` its partial denominators, then its max score."""
     position, seen, num_groups = as_ints(op.positions)[row], as_longs(scratch + op.seen), op.head_size // GROUP
-    seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), position
+    seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), as_ints(op.last_seen)[row]
     store(scratch + op.sums, q * GROUP, 0.0)
     as_floats(scratch + op.sums)[q * GROUP + LANES] = _LOWEST
     if op.sinks:

@@ -20,7 +20,7 @@ from headrace.kernels.cpu.memory import as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.streams import TABLE_BYTES, fetch, split
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
-from headrace.kernels.cpu.vectors import load
+from headrace.kernels.cpu.vectors import filled, load
 
 _MATRIX_FIELDS = ("squares", "starts", "bias", "num_groups", "num_panels", "num_slabs", "slab_groups")
 _INPUT_FIELDS = ("inputs", "input_groups", "head_groups", "head_panels")
@@ -35,6 +35,7 @@ _FIELDS = (
     "bounds",
     "num_parts",
     "spans",
+    "is_gated",
 )
 _ARGUMENTS = record(*_FIELDS, floats=ACTIVATION_FIELDS)
 _OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
@@ -56,7 +57,7 @@ def linear(
 
     With `spans` the matrix is a stack of experts, and `spans` gives each expert's rows.
     """
-    arguments = {**site, "out": out, "out_panels": out.shape[1] // GROUP, "first_panel": first_panel}
+    arguments = {**site, "out": out, "out_panels": out.shape[1] // GROUP, "first_panel": first_panel, "is_gated": False}
     bounds = _task_bounds(matrix.num_panels, num_threads)
     return _operation(_linear(), matrix, inputs, bounds, spans, arguments | activation_arguments(None), 0)
 
@@ -70,9 +71,14 @@ def gated_linear(
     spans: NDArray[np.int64] | None = None,
     *,
     activation: tuple[float, ...],
+    is_gated: bool = True,
 ) -> Operation:
-    """activation(gate) * up, packed for the next matmul. Gate and up panels alternate, as `interleave` lays them."""
+    """activation(gate) * up, packed for the next matmul. Gate and up panels alternate, as `interleave` lays them.
+
+    Without `is_gated`, every panel is a gate, and the up is 1.
+    """
     arguments = {**site, "out": out.data, "out_panels": 0, "first_panel": 0, **activation_arguments(activation)}
+    arguments["is_gated"] = is_gated
     bounds, scratch_bytes = _task_bounds(matrix.num_panels, num_threads), out.max_rows * _L2_PANELS * _PANEL_BYTES
     return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
 
@@ -220,7 +226,7 @@ def _linear() -> Any:
 
 @helper
 def _gate(op: Any, pair: int, index: int) -> Any:
-    return activated(op, load(pair, index), load(pair, index + GROUP))
+    return activated(op, load(pair, index), load(pair, index + GROUP) if op.is_gated else filled(1.0))
 
 
 @cache
@@ -232,9 +238,9 @@ def _gated_linear(out_format: str) -> Any:
             end = min(work.end, first + _L2_PANELS)
             _multiply(op, work, first, end, sums, stride)
             for row in range(work.num_rows):
-                for panel in range(first, end, 2):
-                    pair, group = sums + row * stride + (panel - first) * _PANEL_BYTES, (panel - work.base) // 2
+                for panel in range(first, end, 1 + op.is_gated):
+                    pair, group = sums + row * stride + (panel - first) * _PANEL_BYTES, panel - work.base >> op.is_gated
                     low, high = _gate(op, pair, 0), _gate(op, pair, LANES)
-                    put_inputs(out_format, op.out, op.num_panels // 2, work.row + row, group, low, high)
+                    put_inputs(out_format, op.out, op.num_panels >> op.is_gated, work.row + row, group, low, high)
 
     return gated_linear_task

@@ -24,7 +24,7 @@ _ARGUMENTS = record(*CACHE_FIELDS, *LAYOUT_FIELDS, *_FIELDS, floats=["epsilon"])
 
 def rope_angles(layout: Layout, table: NDArray[np.float32], out: NDArray[np.float32]) -> Operation:
     """Fills each row of `out`, one padded head long, with its position's cosines and then its sines."""
-    arguments = {"positions": layout.positions, "table": table, "num_pairs": table.shape[1]}
+    arguments = {"positions": layout.rope_positions, "table": table, "num_pairs": table.shape[1]}
     return Operation(_angles(), {**arguments, "out": out, "head_size": out.shape[1]}, 1, Per.BAND)
 
 
@@ -55,7 +55,8 @@ def _angles() -> Any:
             out = as_floats(op.out + row * op.head_size * 4)
             for i in range(op.num_pairs):
                 frequency, factor = as_floats(op.table)[i], as_floats(op.table)[op.num_pairs + i]
-                angle = np.float32(as_ints(op.positions)[row]) * frequency
+                axis = int(as_floats(op.table)[2 * op.num_pairs + i])
+                angle = np.float32(as_ints(op.positions)[3 * row + axis]) * frequency
                 out[i] = math.cos(angle) * factor
                 out[op.head_size // 2 + i] = math.sin(angle) * factor
 

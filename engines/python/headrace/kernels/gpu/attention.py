@@ -45,7 +45,8 @@ def attend(
     log_sums = query.new_empty((num_rows, num_heads, num_splits), dtype=torch.float32)
     if num_splits > 1:
         parts = log_sums.new_empty((*log_sums.shape, value_size))
-    tensors = (query, keys, values, parts, log_sums, step.positions, step.first_rows, step.table_starts, step.tables)
+    tensors: tuple[Tensor, ...] = (query, keys, values, parts, log_sums, step.positions, step.last_seen)
+    tensors += (step.first_rows, step.table_starts, step.tables)
     sizes = {"KEY_SIZE": key_size, "KEY_WIDTH": key_width, "VALUE_SIZE": value_size, "VALUE_WIDTH": value_width}
     launch(
         _attend,
@@ -75,6 +76,7 @@ def _attend(
     parts: tl.tensor,
     log_sums: tl.tensor,
     positions: tl.tensor,
+    last_seen: tl.tensor,
     first_rows: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
@@ -115,7 +117,8 @@ def _attend(
     queries = tl.load(query + places, is_lane[:, None] & (key_dims < KEY_SIZE), 0.0)
 
     low = tl.maximum(0, start + first_lane // GROUP + 1 - window)
-    high = start + (tl.minimum(first_lane + TILE, num_lanes) - 1) // GROUP + 1
+    own_last = tl.load(last_seen + rows, is_lane, 0).to(tl.int32)
+    high = tl.max(own_last, 0) + 1
     share = tl.cdiv(high - low, tl.num_programs(2) * SPAN) * SPAN
     low += split * share
     high = tl.minimum(high, low + share)
@@ -133,8 +136,8 @@ def _attend(
         scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee") * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
-        distance = own_positions[:, None] - seen[None, :]
-        scores = tl.where(is_seen[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+        is_visible = (seen[None, :] <= own_last[:, None]) & (own_positions[:, None] - seen[None, :] < window)
+        scores = tl.where(is_seen[None, :] & is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         is_value = is_seen[:, None] & (value_dims < VALUE_SIZE)

@@ -6,6 +6,7 @@ A layer's keys, and its values, are [kv head, slot, dimension]. A block is BLOCK
 import copy
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,13 +21,14 @@ NOWHERE = -1  # Stands for no slot, or no state.
 _PADDING = Chunk([0], 0, [0], 1)  # It reads a slot of block 0, and writes none.
 _COLUMNS = (
     *("token_ids", "positions", "first_rows", "wanted_rows", "state_ids", "saved_state_ids"),
-    *("slots", "table_starts", "window_slots", "window_table_starts"),
+    *("slots", "table_starts", "last_seen", "window_slots", "window_table_starts", "window_last_seen"),
+    "rope_positions",
     "tables",  # Last, since only its length differs between the steps of one CUDA graph.
 )
 
 
 class GpuStep:
-    """`slots` and `table_starts` are those of the full cache group. `windowed` has the window group's."""
+    """`slots`, `table_starts` and `last_seen` are those of the full cache group. `windowed` has the window group's."""
 
     def __init__(
         self, batch: Sequence[Chunk], device: torch.device, buffer: Tensor | None = None, num_padding: int = 0
@@ -48,34 +50,38 @@ class GpuStep:
         self.state_ids = sent["state_ids"]  # The recurrent state that each chunk starts from.
         self.saved_state_ids = sent["saved_state_ids"]  # Where the state after each row goes.
         self.wanted_rows = sent["wanted_rows"]
+        self.last_seen, self.rope_positions = sent["last_seen"], sent["rope_positions"].view(-1, 3)
 
     @cached_property
     def windowed(self) -> "GpuStep":
         step = copy.copy(self)
         step.slots, step.table_starts = self._sent["window_slots"], self._sent["window_table_starts"]
         step._table_starts, step._views = self._columns["window_table_starts"], {}
+        step.last_seen = self._sent["window_last_seen"]
         return step
 
     def views(self, window: int | None) -> list[tuple[Tensor, Tensor | None]]:
         """For plain PyTorch: the slots that each chunk reads, with their mask if it has several tokens."""
         if window not in self._views:
-            pairs = zip(self.batch, self._table_starts, strict=True)
-            self._views[window] = [self._view(chunk, start, window) for chunk, start in pairs]
+            chunks = zip(self.batch, self._table_starts, self.last_seen.split_with_sizes(self.lengths), strict=True)
+            self._views[window] = [self._view(*own, window) for own in chunks]
         return self._views[window]
 
-    def _view(self, chunk: Chunk, table_start: int, window: int | None) -> tuple[Tensor, Tensor | None]:
+    def _view(
+        self, chunk: Chunk, table_start: int, last_seen: Tensor, window: int | None
+    ) -> tuple[Tensor, Tensor | None]:
         first = max(0, chunk.start + 1 - window) if window else 0
         seen = torch.arange(first, chunk.end, device=self.tables.device)
         slots = self.tables[table_start + seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
         if len(chunk.token_ids) == 1:
             return slots, None
         distance = seen[chunk.start - first :, None] - seen
-        return slots, (distance >= 0) & (distance < (window or chunk.end))
+        return slots, (seen <= last_seen[:, None]) & (distance < (window or chunk.end))
 
 
 def decoding_buffer(num_chunks: int, max_model_len: int, device: torch.device) -> Tensor:
     """A buffer large enough for any decode step of `num_chunks` sequences."""
-    num_values = num_chunks * (len(_COLUMNS) + 2 * -(-max_model_len // BLOCK_SIZE)) + 1
+    num_values = num_chunks * (len(_COLUMNS) + 2 + 2 * -(-max_model_len // BLOCK_SIZE)) + 1
     return torch.zeros(8 * num_values + len(_COLUMNS) * ALIGNMENT, dtype=torch.uint8, device=device)
 
 
@@ -85,6 +91,9 @@ def _add_chunk(chunk: Chunk, columns: dict[str, list[int]]) -> None:
     columns["token_ids"] += chunk.token_ids
     columns["positions"] += positions
     columns["wanted_rows"] += range(first_row + len(positions) - chunk.num_logits, first_row + len(positions))
+    columns["last_seen"] += chunk.last_seen or positions
+    columns["window_last_seen"] += chunk.window_last_seen or positions
+    columns["rope_positions"] += chain(*chunk.rope_positions or zip(positions, positions, positions, strict=True))
     for group, blocks in (("", chunk.block_ids), ("window_", chunk.window_block_ids)):
         if blocks:  # A chunk with no window blocks uses the full group's table and slots.
             table_start = len(columns["tables"])

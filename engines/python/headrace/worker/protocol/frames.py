@@ -10,7 +10,7 @@ from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.dialects.call import HttpCall
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 HEARTBEAT_SECONDS = 0.25
 NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
 

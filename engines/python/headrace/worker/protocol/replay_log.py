@@ -15,7 +15,8 @@ _KINDS: list[type[Event]] = [PrefillDone, TokenSampled, RequestFailed]
 def opening(model_identity: bytes, request: Request) -> bytes:
     """The first record: a digest of everything that the answer depends on, apart from the Submit."""
     adapters = [adapter and adapter.key for adapter in request.adapters]
-    return hashlib.sha256(model_identity + repr((adapters, request.max_tokens)).encode()).digest()
+    images = [image.digest for own in request.images for image in own]  # A URL may give another image the next time.
+    return hashlib.sha256(model_identity + repr((adapters, images, request.max_tokens)).encode()).digest()
 
 
 def record_of(event: Event) -> bytes:
@@ -25,7 +26,7 @@ def record_of(event: Event) -> bytes:
 
 def read_events(progress: bytes, expected_opening: bytes) -> Iterator[Event]:
     if not progress.startswith(expected_opening):
-        raise GenerationError("The worker stopped, and the model has changed since the answer began.")
+        raise GenerationError("The worker stopped, and the model or an image has changed since the answer began.")
     offset = len(expected_opening)
     while offset < len(progress):
         end = offset + 5 + int.from_bytes(progress[offset + 1 : offset + 5], "big")

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from headrace import tasks
 from headrace.backends import load_runner
 from headrace.backends.catalog import BACKENDS
 from headrace.contracts.plan import LoadPlan, Share
@@ -14,7 +15,6 @@ from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
 from headrace.planning.notes import Notes
 from headrace.planning.planner import plan_load, resolve_model
-from headrace.tasks import load_task
 from headrace.worker.context import WorkerContext
 from headrace.worker.protocol.channel import Channel
 from headrace.worker.services.formatting import Formatter, unformatted
@@ -69,10 +69,14 @@ def load_model(
     model = resolve_model(model_dir, settings, Notes())
     settings, name = model.settings, settings["option.served_model_name"] or name
     if not model.generates:
-        return Predictions(load_task(model, share), name, formatter or unformatted)
-    needs_pytorch = BACKENDS[model.backend].needs_pytorch or uses_triton(share.device)
-    if not (needs_pytorch or formatter or settings["option.trust_remote_code"]):
+        plan = plan_load(model, share).load
+        needs_pytorch = tasks.needs_pytorch(model, plan)
+    else:
+        needs_pytorch = BACKENDS[model.backend].needs_pytorch
+    if not (needs_pytorch or uses_triton(share.device) or formatter or settings["option.trust_remote_code"]):
         _hide_optional_libraries()
+    if not model.generates:
+        return Predictions(tasks.load_task(model, plan), name, formatter or unformatted)
     generator, identity = load_generator(model, share, load)
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted, identity if is_repeatable else b"")

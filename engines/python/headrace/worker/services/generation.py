@@ -75,10 +75,12 @@ class GenerationService:
         self._inbox.put([self._parse(submit) for submit in submits])
 
     def _parse(self, submit: Submit) -> Parsed:
-        if (num_bytes := len(submit.body) + len(submit.progress) + len(submit.history)) <= _SMALL_BODY_BYTES:
-            return self._jobs.parse(submit)
+        num_bytes = len(submit.body) + len(submit.progress) + len(submit.history)
+        turns = (
+            self._turns if num_bytes > _SMALL_BODY_BYTES else Turns()
+        )  # Then it waits for none, but can be cancelled.
         try:
-            with self._turns.taking(lambda: submit.request_id in self._cancelled, num_bytes):
+            with turns.taking(lambda: submit.request_id in self._cancelled, num_bytes):
                 return self._jobs.parse(submit)
         except Cancelled:
             return Reply(submit.request_id).end()

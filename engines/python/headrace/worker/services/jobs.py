@@ -7,10 +7,14 @@ from functools import partial
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import Settings
 from headrace.contracts.stopwatch import Phase
+from headrace.contracts.tasks import GENERATION, wrong_route
+from headrace.dialects.body_limits import FOR_IMAGES
 from headrace.dialects.call import Framing
 from headrace.dialects.routing import adapters_of, dialect_of
+from headrace.dialects.tokenizing import TokenCounter
 from headrace.engine.engine import EngineLoad
 from headrace.text.generator import Generator
+from headrace.text.images import PromptImages
 from headrace.worker.protocol.frames import AdapterChanged, ChangeAdapter, FromWorker, Submit
 from headrace.worker.protocol.replay_log import opening
 from headrace.worker.protocol.reply import Reply
@@ -59,13 +63,16 @@ class Jobs:
 
     def parse(self, submit: Submit) -> Parsed:
         call, reply = submit.call(self._model_name), Reply(submit.request_id)
+        call = replace(call, limits=FOR_IMAGES) if self._generator.vision else call
         try:
             formatting = self._formatter(call, self.tokenizer)
             call = formatting.call
             dialect = dialect_of(call, self._settings)
             if dialect.look_up:
-                body = Framing.JSON.frame(dialect.look_up(call, self._runner))
+                body = Framing.JSON.frame(dialect.look_up(call, self._counter(submit)))
                 return reply.whole(200, Framing.JSON.headers, body) + reply.end()
+            if not dialect.parse:
+                raise wrong_route(call.model_name, GENERATION)
             if len(adapters := adapters_of(call, self._generator.adapters)) == 1 and adapters[0]:
                 call = replace(call, model_name=adapters[0])
             answer = formatting.answer(dialect.parse(call, self._settings))
@@ -110,6 +117,11 @@ class Jobs:
             else:
                 frames += job.finish(change)
         return frames
+
+    def _counter(self, submit: Submit) -> TokenCounter:
+        tokenizer = self._runner.tokenizer
+        images = PromptImages(self._generator.vision, tokenizer, "messages", repr((submit.key_name, "")))
+        return TokenCounter(tokenizer, self.capabilities.max_model_len, images.render)
 
     def _is_slow_to_end(self, job: Job) -> bool:
         """A user's output formatter may not expect a second thread."""

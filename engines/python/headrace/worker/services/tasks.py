@@ -1,6 +1,7 @@
 """Serves embeddings and the other tasks, so that a long request holds up no other, and can be cancelled."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -17,15 +18,17 @@ _PATIENCE_SECONDS = 0.1
 
 
 class TaskService:
-    """Dynamic batches run on the main thread, in order. Those behind a slow batch get threads, and take turns.
+    """Each dynamic batch has a thread, and they take turns. So the texts of all of them meet in an encoder's steps.
 
-    The extra threads exit, because OpenMP runs small operations at half speed while several threads have thread pools.
+    OpenMP runs small operations at half speed while several threads have thread pools. So under such a library batches
+    run on the main thread, in order. Only those behind a slow one get threads, which exit afterwards.
     """
 
     def __init__(self, predictions: Predictions, batch_size: int, capacity: int, repeats: bool) -> None:
         self._predictions = predictions
         self._ready = Ready(max(capacity, 2 * batch_size), None, batch_size, repeats=repeats)
         self._turns = Turns()
+        self._threads = None if predictions.task.uses_own_threads else ThreadPoolExecutor(self._ready.capacity, "task")
         self._inbox: SimpleQueue[tuple[list[Submit], set[int]]] = SimpleQueue()
         self._wanted: dict[int, set[int]] = {}  # For each request, the ids in its batch that are not cancelled.
         self._num_begun = 0
@@ -38,7 +41,10 @@ class TaskService:
         else:
             wanted = {submit.request_id for submit in frame.submits}
             self._wanted |= dict.fromkeys(wanted, wanted)
-            self._inbox.put((frame.submits, wanted))
+            if self._threads:
+                self._threads.submit(self._answer, frame.submits, wanted)
+            else:
+                self._inbox.put((frame.submits, wanted))
 
     def run(self, channel: Channel) -> NoReturn:
         self._channel = channel

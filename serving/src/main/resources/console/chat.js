@@ -2,6 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { call, events, get, key } from "./api.js";
+import { hasImages, setImages, takeImages, thumbnail } from "./images.js";
 import { byId, element, setOptions, setText } from "./page.js";
 import { SNIPPETS } from "./snippets.js";
 
@@ -47,11 +48,13 @@ function addMessage(speaker, ...parts) {
 }
 
 async function send() {
-  if (running || !draft.value.trim() || !form.reportValidity()) return;
-  const [turns, content, answer] = [history, draft.value, new Answer()];
-  turns.push({ role: "user", content });
+  if (running || !(draft.value.trim() || hasImages()) || !form.reportValidity()) return;
+  const [turns, text, images, answer] = [history, draft.value, takeImages(), new Answer()];
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  turns.push({ role: "user", content: images.length ? parts : text });
   const body = { ...request(turns), stream_options: { include_usage: true } };
-  const shown = [addMessage("You", element("p", "", content)), addMessage(body.model, answer.node, answer.footer)];
+  const question = addMessage("You", ...images.map(thumbnail), element("p", "", text));
+  const shown = [question, addMessage(body.model, answer.node, answer.footer)];
   draft.value = "";
   setRunning(new AbortController());
   try {
@@ -68,7 +71,8 @@ async function send() {
   } else if (turns === history) { // Put the message back in the input box, for another try.
     turns.pop();
     shown.forEach((node) => node.remove());
-    draft.value ||= content;
+    draft.value ||= text;
+    if (!hasImages()) setImages(images);
   }
   setRunning(null);
 }
@@ -96,6 +100,7 @@ addEventListener("keydown", (event) => event.key === "Escape" && running?.abort(
 byId("clear").addEventListener("click", () => {
   running?.abort();
   history = [];
+  setImages([]);
   log.replaceChildren();
   setText(byId("chat-error"), "");
   showSnippet();

@@ -6,10 +6,12 @@ const NON_OPENAI_PARAMS = ["top_k", "min_p", "repetition_penalty"];
 
 const shellQuote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+const withoutImageData = (name, value) => (name === "url" ? value.replace(/,.*/, ",...") : value);
+
 /** JSON, with a line for each message. The result is also valid Python, except for `true`. */
 function literal(value, indent) {
   if (!Array.isArray(value) || typeof value[0] !== "object") return JSON.stringify(value);
-  const rows = value.map(({ role, content }) => `${indent}${indent}{"role": "${role}", "content": ${literal(content)}}`);
+  const rows = value.map(({ role, content }) => `${indent}${indent}{"role": "${role}", "content": ${JSON.stringify(content, withoutImageData)}}`);
   return `[\n${rows.join(",\n")}\n${indent}]`;
 }
 

@@ -27,9 +27,9 @@ class CpuBatch:
         )
 
     def fill(self, batch: Sequence[Chunk]) -> Counts:
-        self._full.fill(batch, [chunk.block_ids for chunk in batch])
+        self._full.fill(batch, is_windowed=False)
         if self._sizes.window:
-            self._windowed.fill(batch, [chunk.window_block_ids or chunk.block_ids for chunk in batch])
+            self._windowed.fill(batch, is_windowed=True)
         if self._sizes.states.num_blocks:
             self.states.fill(batch)
         self.segments.fill((adapter.factors, rows) for adapter, rows in adapter_spans(batch))

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from headrace import checkpoints
 from headrace.backends import native, sizing
 from headrace.backends.native.cpu.runner import CpuRunner
@@ -25,7 +27,6 @@ from headrace.kernels.cpu.program import Threads
 from headrace.layers.cache import footprint_of
 from headrace.layers.model import Model
 from headrace.layers.weights import Role
-from headrace.models import build_model
 from headrace.storage.cache_files import source_digest
 from headrace.storage.identity import check_unchanged, model_identity
 
@@ -33,17 +34,20 @@ log = logging.getLogger(__name__)
 
 
 def load_on_cpu(
-    config: Any, stored: StoredWeights, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
+    model: Model, max_model_len: int, stored: StoredWeights, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
 ) -> CpuRunner:
-    model, share = build_model(config), plan.share
-    max_model_len = sizing.context_length(config.get_text_config(), settings)
-    reader = WeightReader(stored, model)
+    share, reader = plan.share, WeightReader(stored, model)
     weights = _packed_weights(model, reader, plan, settings)
-    cache_format = formats.FP32 if settings["option.dtype"] == "fp32" else formats.FP16
+    is_exact = settings["option.dtype"] == "fp32" or (not model.has_lm_head and reader.dtype == np.float32)
+    cache_format = formats.FP32 if is_exact or not model.is_causal else formats.FP16
     footprint = footprint_of(model.caches.values(), cache_format.square_bytes // formats.SQUARE, formats.GROUP)
-    sizes = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint, weights.num_bytes)
-    sizes = replace(sizes, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads)
-    log.info("Speculation drafts up to %d tokens", sizes.max_draft_tokens)
+    if model.is_causal:
+        sizes = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint, weights.num_bytes)
+    else:
+        sizes = sizing.one_step_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint.window)
+    if model.has_lm_head:
+        sizes = replace(sizes, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads)
+        log.info("Speculation drafts up to %d tokens", sizes.max_draft_tokens)
     base = adapter_base(model, reader, Path(plan.weights))
     return CpuRunner(model, weights, base, tokenizer, sizes, cache_format, Threads(share.num_threads, share.cores))
 
@@ -61,7 +65,7 @@ def _packed_weights(model: Model, reader: WeightReader, plan: LoadPlan, settings
         yield from pack_weights(model, reader, precision, plan.share.num_threads)
         check_unchanged(folder, identity)
 
-    name = folder.resolve(), form.name, precision.dtype == "bf16", TARGET
+    name = folder.resolve(), form.name, precision.dtype == "bf16", model.has_lm_head, TARGET
     made_by = kernels_key(), *(source_digest(Path(package.__path__[0])) for package in (native, checkpoints))
     version = identity, model.weights, reader.stored.quantization, made_by
     # The files' size bounds it for a quantised checkpoint, which `form` does not show.

@@ -1,7 +1,7 @@
 """Records a model's forward pass as operations of the CPU kernels."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.native.cpu.batch import CpuBatch
 from headrace.backends.native.cpu.weights import PackedWeights
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities
+from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, given_rows
 from headrace.kernels.cpu import attention, delta_net, elementwise, mamba
 from headrace.kernels.cpu.activation import pack_rows
 from headrace.kernels.cpu.convolution import convolve
@@ -34,7 +34,7 @@ from headrace.layers.mamba import Mamba2
 from headrace.layers.mlp import Activation
 from headrace.layers.model import Model
 from headrace.layers.moe import MixtureOfExperts
-from headrace.layers.norm import RMSNorm
+from headrace.layers.norm import LayerNorm, RMSNorm
 from headrace.layers.ops import Residual
 from headrace.layers.rope import Rope
 from headrace.layers.weights import Linear, Table
@@ -76,6 +76,8 @@ class CpuOps:
             table: allocate((table.num_slices, len(self.hidden), round_up(table.slice_size, GROUP))).swapaxes(0, 1)
             for table in model.tables
         }
+        self._additions = allocate((len(model.additions), *self.hidden.shape))
+        self._embedding_scale, self._is_causal = model.embedding_scale, model.is_causal
         self._weights, self._sizes, self._cache_format, self._num_threads = weights, sizes, cache_format, num_threads
         self._sites = {target: self.batch.segments.site(number) for number, target in enumerate(model.lora_targets)}
         self._kv_caches: dict[str, KvCache] = {}
@@ -92,6 +94,15 @@ class CpuOps:
             rows = self._weights.table(table).rows(token_ids)
             slices[:count, :, : table.slice_size] = rows.reshape(count, -1, table.slice_size)
 
+    def set_given(self, batch: Sequence[Chunk], num_rows: int) -> None:
+        """After `set_tokens`."""
+        size, self._additions[:, :num_rows] = self._hidden_size, 0
+        for rows, embeddings, additions in given_rows(batch, size):
+            if embeddings is not None:
+                self.embedded[rows, :size] = embeddings / self._embedding_scale
+            if additions is not None:
+                self._additions[:, rows, :size] = additions.swapaxes(0, 1)
+
     def embed(self, embedding: Linear) -> Floats:
         return np.asarray(self.embedded)
 
@@ -105,7 +116,9 @@ class CpuOps:
         update_weight, weight = (vector(own.weight if own else None) for own in norms)
         gain, epsilon = vector(residual.gain)[0] if residual.gain else 1, next((own.epsilon for own in norms if own), 0)
         arguments = self.hidden, update, update_weight, residual.scale, gain, weight, self._hidden_size, epsilon
-        return _Deferred(self.hidden.shape[1] // GROUP, partial(add_and_norm, *arguments))
+        options = {"bias": vector(norm.bias), "keeps": norm.is_kept} if norm else {}
+        write = partial(add_and_norm, *arguments, centers=isinstance(norm, LayerNorm), **options)
+        return _Deferred(self.hidden.shape[1] // GROUP, write)
 
     def norm(self, rows: Floats, norm: RMSNorm) -> Floats:
         out = self._floats(rows.shape[1])
@@ -115,6 +128,9 @@ class CpuOps:
     def add(self, total: Floats, addend: Floats, scale: float = 1.0, gate: Floats | None = None) -> Floats:
         self.operations.append(elementwise.add(total, addend, scale, gate))
         return total
+
+    def add_given(self, total: Floats, number: int) -> Floats:
+        return self.add(total, self._additions[number])
 
     def matmul(self, weight: Linear, x: _Deferred | Floats) -> Floats:
         x, matrices, first_panel = self._as_deferred(x), self._weights.matrices(weight), 0
@@ -129,7 +145,8 @@ class CpuOps:
         matrix, site = self._weights.matrix(weight), self._site(weight, x)
         inputs = self._inputs(x, matrix.form, matrix.order)
         options = {"num_threads": self._num_threads, "site": site, "spans": self._spans, "activation": activation}
-        return _Deferred(matrix.num_panels // 2, partial(gated_linear, matrix, inputs, **options))
+        write = partial(gated_linear, matrix, inputs, is_gated=weight.is_gated, **options)
+        return _Deferred(matrix.num_panels // (1 + weight.is_gated), write)
 
     def activate(self, gate: Floats, up: Floats, activation: Activation) -> _Deferred:
         return self._deferred(gate, up=up, activation=activation)
@@ -140,8 +157,8 @@ class CpuOps:
     def attend(self, layer: Attention, qkv: Floats, gate: Floats | None) -> _Deferred:
         (layout, pool), heads = self.batch.layout_for(layer.window), layer.heads
         if layer.cache:
-            sizes = heads.num_heads, heads.num_kv_heads, heads.head_size
-            self._kv_caches[layer.name] = KvCache(self._cache_format, *sizes, pool, heads.has_values)
+            shape = self._cache_format, heads.num_heads, heads.num_kv_heads, heads.head_size, pool, heads.has_values
+            self._kv_caches[layer.name] = KvCache(*shape) if self._is_causal else self._buffer(KvCache, *shape)
         cache = self._kv_caches[layer.kv_source or layer.name]
         # Rows may have been dropped since the last write, so a layer that only reads needs new angles.
         if (key := (layer.rope, 0 if layer.cache else len(self._kv_caches))) not in self._angles:
@@ -214,6 +231,10 @@ class CpuOps:
         self.operations += operations
         return out
 
+    def states(self, x: _Deferred) -> Floats:
+        self._inputs(x, FP32)
+        return np.asarray(self.hidden)
+
     def head(self, matrix: Matrix) -> tuple[list[Operation], Floats]:
         """The operations that give the logits by that matrix, which may be an adapter's."""
         out = allocate((MAX_LOGIT_ROWS, matrix.num_panels * GROUP))
@@ -230,7 +251,7 @@ class CpuOps:
 
     def _cut(self, *arrays: Floats) -> Cut:
         lasting = [self.embedded, *self._looked_up.values()] if self._looked_up else []
-        return Cut(len(self.operations), [self.hidden, *arrays, *lasting])
+        return Cut(len(self.operations), [self.hidden, *arrays, *lasting, *self._additions])
 
     def _convolve(self, layer: Mamba2 | GatedConvolution, rows: Floats) -> Floats:
         self.cuts, weight, bias = [], self._weights.vector(layer.conv), self._weights.vector(layer.conv_bias)

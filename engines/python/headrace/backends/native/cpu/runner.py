@@ -12,7 +12,7 @@ from headrace.backends.native.cpu.weights import PackedWeights
 from headrace.backends.native.lora import changes_to
 from headrace.checkpoints.lora_changes import Base
 from headrace.contracts.adapter import Tuning
-from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, Logits, adapter_spans, logit_spans
+from headrace.contracts.runner import Capabilities, Chunk, Logits, adapter_spans, logit_spans
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.program import Counts, Program, Threads
@@ -38,7 +38,8 @@ class CpuRunner:
         self.weights = weights
         self._model, self._base, self._threads = model, base, threads
         self._ops = ops = CpuOps(model, weights, capabilities, cache_format, threads.count)
-        self._logits: Logits = model.logits(ops, model.forward(ops))[:, : model.vocab_size]
+        width = model.vocab_size if model.has_lm_head else model.norm.size
+        self._logits: Logits = model.logits(ops, model.forward(ops))[:, :width]
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
         self.whole = Program(ops.operations, threads)
         self.body = self.whole.part(0, self._cached.num_before)
@@ -56,7 +57,8 @@ class CpuRunner:
         for adapter, rows in adapter_spans(batch):
             if adapter.embedding:
                 self._ops.embedded[rows] = adapter.embedding.rows(token_ids[rows])
-        if len(wanted) == num_rows <= MAX_LOGIT_ROWS:
+        self._ops.set_given(batch, num_rows)
+        if len(wanted) == num_rows <= len(self._logits):
             self.run_program(self.whole, batch)
             yield self._adapted_logits(batch, 0, num_rows)
             return
@@ -66,8 +68,8 @@ class CpuRunner:
         for array in self._cached.arrays:
             array[: len(wanted)] = array[wanted]
         self.run_program(self._tail, [_wanted_part(chunk) for chunk in batch if chunk.num_logits])
-        for first in range(0, len(wanted), MAX_LOGIT_ROWS):
-            count = min(MAX_LOGIT_ROWS, len(wanted) - first)
+        for first in range(0, len(wanted), len(self._logits)):
+            count = min(len(self._logits), len(wanted) - first)
             for array in self._head_cut.arrays:
                 array[:count] = array[first : first + count]
             self._head.run(Counts(count))
@@ -87,5 +89,5 @@ class CpuRunner:
 
 
 def _wanted_part(chunk: Chunk) -> Chunk:
-    start = chunk.end - chunk.num_logits
-    return replace(chunk, token_ids=chunk.token_ids[-chunk.num_logits :], start=start, saved_states=())
+    length = len(chunk.token_ids)
+    return replace(chunk.part(length - chunk.num_logits, length, chunk.num_logits), saved_states=())

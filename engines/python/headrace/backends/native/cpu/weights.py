@@ -48,7 +48,7 @@ class PackedWeights:
     def __init__(self, model: Model, packed: list[Any]) -> None:
         """`packed` is what `pack_weights` gave."""
         self._packed = dict(zip(model.weights, packed, strict=True))
-        self._packed[model.lm_head] = self._packed[model.lm_head] or self._packed[model.embedding]
+        self._packed[model.lm_head] = self._packed.get(model.lm_head) or self._packed[model.embedding]
         self._model = model
 
     def matrices(self, linear: Linear) -> list[Matrix]:

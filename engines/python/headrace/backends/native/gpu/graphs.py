@@ -57,7 +57,9 @@ class Graphs:
         return True
 
     def takes(self, batch: Sequence[Chunk]) -> bool:
-        is_plain = (len(chunk.token_ids) == chunk.num_logits == 1 and not chunk.adapter for chunk in batch)
+        is_plain = (
+            len(chunk.token_ids) == chunk.num_logits == 1 and not (chunk.adapter or chunk.given) for chunk in batch
+        )
         return len(batch) <= self._sizes[-1] and all(is_plain)
 
     def replay(self, batch: Sequence[Chunk]) -> Tensor:

@@ -24,8 +24,9 @@ from headrace.contracts.runner import Chunk
 from headrace.contracts.settings import Settings
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.bfloat16 import BFLOAT16
+from headrace.kernels.gpu.step import BLOCK_SIZE
+from headrace.layers.model import Model
 from headrace.layers.rank import Rank
-from headrace.models import build_model
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,9 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def load_on_gpu(
-    config: Any, stored: StoredWeights, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
+    model: Model, max_model_len: int, stored: StoredWeights, tokenizer: Tokenizer, plan: LoadPlan, settings: Settings
 ) -> GpuRunner:
-    model, share = build_model(config), plan.share
-    max_model_len = sizing.context_length(config.get_text_config(), settings)
+    share = plan.share
     if share.num_ranks > model.max_world_size:
         raise settings.error("option.tensor_parallel_degree", f"the model has only {model.max_world_size} heads")
     if share.num_ranks > 1:
@@ -54,9 +54,12 @@ def load_on_gpu(
         sizes = replace(sizes, num_blocks=num_blocks, window_blocks=PoolSize(num_blocks), states=PoolSize(1))
         deque(GpuRunner(placed, tokenizer, sizes).run(batch), maxlen=0)
 
-    sizes = gpu_capabilities(trial, share, settings, max_model_len, model.vocab_size, {device: placed.footprint})
+    if model.is_causal:
+        sizes = gpu_capabilities(trial, share, settings, max_model_len, model.vocab_size, {device: placed.footprint})
+    else:
+        sizes = sizing.one_step_capabilities(share, settings, max_model_len, BLOCK_SIZE, placed.footprint.window)
     runner = GpuRunner(placed, tokenizer, replace(sizes, logits_device=str(device)))
-    if not settings["option.enforce_eager"]:
+    if model.has_lm_head and not settings["option.enforce_eager"]:
         runner.use_graphs()
     return runner
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
+from headrace.contracts.runner import given_rows
 from headrace.kernels.gpu.routing import Routes, choose, route
 from headrace.kernels.gpu.step import GpuStep
 from headrace.layers.attention import Attention, QueryGrowth
@@ -16,7 +17,7 @@ from headrace.layers.latent_attention import LatentAttention
 from headrace.layers.mamba import Mamba2
 from headrace.layers.mlp import Activation
 from headrace.layers.moe import MixtureOfExperts
-from headrace.layers.norm import RMSNorm
+from headrace.layers.norm import LayerNorm, RMSNorm
 from headrace.layers.ops import Residual
 from headrace.layers.rope import Rope
 from headrace.layers.weights import Linear, Role, Table, Vector
@@ -37,10 +38,17 @@ class GpuOps:
         self._placed, self._kernels, self._caches = placed, placed.kernels, caches
         self._step = step
         self.adapters = adapters  # Each with its rows, among those that the next operations are given.
-        self._cos_sin = {rope: _cos_sin(step.positions, *table) for rope, table in rope_tables.items()}
+        self._cos_sin = {rope: _cos_sin(step.rope_positions, *table) for rope, table in rope_tables.items()}
         self._looked_up = {table: rows[step.token_ids] for table, rows in placed.tables.items()}
         self._query_factors: dict[QueryGrowth, Tensor] = {}
         self._routes: Routes | None = None
+        self._given = [
+            [
+                None if array is None else placed.placer.tensor(array, dtype)
+                for array, dtype in zip(own, (torch.int64, placed.dtype, placed.dtype), strict=True)
+            ]
+            for own in given_rows(step.batch, placed.model.norm.size)
+        ]
 
     def embed(self, embedding: Linear) -> Tensor:
         table, token_ids = self._placed.matrices[embedding].weight[0], self._step.token_ids
@@ -53,6 +61,9 @@ class GpuOps:
                 self.embedded[rows] = replaced[0][own[rows]]
         if is_sharded:
             self.embedded = self.all_reduce(self.embedded * (own == shifted)[:, None])
+        for given, embeddings, _ in self._given:
+            if embeddings is not None:
+                self.embedded[given] = embeddings / self._placed.model.embedding_scale
         return self.embedded
 
     def look_up(self, table: Table, number: int) -> Tensor:
@@ -62,6 +73,8 @@ class GpuOps:
         if residual.norm:  # In float32, since Gemma 3's normed updates exceed the range of float16.
             update = self.norm(update.float(), residual.norm)
         update = update if residual.scale == 1 else update * residual.scale
+        if norm and (norm.is_kept or isinstance(norm, LayerNorm)):
+            return self._add_and_norm_plainly(update, residual, norm)
         weights = self._vector(residual.gain), self._vector(norm.weight if norm else None)
         out: Tensor = self._kernels["add_and_norm"](self.hidden, update, *weights, norm.epsilon if norm else 0.0)
         return out.to(self._placed.dtype)
@@ -72,6 +85,12 @@ class GpuOps:
 
     def add(self, total: Tensor, addend: Tensor, scale: float = 1.0, gate: Tensor | None = None) -> Tensor:
         return total.add_(addend, alpha=scale) if gate is None else total.addcmul_(addend, gate.sigmoid_(), value=scale)
+
+    def add_given(self, total: Tensor, number: int) -> Tensor:
+        for given, _, additions in self._given:
+            if additions is not None:
+                total[given] += additions[:, number]
+        return total
 
     def matmul(self, linear: Linear, x: Tensor) -> Tensor:
         matrix = self._placed.matrices[linear]
@@ -98,12 +117,10 @@ class GpuOps:
         return out
 
     def gated_matmul(self, linear: Linear, x: Tensor, activation: Activation) -> Tensor:
-        out: Tensor = self._kernels["gate"](self.matmul(linear, x), *activation)
-        return out
+        return self._activated(self.matmul(linear, x), activation, linear.is_gated)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        out: Tensor = self._kernels["gate"](torch.cat([gate, up], 1), *activation)
-        return out
+        return self._activated(torch.cat([gate, up], 1), activation, is_gated=True)
 
     def squared_relu(self, rows: Tensor) -> Tensor:
         return rows.relu_().square_()
@@ -180,6 +197,30 @@ class GpuOps:
             return own
         return functional.pad(own, (part.index.start, part.num_stored_rows - part.index.stop))
 
+    def states(self, x: Tensor) -> Tensor:
+        return x
+
+    def _add_and_norm_plainly(self, update: Tensor, residual: Residual, norm: RMSNorm) -> Tensor:
+        """For encoders, which have no kernel of their own for this."""
+        self.hidden += update
+        self.hidden *= self._placed.vectors[residual.gain] if residual.gain else 1
+        if isinstance(norm, LayerNorm):
+            weights = self._vector(norm.weight), self._vector(norm.bias)
+            normed = functional.layer_norm(self.hidden, (norm.size,), *weights, norm.epsilon)
+        else:
+            normed = self.norm(self.hidden, norm)
+        self.hidden = normed.clone() if norm.is_kept else self.hidden
+        return normed
+
+    def _activated(self, rows: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        if is_gated and not activation.is_exact_gelu:
+            out: Tensor = self._kernels["gate"](rows, *activation[:4])
+            return out
+        gate, *up = rows.chunk(1 + is_gated, 1)
+        if activation.is_exact_gelu:
+            return functional.gelu(gate) * up[0] if up else functional.gelu(gate)
+        return gate * torch.sigmoid(gate * (activation.slope + activation.cube * gate * gate))
+
     def _convolve(
         self, layer: GatedDeltaNet | Mamba2 | GatedConvolution, rows: Tensor, bias: Vector | None, applies_silu: bool
     ) -> Tensor:
@@ -191,6 +232,6 @@ class GpuOps:
         return self._placed.vectors[vector] if vector else None
 
 
-def _cos_sin(positions: Tensor, frequencies: Tensor, factors: Tensor) -> Tensor:
-    angles = positions[:, None] * frequencies
+def _cos_sin(positions: Tensor, frequencies: Tensor, factors: Tensor, axes: Tensor) -> Tensor:
+    angles = positions[:, axes.long()] * frequencies
     return torch.cat([angles.cos() * factors, angles.sin() * factors], 1)

@@ -1,5 +1,6 @@
 """One tensor-parallel rank's shard of a model on its GPU: the weights, and kernels checked at its sizes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -62,7 +63,8 @@ class PlacedModel:
 
     def new_caches(self, sizes: Capabilities) -> dict[str, tuple[Tensor, Tensor]]:
         """Each layer's keys and values, or the states of its convolution and of its heads."""
-        return {name: self._new_cache(cache, sizes) for name, cache in self.model.caches.items()}
+        new_cache = self._new_cache if self.model.is_causal else functools.cache(self._new_cache)  # Then layers share.
+        return {name: new_cache(cache, sizes) for name, cache in self.model.caches.items()}
 
     def place_adapter(self, tuning: Tuning) -> PlacedAdapter:
         model, changes = self.model, changes_to(self._base, tuning)

@@ -44,6 +44,7 @@ class GpuRunner:
         model, step = self._placed.model, GpuStep(batch, self._placed.device)
         ops = self._ops_for(step, adapter_spans(batch))
         hidden_states, size = model.forward(ops)[step.wanted_rows], max(MAX_LOGIT_ROWS, self.capabilities.max_sequences)
+        size = size if model.has_lm_head else len(step.positions)
         for first in range(0, len(hidden_states), size):
             ops.adapters = logit_spans(batch, rows := slice(first, first + size))
             yield model.logits(ops, hidden_states[rows])

@@ -29,8 +29,8 @@ final class Routes {
     private static final String KSERVE_MODEL = "/v2/models/(?<model>.+?)(?:/versions?/(?<version>[^/]+))?";
     private static final String ADAPTERS = "(?:/models/(?<model>.+?))?/adapters";
     private static final String ADAPTER = ADAPTERS + "/(?<adapter>.+)";
-    private static final List<String> V1_ROUTES =
-            List.of("completions", "chat/completions", "responses", "embeddings", "messages", "messages/count_tokens");
+    private static final List<String> V1_ROUTES = List.of("completions", "chat/completions", "responses", "embeddings",
+            "messages", "messages/count_tokens", "rerank", "score", "audio/transcriptions", "audio/translations");
 
     private final Vertx vertx;
     private final Telemetry telemetry;
@@ -92,10 +92,10 @@ final class Routes {
 
     private void addInference(Router router) {
         router.route("/invocations").handler(inference.at("/invocations"));
-        router.post("/infill").handler(inference.at("/infill"));
         router.routeWithRegex("/predictions/(?<model>.+?)/?").handler(inference.at("/predictions"));
         router.postWithRegex("/models/(?<model>.+)/invoke").handler(inference.at("/invocations"));
-        Stream.concat(ApiError.TGI_ROUTES.stream(), V1_ROUTES.stream().map("/v1/"::concat))
+        Stream.of(ApiError.TGI_ROUTES, ApiError.OPENAI_LIKE_ROUTES, V1_ROUTES.stream().map("/v1/"::concat).toList())
+                .flatMap(List::stream)
                 .forEach(route -> router.post(route).handler(inference.at(route)));
         router.routeWithRegex("/(health)?").method(HttpMethod.GET).method(HttpMethod.HEAD).handler(status::health);
         router.get("/info").handler(status::info);

@@ -1,5 +1,6 @@
 package headrace.wlm;
 
+import headrace.wlm.frames.PoolPlan;
 import io.vertx.core.Future;
 import java.util.ArrayList;
 import java.util.HashSet;
@@ -116,6 +117,14 @@ public final class Registry {
         return names.size() == 1 ? Optional.of(names.get(0)) : Optional.empty();
     }
 
+    /** As {@link #defaultName}, but if that model's task has no such route, the only model whose task has. */
+    public Optional<String> defaultName(String route) {
+        List<String> serving = listed().filter(model -> routesOf(model).contains(route))
+                .map(Model::name).distinct().toList();
+        return defaultName().filter(name -> serving.size() != 1 || routesOf(find(name).get(0)).isEmpty())
+                .or(() -> serving.stream().filter(ignored -> serving.size() == 1).findFirst());
+    }
+
     public boolean isFromStartup(String name) {
         return startupNames.contains(name);
     }
@@ -135,6 +144,10 @@ public final class Registry {
 
     public Totals totals(String name) {
         return families.get(name).totals;
+    }
+
+    private static List<String> routesOf(Model model) {
+        return model.plan().map(PoolPlan::routes).orElse(List.of());
     }
 
     private Model list(ModelSource source) {

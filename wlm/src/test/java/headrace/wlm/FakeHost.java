@@ -67,7 +67,7 @@ final class FakeHost implements Clock {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
                 4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, retryThreshold, null,
-                List.of(), adapters, false, Map.of());
+                List.of(), adapters, List.of(), false, Map.of());
         ModelPlan plan = new ModelPlan("/tiny", List.of(), 1, 1, null, null);
         preparation.onFrame.accept(new FromWorker.Prepared(plan, pool));
         preparation.exit();

@@ -43,7 +43,8 @@ public enum ApiError {
     public static final String SPEAKS_TGI = "speaksTgi";
 
     public static final List<String> TGI_ROUTES =
-            List.of("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize");
+            List.of("/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/embed", "/rerank");
+    public static final List<String> OPENAI_LIKE_ROUTES = List.of("/infill", "/detokenize", "/score", "/v2/rerank");
 
     private static final int MAX_QUOTED_CHARACTERS = 200;
 
@@ -90,7 +91,7 @@ public enum ApiError {
         JsonObject body;
         if (path.startsWith("/v1/messages")) {
             body = JsonObject.of("type", "error", "error", JsonObject.of("type", anthropicType(), "message", message));
-        } else if (path.startsWith("/v1/") || "/infill".equals(path) || BodyFields.of(requestBody).isOpenAi()) {
+        } else if (path.startsWith("/v1/") || OPENAI_LIKE_ROUTES.contains(path) || BodyFields.of(requestBody).isOpenAi()) {
             body = JsonObject.of(
                     "error", JsonObject.of("message", message, "type", openAiType, "param", null, "code", openAiCode));
         } else if (TGI_ROUTES.contains(path) || "/info".equals(path) || context.get(SPEAKS_TGI, false)) {

@@ -20,13 +20,13 @@ public record BodyFields(
             .streamReadConstraints(StreamReadConstraints.builder().maxTokenCount(5_000_000).build())
             .build();
 
-    private static final Pattern FORM_FIELD = Pattern.compile(
-            "(?:^|&)model_name=([\\w.-]{1,256})(?:&|$)"
-                    + "|; name=\"model_name\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n");
+    private static final String FORM_FIELD =
+            "%1$s(?:(?<=(?:^|&)%1$s)=([\\w.-]{1,256})(?:&|$)"
+                    + "|(?<=; name=\"%1$s)\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n)";
 
-    /** The field {@code model_name} of a URL-encoded or a multipart form. */
-    public static Optional<String> modelNameInForm(byte[] body) {
-        Matcher field = FORM_FIELD.matcher(new String(body, StandardCharsets.UTF_8));
+    /** A field of a URL-encoded or a multipart form. The pattern starts with the name, which is quick to search for. */
+    public static Optional<String> inForm(byte[] body, String name) {
+        Matcher field = Pattern.compile(FORM_FIELD.formatted(name)).matcher(new String(body, StandardCharsets.UTF_8));
         return field.find() ? Optional.of(field.group(field.start(1) < 0 ? 2 : 1)) : Optional.empty();
     }
 

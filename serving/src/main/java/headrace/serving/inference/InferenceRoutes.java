@@ -28,6 +28,7 @@ public final class InferenceRoutes {
     private static final String CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes";
     private static final String ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier";
     private static final List<String> PLACEHOLDERS = List.of("", "tgi", "dummy"); // What TGI's clients send as `model`.
+    private static final List<String> RETRIEVAL_ROUTES = List.of("/embed", "/rerank", "/score", "/v2/rerank");
     private static final Pattern PAGING = Pattern.compile("(?i)x-starting-token|x-synchronous\\s*=\\s*false");
     private static final Pattern SESSION = Pattern.compile("\"requestType\"\\s*:\\s*\"NEW_SESSION\"");
     private static final int MAX_SESSION_REQUEST_BYTES = 64;
@@ -53,7 +54,7 @@ public final class InferenceRoutes {
     private void route(RoutingContext context, String route, byte[] body) {
         // With LoRA enabled, a `model` that names no model must name an adapter.
         boolean hasAdapters = registry.listed().anyMatch(model -> model.adapters().isPresent());
-        boolean isOpenAi = route.startsWith("/v1/");
+        boolean isOpenAi = route.startsWith("/v1/") || RETRIEVAL_ROUTES.contains(route);
         // A custom handler's body can be large, so it is parsed only to choose a model, adapter or worker.
         boolean hasChoice = hasAdapters || registry.names().size() != 1
                 || registry.listed().anyMatch(model -> model.workers().count() > 1);
@@ -63,7 +64,7 @@ public final class InferenceRoutes {
                 .filter(name -> !PLACEHOLDERS.contains(name) && registry.find(name).isEmpty());
         Optional<String> name = parameter(context, "model", "model_name")
                 .or(() -> adapter.flatMap(this::ownerOf))
-                .or(() -> nameInBody(isOpenAi, fields.model(), body));
+                .or(() -> nameInBody(route, isOpenAi, fields.model(), body));
         String version = parameter(context, "version", "model_version").map("/"::concat).orElse("");
         Optional<String> path = name.map(base -> base + version);
         Optional<Model> model = path.flatMap(registry::pick);
@@ -99,15 +100,16 @@ public final class InferenceRoutes {
                 && !name.equals(model.plan().orElseThrow().info().get("model_id"));
     }
 
-    private Optional<String> nameInBody(boolean isOpenAi, Optional<String> inBody, byte[] body) {
+    private Optional<String> nameInBody(String route, boolean isOpenAi, Optional<String> inBody, byte[] body) {
         // With one model loaded, the body's `model` is ignored: clients often hard-code another name.
         if (registry.names().size() == 1) {
             return registry.defaultName();
         }
         // DJL never routes by the body's `model`, so its clients may send any value there.
-        return inBody.filter(name -> isOpenAi || !registry.find(name).isEmpty())
-                .or(() -> BodyFields.modelNameInForm(body))
-                .or(registry::defaultName)
+        return inBody.or(() -> route.startsWith("/v1/audio/") ? BodyFields.inForm(body, "model") : Optional.empty())
+                .filter(name -> (isOpenAi && !PLACEHOLDERS.contains(name)) || !registry.find(name).isEmpty())
+                .or(() -> BodyFields.inForm(body, "model_name"))
+                .or(() -> registry.defaultName(route))
                 .or(() -> inBody);
     }
 

@@ -21,5 +21,6 @@ public record PoolPlan(
         String servedName,
         List<String> aliases,
         Map<String, String> adapters,
+        List<String> routes,
         boolean speaksTgi,
         Map<String, Object> info) {}

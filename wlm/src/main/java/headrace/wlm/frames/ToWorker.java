@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 7;
+    int PROTOCOL_VERSION = 8;
 
     /** Asks a short-lived process for the plans. serving.properties overrides only {@code defaults}. */
     record Prepare(

@@ -37,7 +37,8 @@ class FrameCodecTest {
     private static final List<FromWorker> RECEIVED = List.of(
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
-                            null, List.of("b"), Map.of("a", "/adapters/a"), true, Map.of("max_best_of", 2))),
+                            null, List.of("b"), Map.of("a", "/adapters/a"), List.of("/embed"), true,
+                            Map.of("max_best_of", 2))),
             new FromWorker.Ready(32, null, 4, true, true, false, 4321, "10.0.0.2"),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), true,

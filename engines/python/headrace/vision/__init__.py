@@ -1,0 +1,1 @@
+"""Turns the images of a request into embeddings, with the model's own processor and vision tower."""
