@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
@@ -58,6 +59,9 @@ def _race(name: str, model: str, library: Any, batches: list[list[str]], rounds:
         with _served(folder, embeds, f"quantize={quantize}") as ours:
             pairs = [[_texts_a_second(run, batches) for run in (ours, theirs)] for _ in range(1 + rounds)][1:]
             yield ratio_row(f"{label}: texts a second, against {peer_name}", pairs, 0)
+            even = [[" ".join(" ".join(batch).split()[:40])] * _BATCH for batch in batches[:2]]
+            pairs = [[_texts_a_second(run, even) for run in (ours, theirs)] for _ in range(rounds)]
+            yield ratio_row(f"{label}: the same, on texts of one length", pairs, 0)
             cosines = (_least_cosine(run, exact, batches) for run in (ours, theirs))
             yield [f"{label}: least cosine to float32", *(f"{cosine:.6f}" for cosine in cosines), ""]
             if embeds and quantize == "none":
@@ -90,7 +94,8 @@ def _onnx_int8(library: Any, embeds: bool) -> Run:
         options: Any = {"input_names": names, "dynamic_axes": axes, "dynamo": False}
         torch.onnx.export(_Positional(model, names).eval(), tuple(example[name] for name in names), plain, **options)
         optimize_model(str(plain)).save_model_to_file(str(plain))
-        quantize_dynamic(plain, quantized, weight_type=QuantType.QInt8, extra_options={"DefaultTensorType": 1})
+        precise: Any = {"weight_type": QuantType.QInt8, "per_channel": True, "reduce_range": True}
+        quantize_dynamic(plain, quantized, **precise, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
     session_options = onnxruntime.SessionOptions()
     session_options.intra_op_num_threads = allowed_cpus()
     session = onnxruntime.InferenceSession(quantized, session_options)

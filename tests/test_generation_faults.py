@@ -207,4 +207,4 @@ def test_text_parts_are_joined_and_other_parts_refused(zoo, role):
     if role == "tool":  # It becomes a note.
         assert chat(zoo, "tiny", says([one, image]))[0] > chat(zoo, "tiny", says([one]))[0]
     else:
-        assert_refused(zoo.post(CHAT, model="tiny", messages=says([one, image])), "image_url")
+        assert_refused(zoo.post(CHAT, model="tiny", messages=says([one, image])), "takes only text")

@@ -81,7 +81,7 @@ def test_the_client_parses_a_typed_answer(smol):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
-        ({"input": user([{"type": "input_image", "image_url": "x"}])}, "input_image"),
+        ({"input": user([{"type": "input_image", "image_url": "x"}])}, "takes only text"),
     ],
 )
 def test_what_needs_state_or_images_is_refused_by_name(smol, body, word):

@@ -12,7 +12,6 @@ from headrace.planning.backend import takes_images
 from headrace.planning.planner import ResolvedModel, plan_load
 from headrace.storage.identity import check_unchanged, model_identity
 from headrace.text.generator import Generator
-from headrace.vision.vision import Vision
 
 
 def load_generator(
@@ -23,6 +22,8 @@ def load_generator(
     plan = plan_load(model, share)
     settings, vision = model.settings, None
     if takes_images(plan.load.backend, model.weights, settings):
+        from headrace.vision.vision import Vision  # Other models need no Pillow.
+
         settings, vision = _with_room_for_an_image(model, share), Vision(plan.load, settings)
     generator = Generator(load(plan.load, settings), settings, plan.sampling_defaults or {}, vision)
     check_unchanged(model.weights, identity)

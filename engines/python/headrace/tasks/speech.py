@@ -1,6 +1,7 @@
 """Serves speech recognition: OpenAI's routes with Whisper, and the pipeline's JSON with any model."""
 
 import base64
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,9 @@ from headrace.contracts.tasks import ROUTES, SPEECH
 from headrace.contracts.turns import checkpoint
 from headrace.dialects.body_limits import FOR_MEDIA
 from headrace.dialects.call import HttpCall
+from headrace.dialects.djl.payloads import FORM
 from headrace.dialects.openai.transcription import read_form, write_answer
-from headrace.dialects.parsing import media_type
+from headrace.dialects.parsing import looks_like_json, media_type
 from headrace.tasks.audio import decode_audio
 from headrace.tasks.batching import Encoded, Work, read_inputs
 from headrace.tasks.pipeline import SERVER_ONLY_PARAMETERS, Pipeline
@@ -35,9 +37,11 @@ class Speech(Pipeline):
             self.model.get_encoder().register_forward_pre_hook(lambda *_: checkpoint())
 
     def read(self, call: HttpCall) -> Work:
-        is_form = media_type(call.header("content-type")) == "multipart/form-data"
-        if call.route in ROUTES[SPEECH] or (is_form and call.route in ("/invocations", "/predictions")):
+        kind = media_type(call.header("content-type"))
+        if call.route in ROUTES[SPEECH] or kind == "multipart/form-data":
             return self._read_form(call)
+        if kind in ("", FORM) and not looks_like_json(call.body):  # What clients send a file as, unless told.
+            call = replace(call, headers={"content-type": "audio/*"})
         inputs, parameters = read_inputs(call, SPEECH, FOR_MEDIA)
         if not isinstance(inputs, str | bytes):
             return self._work(inputs, parameters)
