@@ -60,7 +60,9 @@ def llama_server(
 ) -> Iterator[Server]:
     context = context or num_streams * 2 * (load.NUM_PROMPT_TOKENS + load.NUM_NEW_TOKENS)
     options = f"--offline --threads {allowed_cpus()} --parallel {num_streams} --ctx-size {context}"
-    with _serve([str(binary), "--model", str(gguf), *options.split(), *flags], "/health") as server:
+    with _serve(
+        [str(binary), "--model", str(gguf), *options.split(), *flags], "/health", generates=not flags
+    ) as server:
         yield server
 
 
