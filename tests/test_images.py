@@ -154,7 +154,7 @@ def test_every_api_shows_the_model_the_same_image(server, tmp_path):
     assert server.json("/generate?model_name=tiny", inputs=inputs, parameters=parameters)["generated_text"] == text
     (file := tmp_path / "a picture.png").write_bytes(PICTURE)
     command = [HEADRACE, "chat", server.url, "--model", "tiny", "--temperature", "0", "--max-tokens", "8"]
-    lines = [f"/image {file}\nWhat?\n", "What?\n"]
+    lines = [f"/image {file}\nWhat?\n".replace("a picture", "a\\ picture"), "What?\n"]
     with_image, without = (
         subprocess.run(command, input=own.encode(), capture_output=True, check=True) for own in lines
     )

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 
 from headrace.backends import load_runner
-from headrace.backends.sizing import step_budget
-from headrace.checkpoints.vision import longest_bidirectional_span
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
@@ -24,13 +22,7 @@ def load_generator(
     if takes_images(plan.load.backend, model.weights, settings):
         from headrace.vision.vision import Vision  # Other models need no Pillow.
 
-        settings, vision = _with_room_for_an_image(model, share), Vision(plan.load, settings)
+        vision = Vision(plan.load, settings)
     generator = Generator(load(plan.load, settings), settings, plan.sampling_defaults or {}, vision)
     check_unchanged(model.weights, identity)
     return generator, identity
-
-
-def _with_room_for_an_image(model: ResolvedModel, share: Share) -> Settings:
-    settings, key = model.settings, "option.max_rolling_batch_prefill_tokens"
-    needed = longest_bidirectional_span(model.weights, settings) + settings["option.max_rolling_batch_size"]
-    return settings.with_value(key, str(needed)) if needed > step_budget(settings, share) else settings

@@ -13,7 +13,7 @@ from sentence_transformers import CrossEncoder
 from driving import ask, load_task, random_ids
 from headrace.contracts.errors import ConfigError
 from headrace.engine.encoding import Tokens
-from tiny_models import ENCODERS, change_config, save_bert, save_encoder, save_model
+from tiny_models import ENCODERS, byte_tokenizer, change_config, save_bert, save_encoder, save_model
 
 ROWS = [random_ids(length, length) for length in (1, 2, 33, 70, 5, 120)] + [[5, 1, 1, 9, 1]]  # 1 is padding.
 QUERY, DOCUMENTS = "Where is the mill?", ["By the river.", "", "A </s> text that is far too long. " * 40, "Mills!"]
@@ -71,6 +71,43 @@ def test_a_step_that_fails_leaves_the_engine_whole(tmp_path, monkeypatch):
         patch.setattr(model.task.engine.runner, "run", lambda batch: 1 / 0)
         assert ask(model, {"inputs": ["a"] * 99})[0] == 424
     assert ask(model, {"inputs": ["a", "b"]}) == before
+
+
+def test_a_text_that_fails_a_step_fails_no_other_call(tmp_path, monkeypatch):
+    model = load_task(save_encoder(tmp_path, "bert", "AutoModel"))
+    runner, expected, failures = model.task.engine.runner, states_of(model)[3], []
+
+    def run(batch, run=runner.run):
+        failures.extend(len(batch) for chunk in batch if chunk.token_ids == [7, 7])
+        return 1 / 0 if any(chunk.token_ids == [7, 7] for chunk in batch) else run(batch)
+
+    def intrude():
+        monkeypatch.setattr("headrace.engine.encoding.checkpoint", lambda: None)
+        with pytest.raises(ZeroDivisionError):
+            states_of(model, [[7, 7]])
+
+    monkeypatch.setattr(runner, "run", run)
+    monkeypatch.setattr("headrace.engine.encoding.checkpoint", intrude)
+    assert states_of(model, ROWS[3:4])[0].tobytes() == expected.tobytes()
+    assert failures == [2, 1]
+
+
+@pytest.mark.parametrize("family", ["bart", "gpt2"])
+def test_classifiers_that_need_an_end_token_or_cannot_pad_equal_the_pipeline(tmp_path, family):
+    shape = {"vocab_size": 258, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": 1}
+    own = {"decoder_layers": 1, "pad_token_id": 2, "decoder_start_token_id": 1} if family == "bart" else {}
+    config = transformers.AutoConfig.for_model(family, **shape, **own, bos_token_id=0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    texts = ["ab</s>", "cd</s>"]
+    expected = [own["score"] for own in transformers.pipeline("text-classification", str(tmp_path))(texts)]
+    assert [own["score"] for own in ask(load_task(tmp_path), {"inputs": texts})[1]] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_robertas_reserved_positions_are_not_counted(tmp_path, engine):
+    model = load_task(save_encoder(tmp_path, "roberta", "AutoModel"), engine=engine)
+    assert ask(model, {"input": "a" * 999, "truncate": True}, "/v1/embeddings")[1]["usage"]["total_tokens"] == 254
 
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])

@@ -119,7 +119,6 @@ def content_of(block):
             "S\ntitle: T\nD",
         ),
         ({"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "f"}]}, "tool_name: f"),
-        ({"type": "tool_result", "content": [IMAGE]}, "[An image was left out: this model takes only text]"),
         ({"type": "server_tool_use", "id": "1", "name": "f", "input": {"id": 2}}, 'name: f\ninput: {"id": 2}'),
         ({"type": "web_search_tool_result", "content": [{"url": "U", "encrypted_content": "X"}]}, "url: U"),
         ({"type": "compaction", "content": "So far."}, "So far."),
@@ -129,9 +128,9 @@ def test_each_of_anthropics_blocks_that_holds_text_reaches_the_model(block, text
     assert content_of(block) == text
 
 
-@pytest.mark.parametrize("block", [IMAGE, {**IMAGE, "type": "document"}, {"type": "hologram"}])
-def test_media_that_the_user_sends_is_refused(block):
-    with pytest.raises(InvalidRequestError, match="takes only text"):
+@pytest.mark.parametrize("block", [{**IMAGE, "type": "document"}, {"type": "hologram"}])
+def test_other_media_that_the_user_sends_is_refused(block):
+    with pytest.raises(InvalidRequestError, match="only text"):
         content_of(block)
 
 

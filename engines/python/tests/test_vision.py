@@ -78,6 +78,35 @@ def test_text_that_spells_an_images_token_stays_text(tmp_path):
     assert len(chat(llm, "<|image_pad|>", noise(32, 32)).token_ids) == 6
 
 
+def test_a_tools_image_that_cannot_be_shown_becomes_a_note(tmp_path):
+    llm = LLM(save_vision_model(tmp_path, "qwen3_vl"), limit_mm_per_prompt=3)
+
+    def after(*content):
+        return llm.chat(
+            [{"role": "user", "content": "Look"}, {"role": "tool", "content": parts_of(*content)}], **GREEDY
+        )
+
+    notes = ["only 3 are taken", "its data is not base64", "it is damaged or incomplete"]
+    written = "\n\n".join(f"[An image was left out: {note}]" for note in notes) + "\n"
+    assert after(noise(32, 32), "data:;base64,?", file_of(noise(64, 64))[:999], noise(8, 8)) == after(
+        written, noise(8, 8)
+    )
+
+
+def test_a_turn_keeps_the_encodings_that_a_new_image_evicts(tmp_path):
+    llm, pictures = LLM(save_vision_model(tmp_path, "qwen3_vl")), [noise(32, 32, seed) for seed in range(3)]
+    vision = llm._generator.vision
+    chat(llm, *pictures[1:])
+    count, vision._max_bytes = vision.num_answers, 250_000  # Three descriptions, or two encodings.
+    chat(llm, *pictures)
+    assert vision.num_answers == count + 2
+
+
+def test_processor_options_may_be_a_dict_and_a_misspelt_one_is_named(tmp_path, caplog):
+    chat(LLM(save_vision_model(tmp_path, "gemma3"), mm_processor_kwargs={"do_pan_and_skan": False}), noise(32, 32))
+    assert "option.mm_processor_kwargs has do_pan_and_skan, but" in caplog.text
+
+
 def test_a_model_whose_processor_is_missing_still_takes_text(tmp_path, monkeypatch):
     monkeypatch.undo()
     (save_vision_model(tmp_path, "gemma3") / "processor_config.json").unlink()

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
@@ -23,7 +24,11 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
     """Imports only the backend that is asked for, so a native CPU worker never imports PyTorch."""
     log.info("Backend %s", plan.backend)
+    from headrace.backends.sizing import with_room_for
+    from headrace.checkpoints.vision import longest_bidirectional_span
+
     with blaming(plan.weights):
+        settings = with_room_for(longest_bidirectional_span(Path(plan.weights), settings), settings, plan.share)
         match plan.backend:
             case "native":
                 from headrace.backends.native.loader import load

@@ -17,14 +17,14 @@ class PaddedEncoder:
     forward: Forward
     capabilities: Capabilities
     vocab_size: int
-    pad_id: int | None  # None: only texts of one length share a pass.
+    pad_id: int | None  # None: each text is a pass of its own.
 
     def run(self, batch: Sequence[Chunk]) -> Iterable[NDArray[np.float32]]:
         results: dict[int, NDArray[np.float32]] = {}
         left = sorted(range(len(batch)), key=lambda number: -batch[number].end)
         while left:
-            shortest = batch[left[0]].end * (1 if self.pad_id is None else 0.5)  # So padding at most doubles the work.
-            numbers = [number for number in left if batch[number].end >= shortest]
+            shortest = batch[left[0]].end / 2  # So padding at most doubles the work.
+            numbers = left[:1] if self.pad_id is None else [number for number in left if batch[number].end >= shortest]
             for number, rows in zip(numbers, self.forward(self._inputs([batch[n] for n in numbers])), strict=True):
                 end = batch[number].end
                 results[number] = rows[None] if rows.ndim == 1 else rows[end - batch[number].num_logits : end]

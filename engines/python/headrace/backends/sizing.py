@@ -16,6 +16,8 @@ from headrace.contracts.settings import Settings
 log = logging.getLogger(__name__)
 
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
+_GPU_ENCODER_TOKENS = 16384
+_STEP_TOKENS = "option.max_rolling_batch_prefill_tokens"
 _MIN_IDLE_BYTES = 384 << 20
 _CONTEXT_IF_UNSTATED = 2048
 _FIXED_LENGTH = 1024
@@ -37,9 +39,13 @@ def context_length(config: Any, settings: Settings) -> int:
 def step_budget(settings: Settings, share: Share | None = None) -> int:
     """The token budget of a step. It is never below the batch size, so that every running sequence can decode."""
     usual = _GPU_STEP_TOKENS if share and share.device != "cpu" else _CPU_STEP_TOKENS
-    return int(
-        max(settings["option.max_rolling_batch_prefill_tokens"] or usual, settings["option.max_rolling_batch_size"])
-    )
+    return int(max(settings[_STEP_TOKENS] or usual, settings["option.max_rolling_batch_size"]))
+
+
+def with_room_for(num_tokens: int, settings: Settings, share: Share) -> Settings:
+    """Raises the token budget, if need be, so that a step holds that many tokens beside a full batch."""
+    needed = num_tokens + settings["option.max_rolling_batch_size"]
+    return settings.with_value(_STEP_TOKENS, str(needed)) if needed > step_budget(settings, share) else settings
 
 
 def slot_capabilities(settings: Settings, max_model_len: int) -> Capabilities:
@@ -51,7 +57,10 @@ def one_step_capabilities(
     share: Share, settings: Settings, max_model_len: int, block_size: int, window: int
 ) -> Capabilities:
     """For a bidirectional encoder, whose cache holds one step. A step may be one text of the longest length."""
-    num_rows, num_texts = max(step_budget(settings, share), max_model_len), settings["option.max_rolling_batch_size"]
+    num_rows, num_texts = (
+        max(_encoder_budget(settings, share), max_model_len),
+        settings["option.max_rolling_batch_size"],
+    )
     pool = PoolSize(num_rows // block_size + num_texts)
     return Capabilities(
         max_model_len, num_texts, num_rows, pool.num_blocks, block_size, False, window=window, window_blocks=pool
@@ -61,7 +70,12 @@ def one_step_capabilities(
 def whole_text_capabilities(share: Share, settings: Settings, max_model_len: int) -> Capabilities:
     """For an encoder that takes each text in one chunk."""
     sizes = slot_capabilities(settings, max_model_len)
-    return replace(sizes, max_step_tokens=step_budget(settings, share), chunks_prefill=False)
+    return replace(sizes, max_step_tokens=_encoder_budget(settings, share), chunks_prefill=False)
+
+
+def _encoder_budget(settings: Settings, share: Share) -> int:
+    is_usual = share.device != "cpu" and not settings[_STEP_TOKENS]
+    return _GPU_ENCODER_TOKENS if is_usual else step_budget(settings, share)
 
 
 def affordable_slots(share: Share, settings: Settings, max_model_len: int, token_bytes: int) -> Capabilities:

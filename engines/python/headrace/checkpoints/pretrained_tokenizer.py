@@ -41,14 +41,14 @@ def load_tokenizer(directory: str, config: Any, settings: Settings) -> "Pretrain
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{directory}: there is no tokenizer; expected tokenizer.json or similar files")
     of_processor = read_config(Path(directory), "chat_template.json").get("chat_template")
-    own = None if of_processor and "image" not in str(tokenizer.chat_template) else tokenizer.chat_template
-    tokenizer.chat_template = configured_template(settings) or own or of_processor
+    is_text_only = not settings["option.chat_template"] and "image" not in str(tokenizer.chat_template)
+    tokenizer.chat_template = configured_template(settings) or tokenizer.chat_template or of_processor
     # Not through GenerationConfig, which warns that it would ignore sampling values that Headrace does use.
     generation = read_config(Path(directory), "generation_config.json")
     # T5 needs a task prefix before the text.
     prefix = (getattr(config, "task_specific_params", None) or {}).get(settings["option.task"], {}).get("prefix", "")
     ends = listed_end_tokens(SimpleNamespace(**generation) if generation else config)
-    return PretrainedTokenizer(tokenizer, ends, prefix)
+    return PretrainedTokenizer(tokenizer, ends, prefix, of_processor if is_text_only else None)
 
 
 def _load_from_gguf(file: Path, settings: Settings) -> "PretrainedTokenizer":
@@ -98,8 +98,11 @@ def _unknown_id(tokenizer: Any) -> int | None:
 
 
 class PretrainedTokenizer:
-    def __init__(self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "") -> None:
-        self.pretrained = tokenizer
+    def __init__(
+        self, tokenizer: Any, end_token_ids: Sequence[int], prefix: str = "", image_template: str | None = None
+    ) -> None:
+        """`image_template` is for chats with images, if the tokenizer's own template has no place for them."""
+        self.pretrained, self._image_template = tokenizer, image_template
         self.end_token_ids = frozenset(token for token in (tokenizer.eos_token_id, *end_token_ids) if token is not None)
         added = getattr(tokenizer, "added_tokens_decoder", {})  # A handler may install an older `transformers`.
         special = (number for number, token in added.items() if getattr(token, "special", False))
@@ -142,6 +145,8 @@ class PretrainedTokenizer:
 
     def render_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         with rendering(self.pretrained.chat_template):
+            if self._image_template and any(isinstance(message["content"], list) for message in messages):
+                return self._render([*map(_in_parts, messages)], {**variables, "chat_template": self._image_template})
             return self._render([*map(_in_parts, messages)] if self._takes_only_parts else messages, variables)
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -31,12 +31,12 @@ def processor_options(settings: Settings) -> dict[str, Any]:
     try:
         return dict(**json.loads(settings[_OPTIONS] or "{}"))
     except (ValueError, TypeError):
-        raise settings.error(_OPTIONS, 'expected a JSON object, such as {"max_pixels": 1000000}') from None
+        raise settings.error(_OPTIONS, 'expected a JSON object, such as {"do_image_splitting": false}') from None
 
 
 def longest_bidirectional_span(weights: Path, settings: Settings) -> int:
     """Gemma's image tokens see each other, so a step has to hold them all. 0 for other families."""
-    config = read_config(weights)
+    config = read_config(weights) if has_vision_tower(weights) else {}
     if config.get("model_type") == "gemma3":
         return int(config.get("mm_tokens_per_image", 256))
     if (config.get("text_config") or {}).get("use_bidirectional_attention") != "vision":

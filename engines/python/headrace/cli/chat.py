@@ -18,6 +18,8 @@ from headrace.launch.options import ApiKey, Options, ServedModel, read_flags
 from headrace.launch.output import as_text, exiting_on_error
 from headrace.sources.archives import is_archive
 from headrace.sources.locations import without_secrets
+from headrace.vision.files import ImageError
+from headrace.vision.pixels import open_image
 
 Messages = list[dict[str, Any]]
 Answerer = Callable[[Messages], Iterator[str]]
@@ -96,11 +98,13 @@ def _converse(answer: Answerer, opening: Messages) -> None:
 
 
 def _read_image(name: str) -> dict[str, Any]:
-    """A terminal puts quotes around a file that is dropped on it."""
+    """A terminal quotes the name of a file that is dropped on it, or escapes its spaces."""
+    file = Path(re.sub(r"\\(.)", r"\1", name.strip(" '\""))).expanduser()
     try:
-        return image_part(Path(name.strip(" '\"")).expanduser())
-    except OSError as error:
-        raise ConfigError(f"/image needs a file: {error}") from error
+        open_image(file.read_bytes())
+    except (OSError, ImageError) as error:
+        raise ConfigError(f"/image needs an image file, and {name!r} is not one: {error}") from error
+    return image_part(file)
 
 
 def _lines(prompt: str) -> Iterator[str]:

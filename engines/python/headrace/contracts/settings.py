@@ -151,7 +151,8 @@ class Settings:
 
 def read_keywords(values: Mapping[str, Any], source: str, declarations: Declarations = DECLARATIONS) -> list[Setting]:
     """Reads the Python API's keyword arguments, where an unknown key is an error. None leaves a setting unset."""
-    settings = [Setting(key, str(value), source) for key, value in values.items() if value is not None]
+    given = {key: json.dumps(value) if isinstance(value, dict) else value for key, value in values.items()}
+    settings = [Setting(key, str(value), source) for key, value in given.items() if value is not None]
     for warning in Settings(settings, declarations).warnings():
         raise ConfigError(warning)
     return settings

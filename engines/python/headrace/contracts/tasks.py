@@ -33,4 +33,5 @@ _DEEDS = {
 def wrong_route(model_name: str, task: str) -> InvalidRequestError:
     routes = " or ".join([*ROUTES.get(task, ())[:1], "/invocations"])
     deed = _DEEDS.get(task, f"is a model for {task}")
-    return InvalidRequestError(f"{model_name} {deed}, and does not serve this route. Use {routes}.", "model")
+    advice = f"Use {routes}" + (f", or load it with option.task={EMBEDDING}" if task == "fill-mask" else "")
+    return InvalidRequestError(f"{model_name} {deed}, and does not serve this route. {advice}.", "model")

@@ -37,6 +37,8 @@ class Media:
         return self.mark(Image(given.url, given.detail == "low", is_tool_result))
 
     def mark(self, image: Image) -> str:
+        if len(self.images) == MOST_IMAGES and image.is_tool_result:
+            return LEFT_OUT.format("An image", f"only {MOST_IMAGES} are taken")
         if len(self.images) == MOST_IMAGES:
             raise InvalidRequestError(f"`{self._field}` has more than the limit of {MOST_IMAGES} images.", self._field)
         self.images.append(image)
@@ -44,7 +46,7 @@ class Media:
 
     def unsupported(self, kind: str, is_tool_result: bool) -> str:
         if is_tool_result:
-            return LEFT_OUT.format("An image was" if "image" in kind else "A file was")
+            return LEFT_OUT.format("An image" if "image" in kind else "A file", "this model takes only text")
         message = f"`{self._field}` has a content part of type {quote(kind)}."
         raise InvalidRequestError(f"{message} A model takes only text, or images by their data or URL.", self._field)
 

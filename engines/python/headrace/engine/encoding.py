@@ -80,17 +80,23 @@ class EncodingEngine:
             while call.waiting and len(call.live) < self.runner.capabilities.max_sequences:
                 self._scheduler.add(sequence := Sequence(call.request, call.waiting.popleft()))
                 call.live[sequence] = []
-        plan = self._scheduler.plan()
-        try:
-            self._run(plan)
-        except Exception as error:
-            for call in {self._calls[sequence.request.id] for sequence, _ in plan}:
-                call.error = error
-                self._drop(call)
+        self._run(self._scheduler.plan())
 
     def _run(self, plan: Plan) -> None:
-        wanted = [(sequence, chunk) for sequence, chunk in plan if chunk.num_logits]
-        for (sequence, chunk), states in zip(wanted, self.runner.run([chunk for _, chunk in plan]), strict=True):
+        """If a step fails, each call's part of it runs again alone, so that one call cannot fail another."""
+        calls = {self._calls[sequence.request.id] for sequence, _ in plan}
+        try:
+            self._record(plan, [*self.runner.run([chunk for _, chunk in plan])])
+        except Exception as error:
+            for call in calls:
+                if len(calls) == 1:
+                    call.error = error
+                    self._drop(call)
+                elif own := [(sequence, chunk) for sequence, chunk in plan if sequence in call.live]:
+                    self._run(own)
+
+    def _record(self, plan: Plan, results: list[Floats]) -> None:
+        for (sequence, chunk), states in zip([entry for entry in plan if entry[1].num_logits], results, strict=True):
             call = self._calls[sequence.request.id]
             earlier = call.live[sequence] if chunk.start else []  # A preempted sequence starts again.
             if sequence.num_pending_tokens:

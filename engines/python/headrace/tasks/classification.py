@@ -15,10 +15,13 @@ from headrace.dialects.call import HttpCall
 from headrace.dialects.djl.classification import PAIR_FORMS, Labelling, read_pairs, read_texts, sigmoid
 from headrace.dialects.rerank import read_ranking
 from headrace.engine.encoding import Tokens
+from headrace.models import ENCODERS
 from headrace.tasks.batching import Work, check_count, limit_text, read_inputs
 from headrace.tasks.encoder_input import EncoderInput
 from headrace.tasks.encoder_task import LOOK_UPS, EncoderTask
 from headrace.text.request import Truncation
+
+_MAX_REPEATED_CHARACTERS = 1 << 23
 
 
 class Classification(EncoderTask):
@@ -61,6 +64,11 @@ class Classification(EncoderTask):
     def _read_ranking(self, call: HttpCall) -> Work:
         request = read_ranking(call, self.input.keeps_end)
         check_count(len(request.pairs))
+        if sum(len(query) + len(request.instruction or "") for query, _ in request.pairs) > _MAX_REPEATED_CHARACTERS:
+            message = (
+                f"The query, counted once for each text, is over the limit of {_MAX_REPEATED_CHARACTERS} characters."
+            )
+            raise InvalidRequestError(message, request.field)
         if request.instruction is not None and not self.input.renders_pairs:
             raise InvalidRequestError("`instruction` is only for a reranker with a chat template.", "instruction")
         pairs = ((query, self._cut(text, request.max_document_tokens)) for query, text in request.pairs)
@@ -95,7 +103,8 @@ class Classification(EncoderTask):
     def _without_padding(self, tokens: Tokens) -> Tokens:
         """A decoder is classified by its last token that is not padding, and many pad with their end token."""
         ids = [*tokens.ids]
-        while self.engine.runner.capabilities.chunks_prefill and ids[1:] and ids[-1] == self._config.pad_token_id:
+        is_native_decoder = self.is_native and self._config.model_type not in ENCODERS
+        while is_native_decoder and ids[1:] and ids[-1] == self._config.pad_token_id:
             ids.pop()
         return tokens if self._scored_ids else tokens._replace(ids=ids)
 

@@ -22,10 +22,12 @@ class EncoderTask:
     def __init__(self, text_input: EncoderInput, plan: EncoderPlan, settings: Settings) -> None:
         self.input, self.tokenizer = text_input, text_input.pretrained
         self.engine = EncodingEngine(load_encoder(plan, settings))
-        self.uses_own_threads = plan.load.backend != "native"
+        self.is_native = plan.load.backend == "native"
+        self.uses_own_threads = not self.is_native
         text_input.max_tokens = self.engine.runner.capabilities.max_model_len
         self._plan, self._settings = plan, settings
-        self.engine.encode([Tokens([0])], lambda _, states: states, True)  # So that no request waits for a compiler.
+        if self.is_native:  # So that no request waits for a compiler.
+            self.engine.encode([Tokens([0])], lambda _, states: states, wants_all_states=False)
 
     @cached_property
     def model(self) -> Any:

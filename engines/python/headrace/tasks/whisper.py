@@ -17,6 +17,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from headrace.checkpoints.pretrained_tokenizer import PretrainedTokenizer
 from headrace.contracts.errors import InvalidRequestError
+from headrace.contracts.request import GREEDY_BELOW
 from headrace.dialects.openai.transcription import Segment, Transcription
 from headrace.dialects.parsing import quote
 
@@ -67,7 +68,9 @@ class Whisper:
             raise InvalidRequestError(f"This model does not know the `language` {quote(language)}.", "language")
         if translates and not self._languages:
             raise InvalidRequestError("This model knows only English, so it cannot translate.", "model")
-        return Options(self._languages.get(f"<|{code}|>"), translates, prompt, temperature)
+        return Options(
+            self._languages.get(f"<|{code}|>"), translates, prompt, temperature * (temperature >= GREEDY_BELOW)
+        )
 
     @torch.inference_mode()
     def transcribe(self, sound: Iterator[NDArray[np.float32]], options: Options) -> Transcription:

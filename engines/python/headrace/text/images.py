@@ -1,7 +1,7 @@
 """Takes a prompt's images from their marks in its text to their embeddings among its tokens."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.contracts.errors import ConfigError, GenerationError, InvalidRequestError
 from headrace.contracts.image import PromptImage
-from headrace.contracts.tokenizer import Tokenizer
+from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.chat import render_chat
 from headrace.text.request import IMAGE_MARKS, LEFT_OUT, MOST_IMAGES, Chat, Image, image_mark
 from headrace.vision.files import ImageError
@@ -31,18 +31,16 @@ class PromptImages:
 
     def render(self, chat: Chat) -> str:
         """As `render_chat`, with each image's tokens spelt out."""
-        if chat.images and (obstacle := self._obstacle(chat.images)) is not None:
-            chat = self._without_images(chat, obstacle)
+        if notes := self._open(chat.images):
+            chat = replace(chat, messages=[_with_notes(message, notes) for message in chat.messages])
         rendered = render_chat(self._tokenizer, chat, self._field)
-        return self._expanded(rendered) if chat.images else rendered
+        return self._expanded(rendered) if self.files else rendered
 
     def expand_markdown(self, text: str) -> str:
         """TGI's `![](URL)`, which is plain text to a model that takes no images."""
-        urls = _MARKDOWN_IMAGE.findall(text) if self._vision else []
-        if not urls:
+        if not (urls := _MARKDOWN_IMAGE.findall(text) if self._vision else []):
             return text
-        if (obstacle := self._obstacle([*map(Image, urls)])) is not None:
-            raise self._refusal(obstacle)
+        self._open([*map(Image, urls)])
         marks = map(image_mark, range(len(urls)))
         return self._expanded(_MARKDOWN_IMAGE.sub(lambda _: next(marks), text))
 
@@ -57,46 +55,59 @@ class PromptImages:
         if len(places) != sum(counts):
             message = f"`{self._field}` spells an image's token without an image, or is cut within an image."
             raise InvalidRequestError(message, self._field)
+        known = {number: self._vision.encoded_before(file) for number, file in self.files}  # A new one may evict these.
         for (number, file), positions in zip(self.files, np.split(places, np.cumsum(counts)[:-1]), strict=True):
             with self._blaming(number):
-                encoded = self._vision.encode(file)
+                encoded = known[number] or self._vision.encode(file)
             features = np.frombuffer(encoded.features, np.float32).reshape(len(positions), -1, encoded.hidden_size)
             offsets = None if encoded.rope_offsets is None else np.array(encoded.rope_offsets)
             images.append(PromptImage(file.digest, positions, features, offsets, encoded.is_bidirectional))
             ids[positions] = encoded.lookup_id
         return tuple(ids.tolist()), tuple(images)
 
-    def _obstacle(self, images: Sequence[Image]) -> str | None:
-        """Opens the images, unless the model takes none. Then it says why, if there is more to say."""
-        if not (vision := self._vision):
-            return ""
-        if len(images) > (limit := min(vision.max_images, MOST_IMAGES)):
-            message = f"`{self._field}` has {len(images)} images; the limit is {limit}."
-            raise InvalidRequestError(message, self._field)
-        num_bytes = 0
-        for number, image in enumerate(images):
-            with self._blaming(number):
-                self.files.append((number, file := vision.open(image.url, image.is_low_detail, self._owner)))
-                if (num_bytes := num_bytes + len(file.data)) > MAX_REQUEST_BYTES:
-                    raise ImageError(f"with those before it, it has more than the limit of {MAX_REQUEST_BYTES} bytes")
-        try:
-            vision.start()
-        except ConfigError:
-            self.files = []
-            return ", since its vision tower cannot be loaded: the server's log says why"
-        return None
+    def _open(self, images: Sequence[Image]) -> dict[str, str]:
+        """Fills `files`. Returns, by their marks, a note for each image of a tool's that has to be left out."""
+        notes: dict[str, str] = {}
+        limit = min(self._vision.max_images, MOST_IMAGES) if self._vision else MOST_IMAGES
+        of_tools = [number for number, image in enumerate(images) if image.is_tool_result]
+        if (count := len(images) - len(of_tools)) > limit:
+            raise InvalidRequestError(f"`{self._field}` has {count} images; the limit is {limit}.", self._field)
+        too_old = of_tools[: max(0, len(images) - limit)]
 
-    def _without_images(self, chat: Chat, obstacle: str) -> Chat:
-        if not all(image.is_tool_result for image in chat.images):
-            raise self._refusal(obstacle)
-        note = "\n" + LEFT_OUT.format("An image was") + "\n"
-        messages = [
-            {**message, "content": IMAGE_MARKS.sub(note, message["content"]).strip("\n")}
-            if IMAGE_MARKS.search(message["content"])
-            else message
-            for message in chat.messages
-        ]
-        return replace(chat, messages=messages, images=())
+        @contextmanager
+        def noting(number: int) -> Iterator[None]:
+            with self._blaming(number):
+                try:
+                    yield
+                except ImageError as error:
+                    if number not in of_tools:
+                        raise
+                    notes[image_mark(number)] = LEFT_OUT.format("An image", error)
+
+        for number, image in enumerate(images):
+            with noting(number):
+                self.files.append((number, self._open_file(image, f"only {limit} are taken" * (number in too_old))))
+        for number, file in self.files:  # Only now, so that no limit is found broken after an image was decoded.
+            with noting(number):
+                self._describe(file)
+        self.files = [(number, file) for number, file in self.files if image_mark(number) not in notes]
+        return notes
+
+    def _open_file(self, image: Image, obstacle: str) -> "ImageFile":
+        if obstacle or not self._vision:
+            raise ImageError(obstacle or "this model takes only text")
+        file = self._vision.open(image.url, image.is_low_detail, self._owner)
+        if sum(len(own.data) for _, own in self.files) + len(file.data) > MAX_REQUEST_BYTES:
+            raise ImageError(f"with those before it, it has more than the limit of {MAX_REQUEST_BYTES} bytes")
+        return file
+
+    def _describe(self, file: "ImageFile") -> None:
+        assert self._vision
+        try:
+            self._vision.start()
+        except ConfigError as error:
+            raise ImageError("this model takes only text, since its vision tower cannot be loaded") from error
+        self._vision.describe(file)
 
     def _expanded(self, rendered: str) -> str:
         """The template has written its placeholder for each image of the user's. Any other is still a mark."""
@@ -124,9 +135,6 @@ class PromptImages:
                 return between
         return placeholder
 
-    def _refusal(self, obstacle: str) -> InvalidRequestError:
-        return InvalidRequestError(f"`{self._field}` has an image; this model takes only text{obstacle}.", self._field)
-
     @contextmanager
     def _blaming(self, number: int) -> Iterator[None]:
         which = f"Image {number + 1} in `{self._field}`"
@@ -136,3 +144,8 @@ class PromptImages:
             raise InvalidRequestError(f"{which} is refused: {error}.", self._field) from error
         except (GenerationError, ConfigError) as error:
             raise GenerationError(f"{which} could not be encoded: {error}.") from error
+
+
+def _with_notes(message: Message, notes: Mapping[str, str]) -> Message:
+    content = IMAGE_MARKS.sub(lambda mark: f"\n{notes[mark[0]]}\n" if mark[0] in notes else mark[0], message["content"])
+    return message if content == message["content"] else {**message, "content": content.strip("\n")}

@@ -11,7 +11,7 @@ from headrace.contracts.tokenizer import Message
 MAX_CHOICES = 1024
 MOST_IMAGES = 800
 IMAGE_MARKS = re.compile("[\ud800-\udb1f]")
-LEFT_OUT = "[{} left out: this model takes only text]"
+LEFT_OUT = "[{} was left out: {}]"
 """Replaces media in a tool's result. A refusal would end the conversation, since clients send it again each turn."""
 
 

@@ -1,6 +1,6 @@
 """`python -m headrace.vision FD`: the vision process. It answers one message at a time, until its socket closes.
 
-It keeps PyTorch, and the decoders of untrusted files, out of the worker, whose steps go on meanwhile.
+It keeps PyTorch, and the decoding of untrusted pixels, out of the worker, whose steps go on meanwhile.
 """
 
 import logging

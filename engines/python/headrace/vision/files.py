@@ -23,7 +23,7 @@ def read_image_url(url: str, allowed_hosts: Sequence[str]) -> bytes:
         return _fetch(url, allowed_hosts)
     header, _, data = url.partition(",")
     if scheme != "data" or not header.lower().endswith(";base64"):
-        raise ImageError("its URL must be a data URL, such as data:image/png;base64,...")
+        raise ImageError("its URL must be a data URL, such as data:image/png;base64,... (a file is never read)")
     data = "".join(data.split())  # Some encoders break their lines, leave out the padding, or use the URL alphabet.
     _check_size(len(data.rstrip("=")) * 3 // 4)
     try:

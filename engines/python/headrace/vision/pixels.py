@@ -1,7 +1,6 @@
 """Decodes an image file into the RGB picture that a person would see."""
 
 import io
-import warnings
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -15,13 +14,14 @@ _LOW_DETAIL_SIZE = 512, 512
 
 def open_image(data: bytes) -> Image.Image:
     """Reads only the header."""
-    too_large = ImageError(f"it has more than the limit of {MAX_PIXELS} pixels")
+    too_large = ImageError(f"it has more than the limit of {MAX_PIXELS} pixels, so shrink it first")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception as error:  # Each format's reader fails in its own way.
+        if data[4:11] == b"ftyphei":
+            raise ImageError("it is a HEIC photo, which has to be exported as JPEG first") from error
         raise ImageError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}") from error
     if image.width * image.height > MAX_PIXELS:
         raise too_large

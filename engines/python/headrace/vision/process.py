@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 class VisionProcess:
     """Not thread-safe."""
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
+    def __init__(self, start: Start, max_seconds: float) -> None:
+        """`max_seconds` is for one image."""
+        self._start, self._max_seconds = start, max_seconds
         self._connection: Connection | None = None
         self._started: Started | None = None
 
@@ -63,6 +64,10 @@ class VisionProcess:
     def _exchange(self, message: Start | Describe) -> Any:
         assert self._connection
         self._connection.send_bytes(msgspec.msgpack.encode(message))
+        if not self._connection.poll(None if isinstance(message, Start) else self._max_seconds):
+            self._end()
+            advice = "Send a smaller one, or have option.mm_processor_kwargs or option.predict_timeout changed"
+            raise ImageError(f"encoding it takes more than the limit of {self._max_seconds:.0f} seconds. {advice}")
         return msgspec.msgpack.decode(self._connection.recv_bytes(), type=Started | Described | Encoded | Refused)
 
     def _end(self) -> None:

@@ -5,6 +5,7 @@ PromptImage cannot hold, its images are refused.
 """
 
 import inspect
+import logging
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.vision.messages import Described, Encoded, Started
+
+log = logging.getLogger(__name__)
 
 _UNDERSTOOD = ("inputs_embeds", "position_ids", "attention_mask", "per_layer_inputs", "cache_position")
 _OF_DEEPSTACK = ("deepstack_visual_embeds", "visual_pos_masks")
@@ -44,6 +47,10 @@ class Tower:
         trusted = settings["option.trust_remote_code"]
         self._processor = AutoProcessor.from_pretrained(weights_dir, trust_remote_code=trusted)
         self._options = processor_options(settings)
+        known = {*self._processor.image_processor.valid_kwargs.__annotations__}
+        if unknown := ", ".join(sorted(self._options.keys() - known)):
+            takes = ", ".join(sorted(known))
+            log.warning("option.mm_processor_kwargs has %s, but the image processor takes only %s", unknown, takes)
         self._model = _load_without_language_model(weights_dir, settings, share)
         self._decoder = self._model.get_decoder()
         self._decoder.register_forward_pre_hook(_stop, with_kwargs=True)

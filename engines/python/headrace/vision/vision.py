@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,8 +24,10 @@ from headrace.vision.process import VisionProcess
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_CACHE_BYTES = 256 << 20
+_CACHE_SHARE, _LEAST_CACHE_BYTES = 1 / 16, 256 << 20  # Of the worker's memory.
 _ENTRY_BYTES = 64 << 10  # Counted for each result, beside its features.
+_TIME_SHARE = 0.75  # Of option.predict_timeout, after which a silent worker is taken for hung.
+_RETRY_SECONDS = 60  # After a tower has failed to load.
 _PATIENCE_SECONDS = 0.1  # So that a request whose client has left stops waiting.
 
 
@@ -43,22 +46,26 @@ class Vision:
         self.max_images = max_images(settings)
         self.num_answers = 0  # From the vision process.
         self._hosts = (settings["option.allowed_media_domains"] or "").lower().replace(",", " ").split()
-        self._process = VisionProcess(Start(plan.weights, [*settings.entries.values()], plan.share))
+        self._process = VisionProcess(
+            Start(plan.weights, [*settings.entries.values()], plan.share),
+            _TIME_SHARE * settings["option.predict_timeout"],
+        )
         self._thread = ThreadPoolExecutor(1, "vision")
         self._started: Started | None = None
-        self._obstacle: str | None = None
-        self._results: OrderedDict[tuple[type, bytes], Any] = OrderedDict()  # The latest used is last.
+        self._obstacle, self._retry_time = "", 0.0
+        self._results: dict[type, OrderedDict[bytes, Any]] = {Describe: OrderedDict(), Encode: OrderedDict()}
+        self._max_bytes = max(_LEAST_CACHE_BYTES, plan.share.memory_bytes * _CACHE_SHARE)  # For each of the two.
         self._lock = threading.Lock()
 
     def start(self) -> Started:
         """Raises ConfigError if the model's vision tower cannot be loaded."""
-        if self._obstacle:
+        if not self._started and time.monotonic() < self._retry_time:
             raise ConfigError(self._obstacle)
         try:
             self._started = self._started or self._in_turn(self._process.started)
         except ConfigError as error:
             log.warning("This model takes no images, since %s", error)
-            self._obstacle = str(error)
+            self._obstacle, self._retry_time = str(error), time.monotonic() + _RETRY_SECONDS
             raise
         return self._started
 
@@ -78,13 +85,17 @@ class Vision:
         encoded: Encoded = self._result(Encode, image)
         return encoded
 
+    def encoded_before(self, image: ImageFile) -> Encoded | None:
+        encoded: Encoded | None = self._cached(Encode, image)
+        return encoded
+
     def _result(self, kind: type[Describe], image: ImageFile) -> Any:
         return self._cached(kind, image) or self._in_turn(partial(self._ask, kind, image))
 
     def _cached(self, kind: type[Describe], image: ImageFile) -> Any:
         with self._lock:
-            if result := self._results.get((kind, image.digest)):
-                self._results.move_to_end((kind, image.digest))
+            if result := self._results[kind].get(image.digest):
+                self._results[kind].move_to_end(image.digest)
             return result
 
     def _ask(self, kind: type[Describe], image: ImageFile) -> Any:
@@ -95,10 +106,10 @@ class Vision:
         if isinstance(result, Encoded):
             log.info("Encoded an image of %d bytes", len(image.data))
         with self._lock:
-            self._results[kind, image.digest] = result
-            excess = sum(map(_size, self._results.values())) - _CACHE_BYTES
-            while excess > 0 and len(self._results) > 1:
-                excess -= _size(self._results.popitem(last=False)[1])
+            (results := self._results[kind])[image.digest] = result
+            excess = sum(map(_size, results.values())) - self._max_bytes
+            while excess > 0 and len(results) > 1:
+                excess -= _size(results.popitem(last=False)[1])
         return result
 
     def _in_turn(self, work: Callable[[], T]) -> T:

@@ -59,7 +59,10 @@ class Transcription:
 
 def read_form(call: HttpCall) -> Form:
     fields: dict[str, Any] = {}
-    for name, value in _parts(call):
+    parts = _parts(call)
+    if not any(name == "file" and value for name, value in parts):
+        raise InvalidRequestError("The form needs the recording as `file`. In curl: -F file=@talk.mp3", "file")
+    for name, value in parts:
         fields[name] = value if name == "file" else read_text(value) or None
         refuse_unsupported({name: fields[name]}, _UNSUPPORTED)
     if isinstance(fields.get("temperature"), str):

@@ -131,8 +131,11 @@ final class Frontend extends VerticleBase {
             return "  It has no models: %sPOST /models?url=MODEL%n%n".formatted(where);
         }
         String name = URLEncoder.encode(first.get().name(), StandardCharsets.UTF_8).replace("+", "%20");
+        boolean transcribes = first.get().plan().filter(plan -> plan.routes().contains("/v1/audio/translations")).isPresent();
         return String.format(
-                "  curl -N %s%s -H 'Content-Type: application/json' -d '{\"inputs\": \"%s\"%s}'%n%n",
+                transcribes
+                        ? "  curl %s%s -F file=@talk.mp3%n%n"
+                        : "  curl -N %s%s -H 'Content-Type: application/json' -d '{\"inputs\": \"%s\"%s}'%n%n",
                 url.replaceFirst("^unix:(.*)", "--unix-socket $1 localhost"),
                 registry.names().size() == 1 ? "/invocations" : "/predictions/" + name,
                 "The capital of France is",

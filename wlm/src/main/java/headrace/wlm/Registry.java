@@ -121,7 +121,9 @@ public final class Registry {
     public Optional<String> defaultName(String route) {
         List<String> serving = listed().filter(model -> routesOf(model).contains(route))
                 .map(Model::name).distinct().toList();
-        return defaultName().filter(name -> serving.size() != 1 || routesOf(find(name).get(0)).isEmpty())
+        boolean isForEveryTask = "/".equals(route);
+        return defaultName()
+                .filter(name -> isForEveryTask || serving.size() != 1 || routesOf(find(name).get(0)).isEmpty())
                 .or(() -> serving.stream().filter(ignored -> serving.size() == 1).findFirst());
     }
 
