@@ -33,7 +33,9 @@ CASES += [(torch.bfloat16, Heads(8, 1, 512, 512), None), (torch.bfloat16, Heads(
 for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
     trials = Trials(torch.device("cpu"), dtype)
     every = {
-        "attend": trials.attend(heads, dtype, cap, has_sinks=bool(cap)),
+        "attend": trials.of(
+            "attend", [(heads, dtype, cap, (), bool(cap)), *[(heads, torch.int8, None)] * (heads.num_kv == 8)]
+        ),
         "add_and_norm": trials.of("add_and_norm", [(4096,), (1536, True, False)]),
         "norm": trials.norm(2816),
         "rope_and_store": trials.of(

@@ -58,6 +58,16 @@ def test_graphs_carry_every_kind_of_cache_from_step_to_step(device, name, tmp_pa
     assert generate(runner, *requests) == generate(small(folder, device, enforce_eager=True), *requests)
 
 
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_drafts_are_verified_inside_a_graph(device, tiny_llama, monkeypatch, cache):
+    request = Request(0, ((5, 6) * 7,), (8,), Sampling(temperature=0, logit_bias={5: 99.0}))
+    runner, sizes = small(tiny_llama, device, kv_cache_dtype=cache), []
+    replay = runner.graphs.replay
+    monkeypatch.setattr(runner.graphs, "replay", lambda batch: (sizes.append(len(batch)), replay(batch))[1])
+    assert generate(runner, request) == [[5] * 8]
+    assert max(sizes) > 1
+
+
 def test_experts_are_routed_inside_a_graph(device, tmp_path):
     folder = save_model(tmp_path, "mixtral", num_local_experts=3, num_hidden_layers=1)
     assert load(folder, device, max_rolling_batch_size=2, max_batch_total_tokens=256, enforce_eager=False).graphs

@@ -1,15 +1,29 @@
 """Loads a model that generates text, for the worker and for `headrace.LLM`."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from headrace.backends import load_runner
 from headrace.contracts.plan import LoadPlan, Share
-from headrace.contracts.runner import Runner
+from headrace.contracts.runner import CopiesBlocks, Runner
 from headrace.contracts.settings import Settings
+from headrace.engine.engine import Engine
+from headrace.engine.speculation.draft_model import DraftModel
 from headrace.planning.backend import takes_images
+from headrace.planning.draft import DRAFT_KEY, plan_draft
+from headrace.planning.estimate import estimate
 from headrace.planning.planner import ResolvedModel, plan_load
+from headrace.storage.block_files import BlockFolder
+from headrace.storage.cache_files import source_digest
 from headrace.storage.identity import check_unchanged, model_identity
 from headrace.text.generator import Generator
+
+log = logging.getLogger(__name__)
+
+_FOLDER_KEY, _SIZE_KEY = "option.prefix_cache_dir", "option.prefix_cache_size_mb"
 
 
 def load_generator(
@@ -18,11 +32,48 @@ def load_generator(
     """Also returns the identity of the model's files. Raises ConfigError if they change during the load."""
     identity = model_identity(model.weights)
     plan = plan_load(model, share)
-    settings, vision = model.settings, None
+    settings, vision, is_native = model.settings, None, plan.load.backend == "native"
     if takes_images(plan.load.backend, model.weights, settings):
         from headrace.vision.vision import Vision  # Other models need no Pillow.
 
         vision = Vision(plan.load, settings)
-    generator = Generator(load(plan.load, settings), settings, plan.sampling_defaults or {}, vision)
+    draft, own_plan = _load_draft(model, plan.load) if model.draft_weights and is_native else (None, plan.load)
+    runner = load(own_plan, settings)
+    if draft:
+        _check_vocabularies(draft.runner, runner, settings)
+    files = _prefix_files(runner, identity, plan.load, settings) if settings[_FOLDER_KEY] and is_native else None
+    generator = Generator(runner, settings, plan.sampling_defaults or {}, vision, partial(Engine, runner, draft, files))
     check_unchanged(model.weights, identity)
     return generator, identity
+
+
+def _load_draft(model: ResolvedModel, large: LoadPlan) -> tuple[DraftModel, LoadPlan]:
+    """It loads first, since a GPU's cache takes all that is left. Also returns the large model's plan for the rest."""
+    assert model.draft_weights
+    plan, settings = plan_draft(model.draft_weights, large, model.settings)
+    log.info("Loading the draft model %s", model.draft_weights)
+    runner, needs = load_runner(plan, settings), estimate(plan, settings, has_cache=True)
+    sizes = runner.capabilities
+    num_bytes = needs.weight_bytes + (needs.footprint.sequence_bytes(sizes.max_model_len) if needs.footprint else 0)
+    cost = needs.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
+    share = replace(large.share, memory_bytes=large.share.memory_bytes - num_bytes)
+    return DraftModel(runner, cost), replace(large, share=share)
+
+
+def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> None:
+    """One may have a few more special tokens."""
+    ids = range(0, min(draft.tokenizer.num_ids, large.tokenizer.num_ids), 7)
+    if sum(draft.tokenizer.token_bytes(n, None) != large.tokenizer.token_bytes(n, None) for n in ids) > len(ids) / 20:
+        raise settings.error(DRAFT_KEY, "its vocabulary is not this model's")
+
+
+def _prefix_files(runner: Runner, identity: bytes, plan: LoadPlan, settings: Settings) -> BlockFolder:
+    if not (isinstance(runner, CopiesBlocks) and runner.capabilities.shares_blocks):
+        raise settings.error(_FOLDER_KEY, "that needs option.enable_prefix_caching, and no tensor parallelism")
+    packages = (Path(__file__).with_name(name) for name in ("backends", "checkpoints", "kernels", "layers", "models"))
+    precision = plan.quantize, settings["option.dtype"], settings["option.kv_cache_dtype"]
+    version = identity, precision, runner.cache_version, [*map(source_digest, packages)]
+    try:
+        return BlockFolder(Path(settings[_FOLDER_KEY]).expanduser().absolute(), version, settings[_SIZE_KEY] << 20)
+    except OSError as error:
+        raise settings.error(_FOLDER_KEY, f"that folder cannot be used: {error}") from error

@@ -9,7 +9,6 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from vision_models import save_vision_model
 
 from driving import CHUNKS, IDS, assert_native_logits, load, logits_of, random_ids, settings_of
 from headrace.checkpoints.lora import load_adapter
@@ -26,6 +25,7 @@ from tiny_models import (
     save_adapter,
     save_model,
 )
+from vision_models import save_vision_model
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0}
 MODELS = {

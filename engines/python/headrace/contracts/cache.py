@@ -6,6 +6,8 @@ token, and the window group only that of a sliding window. A block of the recurr
 
 from typing import NamedTuple
 
+FULL, WINDOW, RECURRENT = range(3)
+
 
 class Footprint(NamedTuple):
     """Cache bytes, summed over each group's layers. A group that the model lacks takes 0."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, eq=False)
 class PromptImage:
     digest: bytes  # Of the image's file.
+    features_digest: bytes  # For the prefix cache: another processor, or machine, may encode the file otherwise.
     positions: "NDArray[np.int64]"  # Of its tokens in the prompt, ascending. Separators may lie between them.
     features: "NDArray[np.float32]"  # [token, layer, dimension]: its embedding, then what early layers add (DeepStack).
     rope_offsets: "NDArray[np.int64] | None"  # M-RoPE's 3 positions, from 0, for `start` to `end` inclusive.

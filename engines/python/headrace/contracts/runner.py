@@ -114,6 +114,22 @@ class EncoderRunner(Protocol):
 
 
 @runtime_checkable
+class CopiesBlocks(Protocol):
+    """A Runner whose cache can be copied out and in. `kind` is FULL, WINDOW or RECURRENT."""
+
+    @property
+    def cache_version(self) -> object:
+        """Its `repr` covers all that a block's bits depend on, but for the model's files, its settings and the key."""
+        ...
+
+    def read_block(self, kind: int, block_id: int) -> bytes:
+        """May be called during a step."""
+        ...
+
+    def write_block(self, kind: int, block_id: int, data: bytes) -> None: ...
+
+
+@runtime_checkable
 class GrowsCaches(Protocol):
     """A Runner that allocates each sequence's cache as it runs, and learns from the next batch that one has ended."""
 

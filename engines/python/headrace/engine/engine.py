@@ -2,16 +2,18 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PrefillDone, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
 from headrace.contracts.runner import Chunk, GrowsCaches, Runner
+from headrace.engine.cache.disk import BlockFiles, DiskCache
 from headrace.engine.sampling.rules import Sampler, SampleRow
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation.draft_model import DraftModel, DraftProposer
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +31,12 @@ class EngineLoad:
 class Engine:
     """Not thread-safe. An exception from `step` means that the engine is dead."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, draft: DraftModel | None = None, files: BlockFiles | None = None) -> None:
         self._runner = runner
         self.sampler = _sampler_for(runner)
-        self._scheduler = Scheduler(runner.capabilities)
+        proposer = draft and DraftProposer(draft, self.sampler, runner.vocab_size)
+        self._scheduler = Scheduler(runner.capabilities, proposer)
+        self._disk = files and DiskCache(files, runner, self._scheduler.cache)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.
         self._num_steps = self._num_draft_tokens = self._num_accepted_tokens = 0
         self.last_batch: set[int] = set()  # The ids of the requests in the last step.
@@ -59,12 +63,17 @@ class Engine:
                 sequence.is_prefilled = True
                 for token_id in outputs[choice]:
                     sequence.append(token_id)
-            self._scheduler.add(sequence)
+        if not (self._disk and self._disk.begin_restoring(request.id, self._live[request.id].values())):
+            self._schedule(request.id)
 
     def retire(self, request_id: int, choice: int | None = None) -> None:
         """Removes a request's sequences, or one choice's, from the scheduler and the KV cache. Safe to repeat."""
         sequences = self._live.get(request_id, {})
+        if self._disk and self._disk.end_restoring(request_id):
+            self._schedule(request_id)
         for number in list(sequences) if choice is None else {choice} & sequences.keys():
+            if self._disk:
+                self._disk.save(sequences[number])
             self._scheduler.remove(sequences.pop(number))
         if not sequences:
             self._live.pop(request_id, None)
@@ -72,40 +81,58 @@ class Engine:
             self._runner.free_caches()
 
     def step(self) -> list[Event]:
+        has_work = bool(self._scheduler.running or self._scheduler.waiting)
+        for request_id in self._disk.restore(may_wait=not has_work) if self._disk else ():
+            self._schedule(request_id)
         plan = self._scheduler.plan()
         self.last_batch = {sequence.request.id for sequence, _ in plan}
         if not plan:
             return []
         # Adjacent rows of one adapter share a LoRA matmul. The sort is stable: chunks that share blocks stay in order.
         plan.sort(key=lambda entry: entry[0].adapter.key if entry[0].adapter else b"")
+        num_drafted = {sequence: chunk.end - sequence.num_computed_tokens for sequence, chunk in plan}
         rows = iter([row for sequence, chunk in plan for row in _rows(sequence, chunk)])
         events: list[Event] = []
         for logits in self._runner.run([chunk for _, chunk in plan]):
-            first = 0
-            for are_drafts, run in groupby(islice(rows, len(logits)), key=lambda row: isinstance(row, _Draft)):
-                part: list[Any] = list(run)
-                part_logits, first = logits[first : first + len(part)], first + len(part)
-                events += self._verify(part_logits, part) if are_drafts else self._pick(part_logits, part)
+            own = [*islice(rows, len(logits))]
+            outcomes = [*self.sampler.pick(logits, [row.as_sampled for row in own])]
+            for number, (row, outcome) in enumerate(zip(own, outcomes, strict=True)):
+                events += self._take(row, outcome, logits[number : number + 1])
+        for sequence, chunk in plan:
+            self._after_step(sequence, chunk, num_drafted[sequence])
         self._num_steps += 1
         return events
 
-    def _pick(self, logits: Any, rows: list[SampleRow]) -> Iterator[Event]:
-        for row, outcome in zip(rows, self.sampler.pick(logits, rows), strict=True):
-            if row.sequence.request.id in self._live:
-                yield from self._record(row, outcome)
+    def _schedule(self, request_id: int) -> None:
+        for sequence in self._live[request_id].values():
+            self._scheduler.add(sequence)
 
-    def _verify(self, logits: Any, drafts: list["_Draft"]) -> Iterator[Event]:
+    def _is_live(self, sequence: Sequence) -> bool:
+        return sequence.choice in self._live.get(sequence.request.id, ())
+
+    def _take(self, row: "_Row", outcome: ScoredToken | HeadraceError, logits: Any) -> Iterator[Event]:
         """Accepts a draft token only if the sampler picked the same token, so speculation never changes the output."""
-        self._num_draft_tokens += len(drafts)
-        for row, (sequence, position, token_id, is_first) in enumerate(drafts):
-            is_live = sequence.choice in self._live.get(sequence.request.id, ())
-            is_hit = is_live and sequence.num_computed_tokens == position and sequence.token_ids[position] == token_id
-            if is_first:
-                sequence.proposer.learn(is_hit)
-            if is_hit:
-                self._num_accepted_tokens += 1
-                self._scheduler.confirm(sequence)
-                yield from self._pick(logits[row : row + 1], [SampleRow(sequence, None)])
+        sequence = row.sequence
+        if not self._is_live(sequence):
+            return
+        if row.as_sampled.sequence is not sequence:
+            position, token_id = len(drafted := row.as_sampled.sequence.token_ids) - 1, drafted[-1]
+            if sequence.num_computed_tokens != position or sequence.token_ids[position] != token_id:
+                return
+            self._num_accepted_tokens += 1
+            self._scheduler.confirm(sequence)
+            if sequence.grammar:  # Its mask is known only now.
+                (outcome,) = self.sampler.pick(logits, [SampleRow(sequence, None)])
+        yield from self._record(SampleRow(sequence, row.as_sampled.known_id), outcome)
+
+    def _after_step(self, sequence: Sequence, chunk: Chunk, num_drafted: int) -> None:
+        self._num_draft_tokens += num_drafted
+        if num_drafted and self._is_live(sequence):
+            self._scheduler.proposer.learn(
+                sequence, num_drafted, num_drafted - chunk.end + sequence.num_computed_tokens
+            )
+        if self._disk and chunk.start < len(sequence.prompt) <= chunk.end:
+            self._disk.save(sequence)
 
     def _record(self, row: SampleRow, outcome: ScoredToken | HeadraceError) -> Iterator[Event]:
         sequence, request, finish = row.sequence, row.sequence.request, None
@@ -127,21 +154,18 @@ class Engine:
             sequence.prompt_scores.append(outcome)
 
 
-class _Draft(NamedTuple):
+class _Row(NamedTuple):
     sequence: Sequence
-    position: int
-    token_id: int
-    is_first: bool
+    as_sampled: SampleRow  # For a draft token's row, the sequence as it would be if the draft were accepted that far.
 
 
-def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[SampleRow | _Draft]:
+def _rows(sequence: Sequence, chunk: Chunk) -> Iterator[_Row]:
     """Says what each row of the chunk's logits is for: sampling, scoring a prompt token, or verifying a draft."""
     known = sequence.token_ids
     for position in range(chunk.end - chunk.num_logits, chunk.end):
-        if position < len(known):
-            yield SampleRow(sequence, known[position + 1] if position + 1 < len(known) else None)
-        else:
-            yield _Draft(sequence, position, chunk.token_ids[position - chunk.start], position == len(known))
+        draft = [*chunk.token_ids[len(known) - chunk.start : position + 1 - chunk.start]]
+        known_id = known[position + 1] if position + 1 < len(known) else None
+        yield _Row(sequence, SampleRow(sequence.after(draft) if draft else sequence, known_id))
 
 
 def _sampler_for(runner: Runner) -> Sampler:

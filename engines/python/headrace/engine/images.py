@@ -37,7 +37,7 @@ def bidirectional_spans(images: Sequence[PromptImage], start: int, end: int) -> 
 
 def block_digest(images: Sequence[PromptImage], start: int, end: int) -> bytes:
     """What a block's key needs beside its tokens, which are the same for any two images of one size."""
-    return b"".join(image.digest + image.start.to_bytes(8, "little") for image in _within(images, start, end))
+    return b"".join(image.features_digest + image.start.to_bytes(8, "little") for image in _within(images, start, end))
 
 
 def _within(images: Sequence[PromptImage], start: int, end: int) -> list[PromptImage]:

@@ -9,6 +9,8 @@ from headrace.contracts.runner import Capabilities, Chunk
 from headrace.engine.cache.cache import Cache
 from headrace.engine.images import bidirectional_spans, chunk_fields
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation import Proposer
+from headrace.engine.speculation.ngram import NgramProposer
 
 Plan = list[tuple[Sequence, Chunk]]
 
@@ -22,7 +24,8 @@ class Scheduler:
     When blocks run out, the last sequence in that order is preempted, and recomputed later.
     """
 
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities, proposer: Proposer | None = None) -> None:
+        self.proposer = proposer or NgramProposer()
         self.cache = Cache(capabilities)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # By priority, then by age.
@@ -35,6 +38,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if self.cache.holds(sequence) else self.waiting).remove(sequence)
         self.cache.release(sequence)
+        self.proposer.forget(sequence)
 
     def plan(self) -> Plan:
         """The next step's chunks. Except for draft tokens they now count as computed, so the caller must run them."""
@@ -46,8 +50,8 @@ class Scheduler:
             prefills = self._plan_prefill(self._capabilities.max_step_tokens - len(decoding))
         elif prefills := self._plan_prefill(self._capabilities.max_step_tokens):
             return prefills
-        limit = 0 if prefills else self._draft_limit(len(decoding))
-        return prefills + [self._advance(sequence, 1, self._draft(sequence, limit)) for sequence in decoding]
+        drafts = {} if prefills else self._drafts(decoding)
+        return prefills + [self._advance(sequence, 1, drafts.get(sequence, ())) for sequence in decoding]
 
     def confirm(self, sequence: Sequence) -> None:
         """Accepts a draft token: the sequence's newest token has already run, so it counts as computed."""
@@ -67,10 +71,15 @@ class Scheduler:
         num_rows = min(max(most + 1, _MEMORY_BOUND_ROWS), self._capabilities.max_step_tokens)
         return min(most, num_rows // max(1, num_sequences) - 1)
 
-    def _draft(self, sequence: Sequence, limit: int) -> list[int]:
-        limit = min(limit, sequence.max_tokens - sequence.num_output_tokens - 1)
-        draft = sequence.proposer.propose(sequence.token_ids, limit) if limit > 0 else []
-        return draft if draft and self.cache.grow(sequence, len(draft)) else []
+    def _drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
+        most = self._draft_limit(len(decoding))
+        limits = {
+            own: limit for own in decoding if (limit := min(most, own.max_tokens - own.num_output_tokens - 1)) > 0
+        }
+        drafts = self.proposer.propose(limits) if limits else {}
+        return {
+            sequence: draft for sequence, draft in drafts.items() if draft and self.cache.grow(sequence, len(draft))
+        }
 
     def _make_room(self) -> None:
         if self.waiting and len(self.running) == self._capabilities.max_sequences:

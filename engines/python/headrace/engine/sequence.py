@@ -1,5 +1,6 @@
 """The state of one choice of a request, inside the engine."""
 
+import copy
 import hashlib
 from array import array
 from collections import Counter
@@ -8,7 +9,6 @@ from functools import cached_property
 from headrace.contracts.events import Finish, ScoredToken
 from headrace.contracts.request import Grammar, Request
 from headrace.engine.images import block_digest
-from headrace.engine.speculation.ngram import NgramProposer
 
 
 class Sequence:
@@ -32,7 +32,6 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_cached_tokens = len(self.prompt)  # The shortest prefix cache hit over all its admissions.
         self.rank = request.priority  # Set by the scheduler. Lower runs first.
-        self.proposer = NgramProposer()
         self.resume_points: list[int] = []  # Set by the Cache: block counts at which a later prompt may resume.
         self._block_keys: list[bytes] = []
 
@@ -76,6 +75,14 @@ class Sequence:
             images = block_digest(self.images, start, start + block_size)
             keys.append(hashlib.sha256((keys[-1] if keys else self.root_key) + tokens + images).digest())
         return keys[number]
+
+    def after(self, draft: list[int]) -> "Sequence":
+        """What a sampler would see once those tokens had been appended, but with no grammar, which cannot go back."""
+        later = copy.copy(self)
+        later.token_ids, later.output_counts = self.token_ids + draft, self.output_counts.copy()
+        later.output_counts.update(draft)
+        later.grammar = None
+        return later
 
     def append(self, token_id: int) -> Finish | None:
         self.token_ids.append(token_id)

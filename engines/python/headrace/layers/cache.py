@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from math import ceil
 
 from headrace.contracts.cache import Footprint
 
@@ -60,16 +61,16 @@ class Recurrent:
 Cache = KeysAndValues | Recurrent
 
 
-def footprint_of(caches: Iterable[Cache], kv_item_bytes: int, head_multiple: int = 1) -> Footprint:
+def footprint_of(caches: Iterable[Cache], kv_item_bytes: float, head_multiple: int = 1) -> Footprint:
     """`head_multiple` is what the device pads the size of a head to."""
     full_bytes = window_bytes = window = state_bytes = 0
     for cache in (cache.padded(head_multiple) for cache in caches):
         if isinstance(cache, Recurrent):
             state_bytes += cache.num_values * _STATE_ITEM_BYTES
         elif cache.window:
-            window_bytes, window = window_bytes + cache.num_values * kv_item_bytes, max(window, cache.window)
+            window_bytes, window = window_bytes + ceil(cache.num_values * kv_item_bytes), max(window, cache.window)
         else:
-            full_bytes += cache.num_values * kv_item_bytes
+            full_bytes += ceil(cache.num_values * kv_item_bytes)
     return Footprint(full_bytes, window_bytes, window, state_bytes)
 
 

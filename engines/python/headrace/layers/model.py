@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from headrace.layers.attention import Attention
 from headrace.layers.cache import Cache
 from headrace.layers.layer import Layer
 from headrace.layers.norm import RMSNorm
@@ -100,6 +101,11 @@ class Model:
     @property
     def max_world_size(self) -> int:
         return min(block.layer.max_world_size or self.vocab_size for block in self.blocks)
+
+    def rope_bytes(self, max_model_len: int) -> list[bytes]:
+        """The frequencies in use, which some scalings work out from the context's length."""
+        ropes = dict.fromkeys(block.layer.rope for block in self.blocks if isinstance(block.layer, Attention))
+        return [rope.table(max_model_len).tobytes() for rope in ropes]
 
     def _with_additions(self, ops: Ops, update: Rows, num_blocks: int) -> Rows:
         return ops.add_given(update, self.additions.index(num_blocks)) if num_blocks in self.additions else update

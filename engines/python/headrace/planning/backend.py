@@ -12,6 +12,12 @@ from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
 
 _ENGINE = "option.engine"
+_ONLY_NATIVE = (
+    "option.speculate",
+    "option.speculative_draft_model",
+    "option.kv_cache_dtype",
+    "option.prefix_cache_dir",
+)
 _BY_DJL_NAME = {
     **dict.fromkeys(("deepspeed", "djl_python.deepspeed"), "deepspeed"),
     **dict.fromkeys(("djl_python.transformers-neuronx", "djl_python.transformers_neuronx"), "transformers-neuronx"),
@@ -27,8 +33,10 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if scales_rope(settings) and not BACKENDS[name].scales_rope:
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
-    if "option.speculate" in settings.entries and (name != "native" or share.device != "cpu"):
-        notes.warn(str(settings.error("option.speculate", "ignored; only the native backend on a CPU speculates")))
+    for key in (
+        key for key in _ONLY_NATIVE if name != "native" and key in settings.entries and settings[key] != "auto"
+    ):
+        notes.warn(str(settings.error(key, f"ignored; only the native backend has that, and this is {name}")))
     return LoadPlan(str(weights), name, choose_quantization(name, weights, settings, notes), share)
 
 

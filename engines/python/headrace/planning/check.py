@@ -15,6 +15,7 @@ from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.contracts.tasks import ENCODER_TASKS, QUESTIONS, TENSORS
 from headrace.planning.backend import takes_images
+from headrace.planning.draft import DRAFT_KEY, source_settings
 from headrace.planning.estimate import estimate
 from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
@@ -68,7 +69,11 @@ def _examine_model(findings: Findings, model_dir: Path | None, settings: Setting
     else:
         with tempfile.TemporaryDirectory() as scratch:
             given = _outlined(model_dir, settings, Path(scratch))
-            _examine_built_in(findings.facts, model_dir, given, notes, has_contents=given is settings)
+            has_contents = given is settings
+            if settings[DRAFT_KEY]:
+                draft = _outlined(model_dir, source_settings(settings), Path(tempfile.mkdtemp(dir=scratch)))
+                given = given.with_value(DRAFT_KEY, draft["option.model_id"])
+            _examine_built_in(findings.facts, model_dir, given, notes, has_contents)
 
 
 def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Settings:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from headrace.backends.native.support import has_int8_cache
 from headrace.backends.sizing import context_length
 from headrace.backends.transformers.precision import widens
 from headrace.checkpoints.config import load_config
@@ -53,7 +54,8 @@ def estimate(plan: LoadPlan, settings: Settings, has_cache: bool) -> Estimate:
         usual = _bytes_per_weight(plan, settings)
         in_blocks = sum(linear.num_weights for linear in model.linears if linear.role is Role.BLOCK)
         weight_bytes = int(in_blocks * usual + (model.num_weights - in_blocks) * max(usual, _QUANTIZED_BYTES["int8"]))
-    return Estimate(weight_bytes, footprint_of(model.caches.values(), kv_item_bytes), context_length(text, settings))
+    item_bytes = _QUANTIZED_BYTES["int8"] if has_int8_cache(model, settings) else kv_item_bytes
+    return Estimate(weight_bytes, footprint_of(model.caches.values(), item_bytes), context_length(text, settings))
 
 
 def _files(plan: LoadPlan, settings: Settings) -> list[Path]:

@@ -12,6 +12,7 @@ from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.contracts.tasks import ENCODER_TASKS, TENSORS
 from headrace.planning.backend import fit_backend, name_backend
+from headrace.planning.draft import DRAFT_KEY, find_draft
 from headrace.planning.encoder import fit_encoder, name_encoder_backend
 from headrace.planning.notes import Notes
 from headrace.planning.sampling_defaults import read_sampling_defaults
@@ -28,6 +29,7 @@ class ResolvedModel:
     backend: str
     settings: Settings  # With `option.task` set, which tokenizers and dialects read.
     notes: Notes
+    draft_weights: Path | None = None
 
     @property
     def generates(self) -> bool:
@@ -36,6 +38,7 @@ class ResolvedModel:
     def pinned_settings(self) -> Settings:
         """The form that crosses to the workers in a frame. Resolving these settings can only confirm this model."""
         settings = self.settings.with_value("option.model_id", str(self.weights))
+        settings = settings.with_value(DRAFT_KEY, str(self.draft_weights)) if self.draft_weights else settings
         return settings.with_value("option.engine", self.backend) if self.generates else settings
 
 
@@ -58,7 +61,8 @@ def resolve_model(model_dir: Path | None, settings: Settings, notes: Notes) -> R
         backend = name_encoder_backend(task, weights, settings, notes)
     else:
         backend = "onnxruntime" if task == TENSORS else "transformers"
-    return ResolvedModel(weights, task, backend, settings.with_value("option.task", task), notes)
+    draft = find_draft(model_dir, settings) if generates(task) and backend == "native" else None
+    return ResolvedModel(weights, task, backend, settings.with_value("option.task", task), notes, draft)
 
 
 def plan_load(model: ResolvedModel, share: Share) -> Plan:

@@ -1,8 +1,9 @@
 """Owns the live requests: starts each in the engine, turns its tokens into text, and frees it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from headrace.contracts.events import Event, RequestFailed, TokenSampled
@@ -34,11 +35,13 @@ class Generator:
         settings: Settings | None = None,
         sampling_defaults: Mapping[str, Any] | None = None,
         vision: "Vision | None" = None,
+        new_engine: Callable[[], Engine] | None = None,
     ) -> None:
         self.runner, self.vision = runner, vision
         self._admission = Admission(runner, settings or Settings(), sampling_defaults or {}, vision)
         self.adapters = self._admission.adapters  # The registered LoRA adapters, by name.
-        self.engine = Engine(runner)
+        self._new_engine = new_engine or partial(Engine, runner)
+        self.engine = self._new_engine()
         self._live: dict[int, _Live] = {}
 
     @property
@@ -69,7 +72,7 @@ class Generator:
     def reset(self) -> list[int]:
         """Starts afresh after a step that did not finish. Returns the ids of the requests that are lost."""
         lost, self._live = list(self._live), {}
-        self.engine = Engine(self.runner)
+        self.engine = self._new_engine()
         return lost
 
     def step(self) -> Iterator[tuple[Any, Choice | RequestFailed]]:

@@ -1,5 +1,6 @@
 """Takes a prompt's images from their marks in its text to their embeddings among its tokens."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -61,7 +62,8 @@ class PromptImages:
                 encoded = known[number] or self._vision.encode(file)
             features = np.frombuffer(encoded.features, np.float32).reshape(len(positions), -1, encoded.hidden_size)
             offsets = None if encoded.rope_offsets is None else np.array(encoded.rope_offsets)
-            images.append(PromptImage(file.digest, positions, features, offsets, encoded.is_bidirectional))
+            digest = hashlib.sha256(encoded.features + repr(encoded.rope_offsets).encode()).digest()
+            images.append(PromptImage(file.digest, digest, positions, features, offsets, encoded.is_bidirectional))
             ids[positions] = encoded.lookup_id
         return tuple(ids.tolist()), tuple(images)
 

@@ -11,6 +11,7 @@ from headrace.checkpoints.quantization import has_readable_scales, int4_layout, 
 from headrace.contracts.settings import Settings
 from headrace.layers.latent_attention import SIZE_MULTIPLE
 from headrace.layers.mlp import ACTIVATIONS
+from headrace.layers.model import Model
 from headrace.layers.rope import ROPE_TYPES
 from headrace.models import ENCODERS, FAMILIES, WRAPPERS
 
@@ -99,6 +100,16 @@ def why_unlike(config: Mapping[str, Any], settings: Settings) -> str | None:
     if config.get("model_type") == "phi3" and _rope(config)["rope_type"] != "default" and not is_short:
         return f"short prompts would get long-context RoPE scaling, unless option.max_model_len is at most {trained}"
     return None
+
+
+def has_int8_cache(model: Model, settings: Settings) -> bool:
+    """Raises if the settings ask for one that the model cannot have."""
+    is_asked = settings["option.kv_cache_dtype"] == "int8" and model.is_causal
+    if is_asked and not all(getattr(cache, "has_values", True) for cache in model.caches.values()):
+        raise settings.error(
+            "option.kv_cache_dtype", "latent attention's cache is compressed already, and stays floats"
+        )
+    return bool(is_asked)
 
 
 def _first(obstacles: Mapping[str, object]) -> str | None:

@@ -1,6 +1,6 @@
 """Lends out KV cache blocks by reference count."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from headrace.contracts.cache import PoolSize
 
@@ -16,6 +16,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Free but findable, oldest first.
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self.num_uses: Counter[int] = Counter()  # While a block's count stays the same, so do its published contents.
 
     @property
     def num_used_blocks(self) -> int:
@@ -36,6 +37,7 @@ class BlockPool:
             block_id, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(block_id)]
         self._num_references[block_id] = 1
+        self.num_uses[block_id] += 1
         return block_id
 
     def find(self, key: bytes) -> int | None:

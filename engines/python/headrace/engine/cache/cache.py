@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from headrace.contracts.cache import PoolSize
+from headrace.contracts.cache import RECURRENT, WINDOW, PoolSize
 from headrace.contracts.runner import Capabilities
+from headrace.engine.cache.block_pool import BlockPool
 from headrace.engine.cache.paged import PagedGroup
 from headrace.engine.cache.recurrent import RecurrentGroup
 from headrace.engine.sequence import Sequence
@@ -86,6 +87,10 @@ class Cache:
         for group in self.groups if self._shares_blocks else ():
             group.publish(sequence)
 
+    @property
+    def num_sequences(self) -> int:
+        return self.full.num_sequences
+
     def holds(self, sequence: Sequence) -> bool:
         return self.full.holds(sequence)
 
@@ -93,6 +98,17 @@ class Cache:
         for group in self.groups if self.holds(sequence) else ():
             group.release(sequence)
         sequence.num_computed_tokens = 0
+
+    def pieces(self, sequence: Sequence, num_blocks: int) -> list[tuple[int, bytes]]:
+        """The keys that resuming after that many blocks takes beside the full group's, each with its group's kind."""
+        numbers = range(self._window.first_needed(num_blocks), num_blocks) if self._window else ()
+        pieces = [(WINDOW, number) for number in numbers] + [(RECURRENT, num_blocks - 1)] * bool(self._recurrent)
+        return [(kind, sequence.block_key(number, self._block_size)) for kind, number in pieces]
+
+    def pool(self, kind: int) -> BlockPool:
+        group = (self.full, self._window, self._recurrent)[kind]
+        assert group
+        return group.pool
 
     def _match(self, sequence: Sequence) -> tuple[int, int, list[list[int]]]:
         """How many of its blocks the full group has; after how many all can resume; and each one's blocks for that."""

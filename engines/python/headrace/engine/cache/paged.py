@@ -33,7 +33,7 @@ class PagedGroup:
 
     def find(self, sequence: Sequence, num_blocks: int) -> list[int] | None:
         """What it needs to resume after that many blocks. None if some of that is not cached."""
-        first = self._first_needed(num_blocks)
+        first = self.first_needed(num_blocks)
         found = self.find_prefix(sequence, num_blocks, first)
         return found if first + len(found) == num_blocks else None
 
@@ -42,6 +42,10 @@ class PagedGroup:
             self.pool.share(block_id)
         num_freed = num_blocks - len(found)
         self._tables[sequence] = _BlockTable([0] * num_freed + found, num_freed, num_blocks)
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._tables)
 
     def holds(self, sequence: Sequence) -> bool:
         return sequence in self._tables
@@ -67,9 +71,9 @@ class PagedGroup:
     def slide(self, sequence: Sequence) -> None:
         """Frees the blocks behind the window. Only those that a resume point needs stay in the prefix cache."""
         table = self._tables[sequence]
-        for number in range(table.num_freed, self._first_needed(sequence.num_computed_tokens // self._block_size)):
+        for number in range(table.num_freed, self.first_needed(sequence.num_computed_tokens // self._block_size)):
             self.pool.release(table.block_ids[number])
-            if not any(self._first_needed(point) <= number < point for point in sequence.resume_points):
+            if not any(self.first_needed(point) <= number < point for point in sequence.resume_points):
                 self.pool.evict(sequence.block_key(number, self._block_size), table.block_ids[number])
             table.num_freed += 1
 
@@ -78,6 +82,6 @@ class PagedGroup:
         for block_id in reversed(table.block_ids[table.num_freed :]):  # Fewer prompts share a tail, so it goes first.
             self.pool.release(block_id)
 
-    def _first_needed(self, num_blocks: int) -> int:
+    def first_needed(self, num_blocks: int) -> int:
         """The first block that the token after that many blocks attends to."""
         return max(0, num_blocks + (1 - self._window) // self._block_size) if self._window else 0

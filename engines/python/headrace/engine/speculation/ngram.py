@@ -1,10 +1,29 @@
 """N-gram speculation (prompt lookup): drafts the tokens that followed an earlier match of a sequence's suffix."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
+from headrace.engine.sequence import Sequence
+
 _MIN_MATCH, _MAX_MATCH = 3, 24
 
 
 class NgramProposer:
-    """The longer the match, the longer the draft. Rejected drafts raise the minimum match length."""
+    def __init__(self) -> None:
+        self._matchers: dict[Sequence, NgramMatcher] = defaultdict(NgramMatcher)
+
+    def propose(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {own: self._matchers[own].propose(own.token_ids, limit) for own, limit in limits.items()}
+
+    def learn(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        self._matchers[sequence].learn(is_hit=num_accepted > 0)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matchers.pop(sequence, None)
+
+
+class NgramMatcher:
+    """For one sequence. The longer the match, the longer the draft. Rejected drafts raise the minimum match length."""
 
     def __init__(self) -> None:
         self._text = ""  # A character for each token, so that `str.rfind` does the search.

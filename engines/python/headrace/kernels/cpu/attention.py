@@ -1,8 +1,8 @@
 """Attention over the paged KV cache, with an online softmax. One kernel serves prefill and decode.
 
 A task takes all queries of one query tile that share a KV head, so that it fetches each block once. It updates the
-softmax after each span: _SPAN consecutive blocks. Spans start at fixed positions, and a masked position adds exactly
-zero, so a query's result does not depend on the rest of the batch.
+softmax after each span of blocks, and merges it into the total after each segment. Both start at fixed positions, and a
+masked position adds exactly zero, so a query's result depends neither on the batch nor on which threads had its keys.
 """
 
 import math
@@ -12,38 +12,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.kernels.cpu import softmax
 from headrace.kernels.cpu.emit import LANES
-from headrace.kernels.cpu.formats import FP32, GROUP, Inputs, put_inputs
+from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
+from headrace.kernels.cpu.int8_cache import VALUES, rotate
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache, transpose_tile
-from headrace.kernels.cpu.layout import LAYOUT_FIELDS, QUERY_TILE_ROWS, Layout
+from headrace.kernels.cpu.layout import LAYOUT_FIELDS, NO_SLOT, QUERY_TILE_ROWS, SEGMENT_BLOCKS, SPLIT_ROWS, Layout
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
-from headrace.kernels.cpu.streams import NUM_STREAMS, TABLE_BYTES, fetch
+from headrace.kernels.cpu.softmax import SPAN
+from headrace.kernels.cpu.streams import TABLE_BYTES, fetch
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
-from headrace.kernels.cpu.vectors import (
-    capped,
-    exp,
-    filled,
-    if_at_least,
-    lane_numbers,
-    largest,
-    load,
-    maximum,
-    sigmoid,
-    store,
-    total,
-)
+from headrace.kernels.cpu.vectors import load, sigmoid, store, total
 
-_BUFFERS = ("seen", "sums", "queries", "mixed", "scores", "wide")  # Scratch buffers, after the streams.
-_OPTIONS = ("gates", "window", "sinks", "growth_period")
-_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, *_OPTIONS, "qkv", "qkv_width", "zeros", "out")
+_BUFFERS = ("value_blocks", "seen", "totals", "parts", "queries", "scores", "weights", "wide")  # After the streams.
+_OPTIONS = ("gates", "window", "sinks", "growth_period", "merges")
+_OTHERS = ("value_tile", "value_pair_tile", "qkv", "qkv_width", "zeros", "partials", "state_bytes", "out")
+_FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, *_OPTIONS, *_OTHERS)
 _ARGUMENTS = record(*_FIELDS, floats=["scale", "cap", "growth_rate"])
-_SPAN = NUM_STREAMS
-_ROWS = FP32.tile_rows
 _ROW_BYTES = GROUP * 4
-_TILE_BYTES = _ROWS * _ROW_BYTES  # One group of a row tile's activations, or its scores for one block.
-_LOWEST = np.float32(-3e38)  # Finite, so that a fully masked span leaves the softmax unchanged.
+
+
+def partials_shape(layout: Layout, kv_cache: KvCache) -> tuple[int, int]:
+    return layout.max_slots * SPLIT_ROWS * kv_cache.num_heads, GROUP + kv_cache.padded_head_size
 
 
 def attend(
@@ -51,6 +43,7 @@ def attend(
     gates: NDArray[np.float32] | None,
     layout: Layout,
     kv_cache: KvCache,
+    partials: NDArray[np.float32],
     scale: float,
     window: int | None,
     cap: float | None,
@@ -59,38 +52,58 @@ def attend(
     query_growth: tuple[float, int] | None = None,
 ) -> Operation:
     """`window` is the sliding window and `cap` the scores' softcap. The output is multiplied by sigmoid(gates)."""
-    arguments = {**kv_cache.arguments(), **layout.arguments(), **tile_arguments(kv_cache.form), "qkv": qkv}
-    arguments |= {"qkv_width": qkv.shape[1], "sinks": sinks}
+    form, head_size = kv_cache.form, kv_cache.padded_head_size
+    of_values = tile_arguments(VALUES if form.is_integer else form)
+    arguments = {**kv_cache.arguments(), **layout.arguments(), **tile_arguments(form), "qkv": qkv, "gates": gates}
+    arguments |= {"value_tile": of_values["tile"], "value_pair_tile": of_values["pair_tile"], "partials": partials}
+    arguments |= {"qkv_width": qkv.shape[1], "sinks": sinks, "state_bytes": 4 * (GROUP + head_size), "merges": False}
     arguments["growth_rate"], arguments["growth_period"] = query_growth or (0, 0)
-    arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "zeros": np.zeros(2 * _TILE_BYTES, np.uint8)}
-    num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, _ROWS)
-    head_size, arguments["gates"] = kv_cache.padded_head_size, gates
-    widths = (GROUP, GROUP, head_size, head_size, _SPAN * BLOCK_SIZE)
-    *places, end = np.cumsum([TABLE_BYTES, *(4 * num_queries * width for width in widths), 2 * head_size * _ROW_BYTES])
-    arguments |= {**dict(zip(_BUFFERS, places, strict=True)), "out": out.data, "scale": scale, "cap": cap or 0}
-    return Operation(_attend(out.form.name), arguments, kv_cache.num_kv_heads, Per.QUERY_TILE, int(end))
+    arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "out": out.data, "scale": scale, "cap": cap or 0}
+    arguments["zeros"] = np.zeros(2 * form.tile_rows * _ROW_BYTES, np.uint8)
+    num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, form.tile_rows)
+    widths = (LANES, GROUP + head_size, GROUP + head_size, head_size, SPAN * BLOCK_SIZE, SPAN * LANES)
+    sizes = TABLE_BYTES, 8 * SPAN, *(4 * num_queries * width for width in widths), 2 * head_size * _ROW_BYTES
+    *places, end = np.cumsum(sizes)
+    arguments |= dict(zip(_BUFFERS, places, strict=True))
+    task, count = _attend(out.form.name), kv_cache.num_kv_heads
+    if window:
+        return Operation(task, arguments, count, Per.QUERY_TILE, int(end))
+    merging = Operation(task, arguments | {"merges": True}, count, Per.SPLIT_TILE, int(end))
+    return Operation(task, arguments, count, Per.KEY_RANGE, int(end), then=merging)
 
 
 @cache
 def _attend(out_format: str) -> Any:
     @compile_task(_ARGUMENTS)
     def attention_task(op: Any, task: int, num_rows: int, scratch: int) -> None:
-        tile, kv_head = divmod(task, op.num_kv_heads)
+        number, kv_head = divmod(task, op.num_kv_heads)
+        item = as_ints(op.splits + 12 * number if op.merges else op.items + 16 * number)
         group_size, num_groups = op.num_query_heads // op.num_kv_heads, op.head_size // GROUP
-        first_row = as_ints(op.tile_starts)[tile]
-        count = (as_ints(op.tile_starts)[tile + 1] - first_row) * group_size
+        first_row = as_ints(op.tile_starts)[item[0]]
+        count = (as_ints(op.tile_starts)[item[0] + 1] - first_row) * group_size
         # Query q is head q % group_size of the group, in row q // group_size.
         for q in range(count):
-            _init_query(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
-        _attend_spans(
-            op, scratch, count, op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[first_row] * 4
-        )
+            _init_total(op, scratch + op.totals + q * op.state_bytes, kv_head * group_size + q % group_size)
+        if op.merges:
+            for slot in range(item[1], item[2]):
+                _merge_all(op, scratch + op.totals, _partials(op, slot, kv_head), count)
+        else:
+            for q in range(count):
+                _init_query(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
+            keys, table = op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[first_row] * 4
+            parts = scratch + op.parts if item[3] == NO_SLOT else _partials(op, item[3], kv_head)
+            _attend_spans(op, scratch, count, keys, table, item[1], item[2], parts)
+            if item[3] != NO_SLOT:
+                return
+            _merge_all(op, scratch + op.totals, parts, count)
         for q in range(count):
             row, head = first_row + q // group_size, kv_head * group_size + q % group_size
-            weight = total(load(scratch + op.sums, q * GROUP))
+            state = scratch + op.totals + q * op.state_bytes
+            weight = total(load(state, 0))
+            if op.is_int8:
+                rotate(state + _ROW_BYTES, op.head_size)
             for group in range(num_groups):
-                values = _address(scratch + op.mixed, num_groups, q, group)
-                low, high = load(values, 0) / weight, load(values, LANES) / weight
+                low, high = load(state, (1 + group) * GROUP) / weight, load(state, (1 + group) * GROUP + LANES) / weight
                 if op.gates:
                     gate = ((row * op.num_query_heads + head) * num_groups + group) * GROUP
                     low, high = low * sigmoid(load(op.gates, gate)), high * sigmoid(load(op.gates, gate + LANES))
@@ -102,27 +115,42 @@ def _attend(out_format: str) -> Any:
 
 
 @helper
-def _address(array: int, num_groups: int, q: int, group: int) -> int:
-    """The address of one group of query `q`, in a buffer that is laid out as float32 activations."""
-    return array + (q // _ROWS * num_groups + group) * _TILE_BYTES + q % _ROWS * _ROW_BYTES
+def _partials(op: Any, slot: int, kv_head: int) -> int:
+    group_size = op.num_query_heads // op.num_kv_heads
+    return op.partials + (slot * op.num_query_heads + kv_head * group_size) * SPLIT_ROWS * op.state_bytes
+
+
+@helper
+def _merge_all(op: Any, totals: int, parts: int, count: int) -> None:
+    for q in range(count):
+        softmax.merge(totals + q * op.state_bytes, parts + q * op.state_bytes, op.head_size)
+
+
+@helper
+def _init_total(op: Any, state: int, head: int) -> None:
+    softmax.clear(state, op.head_size)
+    if op.sinks:
+        as_floats(state)[0], as_floats(state)[LANES] = 1, as_floats(op.sinks)[head]
 
 
 @helper
 def _init_query(op: Any, scratch: int, q: int, row: int, head: int) -> None:
-    """`seen` gets the query's first and last visible position; `sums` its partial denominators, then its max score."""
+    """Packs the query for the QK matmul. `seen` gets its first and last visible position."""
     position, seen, num_groups = as_ints(op.positions)[row], as_longs(scratch + op.seen), op.head_size // GROUP
     seen[2 * q], seen[2 * q + 1] = max(0, position + 1 - op.window), as_ints(op.last_seen)[row]
-    store(scratch + op.sums, q * GROUP, 0.0)
-    as_floats(scratch + op.sums)[q * GROUP + LANES] = _LOWEST
-    if op.sinks:
-        sums = as_floats(scratch + op.sums + q * _ROW_BYTES)
-        sums[0], sums[LANES] = 1, as_floats(op.sinks)[head]
-    query, scale = op.qkv + (row * op.qkv_width + head * op.head_size) * 4, op.scale
+    query, scale, own = op.qkv + (row * op.qkv_width + head * op.head_size) * 4, op.scale, scratch + op.wide
     if op.growth_period:
         scale *= np.float32(1 + op.growth_rate * math.log1p(position // op.growth_period))
     for i in range(0, op.head_size, LANES):
-        store(_address(scratch + op.queries, num_groups, q, i // GROUP), i % GROUP, load(query, i) * scale)
-        store(_address(scratch + op.mixed, num_groups, q, i // GROUP), i % GROUP, 0.0)
+        store(own, i, load(query, i) * scale)
+    if op.is_int8:
+        rotate(own, op.head_size)
+    for group in range(num_groups):
+        low, high = load(own, group * GROUP), load(own, group * GROUP + LANES)
+        if op.is_int8:
+            put_inputs("int8", scratch + op.queries, num_groups, q, group, low, high)
+        else:
+            put_inputs("fp32", scratch + op.queries, num_groups, q, group, low, high)
 
 
 @helper
@@ -133,32 +161,49 @@ def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
 
 
 @helper
-def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int) -> None:
-    """Prefetches a span's values during its QK matmul, and the next span's keys during its PV matmul."""
+def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int, low: int, high: int, parts: int) -> None:
+    """Leaves the last segment in `parts`, unmerged.
+
+    It prefetches a span's values during its QK matmul, and the next span's keys during its PV matmul.
+    """
     first_block, end_block = _blocks_seen(op, scratch, 0, count)
-    values = keys + op.block_bytes - op.key_bytes
-    _aim_streams(op, scratch, keys, table, first_block, min(end_block, (first_block // _SPAN + 1) * _SPAN))
+    first_block, end_block, values = max(first_block, low), min(end_block, high), keys + op.block_bytes - op.key_bytes
+    _aim_streams(op, scratch, keys, table, first_block, min(end_block, (first_block // SPAN + 1) * SPAN))
     fetch(scratch, op.key_bytes)
-    for span in range(first_block // _SPAN * _SPAN, end_block, _SPAN):
-        first, end = max(span, first_block), min(span + _SPAN, end_block)
+    for span in range(first_block // SPAN * SPAN, end_block, SPAN):
+        first, end = max(span, first_block), min(span + SPAN, end_block)
+        if first == first_block or span % SEGMENT_BLOCKS == 0:
+            _merge_all(op, scratch + op.totals, parts, count * (first > first_block))
+            for q in range(count):
+                softmax.clear(parts + q * op.state_bytes, op.head_size)
         share = op.key_bytes // (end - first)
         _aim_streams(op, scratch, values, table, first, end)
+        for block in range(first, end):
+            as_longs(scratch + op.value_blocks)[block - span] = values + as_ints(table)[block] * op.block_bytes
         for block in range(first, end, 2):
             _matmul_qk(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
-        for q in range(0, count, _ROWS):
-            low, high = _blocks_seen(op, scratch, q, min(_ROWS, count - q))
-            for query in range(q, min(q + _ROWS, count)):
-                _update_softmax(op, scratch, query, max(first, low), min(end, high))
+        _update_softmax(op, scratch, count, first, end, parts)
         if end < end_block:
-            _aim_streams(op, scratch, keys, table, end, min(end + _SPAN, end_block))
+            _aim_streams(op, scratch, keys, table, end, min(end + SPAN, end_block))
         for block in range(first, end):
-            panels = values + as_ints(table)[block] * op.block_bytes
-            _matmul_pv(op, scratch, count, panels, block, (block - first) * share, share * (end < end_block))
+            _matmul_pv(op, scratch, count, parts, block, (block - first) * share, share * (end < end_block))
+
+
+@helper
+def _update_softmax(op: Any, scratch: int, count: int, first: int, end: int, parts: int) -> None:
+    for q in range(0, count, op.tile_rows):
+        rows = min(op.tile_rows, count - q)
+        low, high = _blocks_seen(op, scratch, q, rows)
+        for row in range(rows):
+            scores = scratch + op.scores + (q * SPAN + row) * _ROW_BYTES
+            state, seen = parts + (q + row) * op.state_bytes, scratch + op.seen + 16 * (q + row)
+            packed = scratch + op.weights + (q * SPAN + row) * op.group_bytes
+            softmax.update(op, state, seen, scores, max(first, low), min(end, high), scratch + op.value_blocks, packed)
 
 
 @helper
 def _aim_streams(op: Any, streams: int, blocks: int, table: int, first: int, end: int) -> None:
-    for stream in range(NUM_STREAMS):
+    for stream in range(SPAN):
         as_longs(streams)[stream] = blocks + as_ints(table)[min(first + stream, end - 1)] * op.block_bytes
 
 
@@ -167,48 +212,49 @@ def _matmul_qk(
     op: Any, scratch: int, count: int, keys: int, table: int, block: int, width: int, ahead: int, share: int
 ) -> None:
     """The QK matmul over `width` blocks. For each block it prefetches `share` bytes of each stream."""
-    num_groups, wide = op.head_size // GROUP, scratch + op.wide
+    num_groups, wide, tile_bytes = op.head_size // GROUP, scratch + op.wide, op.tile_rows * _ROW_BYTES
     panels = keys + as_ints(table)[block] * op.block_bytes, keys + as_ints(table)[block + width - 1] * op.block_bytes
     is_pair, wide_bytes = width == 2 and count >= op.many_rows, op.head_size * _ROW_BYTES
     if is_pair and op.widener:
         widen(op.widener, panels[0], num_groups, wide)
         widen(op.widener, panels[1], num_groups, wide + wide_bytes)
         panels = wide, wide + wide_bytes
-    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
+    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // op.tile_rows)))
     for side in range(1 if is_pair else width):
-        for q in range(0, count, _ROWS):
-            rows, queries = min(_ROWS, count - q), _address(scratch + op.queries, num_groups, q, 0)
+        for q in range(0, count, op.tile_rows):
+            rows, queries = min(op.tile_rows, count - q), scratch + op.queries + q * num_groups * op.group_bytes
             first, end = _blocks_seen(op, scratch, q, rows)
-            scores = _address(scratch + op.scores, _SPAN, q, (block + side) % _SPAN)
+            scores = scratch + op.scores + q * SPAN * _ROW_BYTES + (block + side) % SPAN * tile_bytes
             operands = (rows, queries, panels[side], num_groups, op.zeros, 0, scores, _ROW_BYTES, scratch, ahead, pace)
             if is_pair and first - 1 <= block < end:
-                multiply_pair(op.pair_tile, *operands + (panels[1] - panels[0], _TILE_BYTES))  # noqa: RUF005
+                multiply_pair(op.pair_tile, *operands + (panels[1] - panels[0], tile_bytes))  # noqa: RUF005
             elif not is_pair and first <= block + side < end:
                 multiply_tile(op.tile, *operands)
             ahead += num_groups * pace
 
 
 @helper
-def _matmul_pv(op: Any, scratch: int, count: int, panels: int, block: int, ahead: int, share: int) -> None:
+def _matmul_pv(op: Any, scratch: int, count: int, parts: int, block: int, ahead: int, share: int) -> None:
     """The PV matmul over one block, whose values are one panel for each group of dimensions."""
-    num_groups = op.head_size // GROUP
+    num_groups, panels = op.head_size // GROUP, as_longs(scratch + op.value_blocks)[block % SPAN]
     is_pair, square_bytes = num_groups % 2 == 0 and count >= op.many_rows, op.key_bytes // num_groups
     if op.key_bytes == op.block_bytes:
         is_pair, panels, square_bytes = True, _keys_as_values(op, scratch + op.wide, panels), GROUP * _ROW_BYTES
     elif is_pair and op.widener:
         widen(op.widener, panels, num_groups, scratch + op.wide)
         panels, square_bytes = scratch + op.wide, GROUP * _ROW_BYTES
-    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // _ROWS)))
-    for q in range(0, count, _ROWS):
-        rows, weights = min(_ROWS, count - q), _address(scratch + op.scores, _SPAN, q, block % _SPAN)
+    pace = -(-share * (1 + is_pair) // (num_groups * -(-count // op.tile_rows)))
+    all_weights = scratch + (op.weights if op.is_int8 else op.scores) + block % SPAN * op.tile_rows * op.group_bytes
+    for q in range(0, count, op.tile_rows):
+        rows, weights = min(op.tile_rows, count - q), all_weights + q * SPAN * op.group_bytes
         first, end = _blocks_seen(op, scratch, q, rows)
         for group in range(0, num_groups if first <= block < end else 0, 1 + is_pair):
-            out, square = _address(scratch + op.mixed, num_groups, q, group), panels + group * square_bytes
-            operands = (rows, weights, square, 1, out, _ROW_BYTES, out, _ROW_BYTES, scratch, ahead, pace)
+            out, square = parts + q * op.state_bytes + (1 + group) * _ROW_BYTES, panels + group * square_bytes
+            operands = (rows, weights, square, 1, out, op.state_bytes, out, op.state_bytes, scratch, ahead, pace)
             if is_pair:
-                multiply_pair(op.pair_tile, *operands + (square_bytes, _TILE_BYTES))  # noqa: RUF005
+                multiply_pair(op.value_pair_tile, *operands + (square_bytes, _ROW_BYTES))  # noqa: RUF005
             else:
-                multiply_tile(op.tile, *operands)
+                multiply_tile(op.value_tile, *operands)
             ahead += pace
 
 
@@ -225,36 +271,3 @@ def _keys_as_values(op: Any, wide: int, keys: int) -> int:
             target = values + (group * BLOCK_SIZE + token) * _ROW_BYTES + dimension * 4
             transpose_tile(keys + first * _ROW_BYTES + token * 4, target)
     return values
-
-
-@helper
-def _update_softmax(op: Any, scratch: int, q: int, first_block: int, end_block: int) -> None:
-    """The online softmax: exponentiates a query's scores in one span, and rescales its sums to the new maximum."""
-    first, last = as_longs(scratch + op.seen)[2 * q], as_longs(scratch + op.seen)[2 * q + 1]
-    scores, state = _address(scratch + op.scores, _SPAN, q, 0), scratch + op.sums + q * _ROW_BYTES
-    old_peak = as_floats(state)[LANES]
-    peaks = filled(old_peak)
-    for block in range(first_block, end_block):
-        row, start = scores + block % _SPAN * _TILE_BYTES, block * BLOCK_SIZE
-        for i in (0, LANES):
-            if op.cap:
-                store(row, i, capped(load(row, i), op.cap))
-            if start < first or last < start + BLOCK_SIZE:
-                position = lane_numbers() + (start + i)
-                store(row, i, if_at_least(position, first, if_at_least(last, position, load(row, i), -np.inf), -np.inf))
-            peaks = maximum(load(row, i), peaks)
-    peak, weights = largest(peaks), load(state, 0)
-    if peak > old_peak > _LOWEST:
-        factor = exp(filled(old_peak - peak))
-        weights = weights * factor
-        for i in range(0, op.head_size, LANES):
-            mixed = _address(scratch + op.mixed, op.head_size // GROUP, q, i // GROUP)
-            store(mixed, i % GROUP, load(mixed, i % GROUP) * factor)
-    for block in range(first_block, end_block):
-        row = scores + block % _SPAN * _TILE_BYTES
-        for i in (0, LANES):
-            weight = exp(load(row, i) - peak)
-            store(row, i, weight)
-            weights = weights + weight
-    store(state, 0, weights)
-    as_floats(state)[LANES] = peak

@@ -32,7 +32,9 @@ def convolve(
     states, num_tasks = allocate((table.num_states + 1, width - 1, num_channels)), -(-num_channels // _TASK_CHANNELS)
     weights = weight[:, 0].T.copy(), np.zeros(num_channels, np.float32) if bias is None else bias
     values = rows, rows.shape[1], *weights, states, out, num_channels, width, is_gated, num_tasks
-    return Operation(_convolve(), table.arguments() | dict(zip(_FIELDS, values, strict=True)), num_tasks, Per.CHUNK)
+    return Operation(
+        _convolve(), table.arguments() | dict(zip(_FIELDS, values, strict=True)), num_tasks, Per.CHUNK, states=states
+    )
 
 
 @cache

@@ -60,7 +60,9 @@ def delta_rule(
     values = *table.arguments().values(), *sizes, *arrays, shape.key_size**-0.5, epsilon
     arguments = dict(zip(_ARGUMENTS.names or (), values, strict=True))
     scratch_bytes = 4 * _TILE_ROWS * (num_channels + 2)
-    return Operation(_delta_rule(out.form.name), arguments, shape.num_key_heads, Per.CHUNK, scratch_bytes)
+    return Operation(
+        _delta_rule(out.form.name), arguments, shape.num_key_heads, Per.CHUNK, scratch_bytes, states=states
+    )
 
 
 @cache

@@ -2,7 +2,7 @@
 
 A layer is [kv head][block][keys, values]. A block holds BLOCK_SIZE tokens. Its keys are one panel, [dimension][token],
 and its values are a panel for each GROUP dimensions, [token][dimension]. Latent attention stores no values: its keys
-are transposed into that form as they are read.
+are transposed into that form as they are read. For int8, see int8_cache.py.
 """
 
 from typing import Any
@@ -41,14 +41,23 @@ class KvCache:
         self.form, self.num_heads, self.num_kv_heads = form, num_heads, num_kv_heads
         self.head_size, self.padded_head_size = head_size, round_up(head_size, GROUP)
         self._key_bytes = self.padded_head_size // GROUP * form.square_bytes
-        self._blocks = allocate((num_kv_heads, num_blocks, (1 + has_values) * self._key_bytes), np.uint8)
+        self.blocks = allocate((num_kv_heads, num_blocks, (1 + has_values) * self._key_bytes), np.uint8)
 
     def arguments(self) -> dict[str, Any]:
-        sizes = *self._blocks.strides[:2], self._key_bytes, self.num_heads, self.num_kv_heads, self.padded_head_size
-        return dict(zip(CACHE_FIELDS, (self._blocks, *sizes), strict=True))
+        sizes = *self.blocks.strides[:2], self._key_bytes, self.num_heads, self.num_kv_heads, self.padded_head_size
+        return dict(zip(CACHE_FIELDS, (self.blocks, *sizes, self.form.is_integer), strict=True))
 
 
-CACHE_FIELDS = ("cache", "head_bytes", "block_bytes", "key_bytes", "num_query_heads", "num_kv_heads", "head_size")
+CACHE_FIELDS = (
+    "cache",
+    "head_bytes",
+    "block_bytes",
+    "key_bytes",
+    "num_query_heads",
+    "num_kv_heads",
+    "head_size",
+    "is_int8",
+)
 
 
 @intrinsic

@@ -34,6 +34,7 @@ _FIELDS = (
     "first_panel",
     "bounds",
     "num_parts",
+    "num_row_parts",
     "spans",
     "is_gated",
 )
@@ -41,6 +42,7 @@ _ARGUMENTS = record(*_FIELDS, floats=ACTIVATION_FIELDS)
 _OWN_BYTES = TABLE_BYTES + 2 * SLAB_BYTES  # Scratch memory begins with the streams, and two widened slabs.
 _MAX_INPUT_BYTES = 384 << 10  # Larger activations would not stay in L2 from one panel to the next.
 _L2_PANELS = 8  # With larger activations, this many panels reuse each slab's activations.
+_MAX_ROW_PARTS, _LEAST_ROWS = 8, 48  # The second is a multiple of every tile's rows.
 _PANEL_BYTES = GROUP * 4  # One row's float32 outputs from one panel.
 
 
@@ -58,8 +60,7 @@ def linear(
     With `spans` the matrix is a stack of experts, and `spans` gives each expert's rows.
     """
     arguments = {**site, "out": out, "out_panels": out.shape[1] // GROUP, "first_panel": first_panel, "is_gated": False}
-    bounds = _task_bounds(matrix.num_panels, num_threads)
-    return _operation(_linear(), matrix, inputs, bounds, spans, arguments | activation_arguments(None), 0)
+    return _operation(_linear(), matrix, inputs, num_threads, spans, arguments | activation_arguments(None), 0)
 
 
 def gated_linear(
@@ -79,8 +80,8 @@ def gated_linear(
     """
     arguments = {**site, "out": out.data, "out_panels": 0, "first_panel": 0, **activation_arguments(activation)}
     arguments["is_gated"] = is_gated
-    bounds, scratch_bytes = _task_bounds(matrix.num_panels, num_threads), out.max_rows * _L2_PANELS * _PANEL_BYTES
-    return _operation(_gated_linear(out.form.name), matrix, inputs, bounds, spans, arguments, scratch_bytes)
+    scratch_bytes = out.max_rows * _L2_PANELS * _PANEL_BYTES
+    return _operation(_gated_linear(out.form.name), matrix, inputs, num_threads, spans, arguments, scratch_bytes)
 
 
 def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
@@ -93,14 +94,17 @@ def interleave(gate: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
 
 
 def _operation(
-    task: Any, matrix: Matrix, inputs: Inputs, bounds: Any, spans: Any, given: Any, scratch_bytes: int
+    task: Any, matrix: Matrix, inputs: Inputs, num_threads: int, spans: Any, given: Any, scratch_bytes: int
 ) -> Operation:
+    bounds = _task_bounds(matrix.num_panels, num_threads)
+    # A narrow matrix has too few panels for many threads, so a prefill's rows are divided too.
+    num_row_parts = 1 if spans is not None else max(1, min(_MAX_ROW_PARTS, 2 * num_threads // (len(bounds) - 1)))
     arguments = {name: getattr(matrix, name) for name in _MATRIX_FIELDS} | tile_arguments(matrix.form)
     arguments |= {"spans": spans, "inputs": inputs.data, "bounds": bounds, "num_parts": len(bounds) - 1, **given}
     arguments |= {"input_groups": inputs.num_groups, "head_panels": matrix.num_panels // matrix.num_heads}
     arguments["head_groups"] = inputs.num_groups // matrix.num_heads if matrix.num_heads > 1 else 0
-    per = Per.STEP if spans is None else Per.EXPERT
-    return Operation(task, arguments, len(bounds) - 1, per, _OWN_BYTES + scratch_bytes)
+    per, arguments["num_row_parts"] = Per.STEP if spans is None else Per.EXPERT, num_row_parts
+    return Operation(task, arguments, (len(bounds) - 1) * num_row_parts, per, _OWN_BYTES + scratch_bytes)
 
 
 def _task_bounds(count: int, num_threads: int) -> NDArray[np.int64]:
@@ -132,6 +136,11 @@ def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     if op.spans:
         span = as_longs(op.spans + 24 * number)
         base, row, num_rows = span[0] * op.num_panels, span[1], span[2]
+    elif op.num_row_parts > 1 and not as_longs(op.segments)[0]:  # LoRA's update is added to all rows at once.
+        share = -(-num_rows // (op.num_row_parts * _LEAST_ROWS)) * _LEAST_ROWS
+        row, num_rows = number * share, max(0, min(share, num_rows - number * share))
+    elif number:
+        num_rows = 0
     first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
     work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch)
     fetch(scratch, _aim_streams(op, work, first, 0))

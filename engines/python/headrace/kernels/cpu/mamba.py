@@ -40,7 +40,9 @@ def selective_scan(
     states = allocate((table.num_states + 1, *sizes[1:]))
     arrays = convolved, convolved.shape[1], projected, projected.shape[1], scalars, states, out
     values = *table.arguments().values(), *sizes, *arrays, *dt_limits
-    return Operation(_scan(), dict(zip(_ARGUMENTS.names or (), values, strict=True)), sizes[1], Per.CHUNK)
+    return Operation(
+        _scan(), dict(zip(_ARGUMENTS.names or (), values, strict=True)), sizes[1], Per.CHUNK, states=states
+    )
 
 
 @cache

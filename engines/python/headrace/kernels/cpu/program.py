@@ -38,6 +38,8 @@ class Per(IntEnum):
     SEGMENT = 3  # Rows that share a LoRA adapter.
     EXPERT = 4  # Each expert that the step's rows can be routed to.
     CHUNK = 5
+    KEY_RANGE = 6  # A query tile, or one segment of its keys.
+    SPLIT_TILE = 7
 
 
 class Counts(NamedTuple):
@@ -48,6 +50,8 @@ class Counts(NamedTuple):
     num_segments: int = 0
     num_experts: int = 0
     num_chunks: int = 0
+    num_key_ranges: int = 0
+    num_split_tiles: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +61,8 @@ class Operation:
     num_tasks: int
     per: Per
     scratch_bytes: int = 0
+    then: "Operation | None" = None  # A second stage, which is always recorded with it.
+    states: Any = None  # The recurrent states that it owns, by their id.
 
 
 def record(*integers: str, floats: Sequence[str] = ()) -> np.dtype[np.void]:
@@ -76,22 +82,26 @@ class Threads:
     def __init__(self, count: int, cores: Sequence[int] = ()) -> None:
         """With `cores`, each helper is pinned to one core. The first core is left for the caller."""
         self.count = count
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count - 1)]
-        for number, inbox in enumerate(self._inboxes, start=1):
-            thread = threading.Thread(target=_help, args=(number, inbox), name="headrace-compute", daemon=True)
+        inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
+        self._first_inboxes = inboxes[1:3]
+        for number in range(1, count):  # They wake each other as a binary tree, so that the caller can start at once.
+            arguments = number, inboxes[number], inboxes[2 * number + 1 : 2 * number + 3]
+            thread = threading.Thread(target=_help, args=arguments, name="headrace-compute", daemon=True)
             thread.start()
             if cores and thread.native_id:
                 os.sched_setaffinity(thread.native_id, [cores[number]])
-            weakref.finalize(self, inbox.put, None)
+            weakref.finalize(self, inboxes[number].put, None)
 
     def work(self, *job: Any) -> None:
-        for inbox in self._inboxes:
+        for inbox in self._first_inboxes:
             inbox.put(job)
         _work(0, *job)
 
 
-def _help(number: int, inbox: SimpleQueue[Any]) -> None:
+def _help(number: int, inbox: SimpleQueue[Any], next_inboxes: list[SimpleQueue[Any]]) -> None:
     while job := inbox.get():
+        for other in next_inboxes:
+            other.put(job)
         _work(number, *job)
 
 
@@ -99,6 +109,8 @@ class Program:
     def __init__(self, operations: Sequence[Operation], threads: Threads) -> None:
         self.operations = operations  # Keeps alive what the addresses point to.
         self.threads = threads
+        stages = [[operation, *filter(None, [operation.then])] for operation in operations]
+        self._firsts, operations = np.cumsum([0, *map(len, stages)]), [stage for own in stages for stage in own]
         self._records = [_fill_record(operation) for operation in operations]
         functions = [operation.task[0].address for operation in operations]
         self._calls = np.array([functions, [fields.ctypes.data for fields in self._records]], np.int64)
@@ -111,7 +123,8 @@ class Program:
     def part(self, first: int, end: int) -> "Program":
         """A slice of this program. The two share their scratch memory, so they must not run at the same time."""
         part = copy.copy(self)
-        part.operations, part._calls = self.operations[first:end], self._calls[:, first:end].copy()
+        part.operations, first, end = self.operations[first:end], self._firsts[first], self._firsts[end]
+        part._calls = self._calls[:, first:end].copy()
         part._num_tasks, part._per = self._num_tasks[first:end], self._per[first:end]
         return part
 
@@ -134,23 +147,27 @@ def _fill_record(operation: Operation) -> Any:
 def _work(thread: int, counters: Any, calls: Any, ends: Any, num_rows: int, scratch: Any) -> None:
     claimed, done = counters[8:].ctypes.data, counters[24:].ctypes.data  # On cache lines of their own.
     own_scratch = scratch[thread].ctypes.data
-    operation, first, spins = 0, 0, 0
-    while _read(done) < ends[-1]:
-        ticket = _read(claimed)
+    operation, first, spins, ticket, is_claimed = 0, 0, 0, 0, False
+    while True:
         while ticket >= ends[operation] and operation < len(ends) - 1:
             first = ends[operation]
             operation += 1
-        if ticket < ends[-1] and _read(done) >= first and _claim(claimed, ticket):
+        if ticket >= ends[-1] and (thread > 0 or _read(done) == ends[-1]):
+            return
+        if ticket >= ends[-1] or _read(done) < first:  # Waiting reads one cache line, and writes none.
+            spins += 1
+            if spins < _SPINS_BEFORE_YIELD:
+                _pause()
+            else:
+                _yield()
+        elif is_claimed:
             _call(calls[0, operation], calls[1, operation], ticket - first, num_rows, own_scratch)
             _increment(done)
-            spins = 0
-        elif ticket == ends[-1] and thread > 0:
-            return
-        elif spins < _SPINS_BEFORE_YIELD:
-            _pause()
-            spins += 1
-        else:
-            _yield()
+            ticket, is_claimed, spins = _read(claimed), False, 0
+        elif (latest := _read(claimed)) >= ends[operation]:
+            ticket = latest
+        else:  # Unlike a compare-and-swap this never has to be retried, though it may give a later operation's task.
+            ticket, is_claimed = _increment(claimed), True
 
 
 _pause = instruction(types.none)(ISA.pause)
@@ -167,12 +184,7 @@ def _read(b: Builder, counter: Value) -> Value:
     return b.load_atomic(b.inttoptr(counter, I64.as_pointer()), "acquire", 8)
 
 
-@instruction(types.none, types.int64)
-def _increment(b: Builder, counter: Value) -> None:
-    b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), I64(1), "release")
-
-
-@instruction(types.boolean, types.int64, types.int64)
-def _claim(b: Builder, counter: Value, ticket: Value) -> Value:
-    pointer = b.inttoptr(counter, I64.as_pointer())
-    return b.extract_value(b.cmpxchg(pointer, ticket, b.add(ticket, I64(1)), "acq_rel", "monotonic"), 1)
+@instruction(types.int64, types.int64)
+def _increment(b: Builder, counter: Value) -> Value:
+    """Returns the value before."""
+    return b.atomic_rmw("add", b.inttoptr(counter, I64.as_pointer()), I64(1), "acq_rel")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP
+from headrace.kernels.cpu.int8_cache import put_key, put_value
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache, put_cached
 from headrace.kernels.cpu.layout import LAYOUT_FIELDS, Layout
@@ -44,7 +45,12 @@ def rope_and_store(
     arguments = {**kv_cache.arguments(), **layout.arguments(), "qkv": qkv, "angles": angles, "epsilon": epsilon}
     arguments |= {"norm_weights": norm_weights, "true_head_size": kv_cache.head_size}
     arguments |= {"norms_values": norms_values, "qkv_width": qkv.shape[1]}
-    return Operation(_rope_and_store(kv_cache.form.name), arguments, kv_cache.num_kv_heads, Per.BAND)
+    return Operation(
+        _rope_and_store("fp16" if kv_cache.form.is_integer else kv_cache.form.name),
+        arguments,
+        kv_cache.num_kv_heads,
+        Per.BAND,
+    )
 
 
 @cache
@@ -95,15 +101,20 @@ def _rope_and_store(name: str) -> Any:
             index, slot = divmod(as_ints(op.positions)[row], BLOCK_SIZE)
             block_id = as_ints(op.tables)[as_ints(op.table_starts)[row] + index]
             block = op.cache + kv_head * op.head_bytes + block_id * op.block_bytes
+            if op.norms_values:
+                scale = inverse_rms(value, op.head_size, op.true_head_size, op.epsilon)
+                for i in range(0, op.head_size, LANES):
+                    store(value, i, load(value, i) * scale)
+            if op.is_int8:
+                put_key(block, slot, key, op.head_size)
+                put_value(block + op.key_bytes, slot, value, op.head_size)
+                continue
             for i in range(0, op.head_size, LANES):
                 put_cached(name, block, i * BLOCK_SIZE + slot, BLOCK_SIZE, load(key, i))
             if op.key_bytes == op.block_bytes:
                 continue
-            scale = (
-                inverse_rms(value, op.head_size, op.true_head_size, op.epsilon) if op.norms_values else np.float32(1)
-            )
             for i in range(0, op.head_size, LANES):
                 within_values = (i // GROUP * BLOCK_SIZE + slot) * GROUP + i % GROUP
-                put_cached(name, block + op.key_bytes, within_values, 1, load(value, i) * scale)
+                put_cached(name, block + op.key_bytes, within_values, 1, load(value, i))
 
     return rope_task

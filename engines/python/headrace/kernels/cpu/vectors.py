@@ -121,6 +121,18 @@ def exp(x: Any) -> Any:
 
 
 @helper
+def exp_to_zero(x: Any) -> Any:
+    """`exp` for x <= 0, in fewer instructions, to about 4e-7 where that counts. Exactly 0 below -88."""
+    powers = maximum(-127.0, x * 1.44269504)  # Its rounding grows with x, where the result no longer matters.
+    shifter = np.float32(12582912 + 127)
+    shifted = powers + shifter
+    rest, series = powers - (shifted - shifter), filled(0.0013264727)
+    for coefficient in (0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0):
+        series = multiply_add(series, rest, coefficient)
+    return series * _low_bits_as_exponent(shifted)
+
+
+@helper
 def sigmoid(x: Any) -> Any:
     return 1.0 / (1.0 + exp(0.0 - x))
 

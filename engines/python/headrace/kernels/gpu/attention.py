@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.gpu.int8_cache import TAIL_BYTES
 from headrace.kernels.gpu.launching import launch, takes_large_tiles
 from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 
@@ -28,7 +29,8 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The launch depends only on the numbers of rows and of chunks, so a CUDA graph can replay it."""
-    (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2], len(step.batch)
+    tail = TAIL_BYTES if keys.dtype == torch.int8 else 0
+    (num_rows, num_heads, key_size), value_size, num_chunks = query.shape, values.shape[2] - tail, len(step.batch)
     query = query if query.stride()[1:] == (key_size, 1) else query.contiguous()
     key_width, value_width = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
     # Wide heads get smaller tiles, to fit the shared memory of the smaller cards.
@@ -54,6 +56,7 @@ def attend(
         *tensors,
         *(sinks, query.stride(0), num_chunks, keys.shape[1], window or 1 << 30, float(scale)),
         **{"CAP": float(cap or 0), "GROUP": group, "TILE": tile, "SPAN": span, "BLOCK": BLOCK_SIZE, **sizes},
+        TAIL=tail,
         num_stages=2,
     )
     if num_splits > 1:
@@ -95,6 +98,7 @@ def _attend(
     KEY_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> None:
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # Chunk c's tiles start at `first_row * GROUP // TILE + c`, which leaves each enough, and at most one to spare.
@@ -132,7 +136,7 @@ def _attend(
         seen = first_seen + tl.arange(0, SPAN)
         is_seen = seen < high
         slots = kv_head.to(tl.int64) * num_slots + tl.load(table + seen // BLOCK, is_seen, 0) * BLOCK + seen % BLOCK
-        key = tl.load(keys + slots[:, None] * KEY_SIZE + key_dims, is_seen[:, None] & (key_dims < KEY_SIZE), 0.0)
+        key = _load_heads(keys, slots, is_seen, KEY_SIZE, KEY_WIDTH, TAIL)
         scores = tl.dot(queries, tl.trans(key.to(queries.dtype)), input_precision="ieee") * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
@@ -140,8 +144,7 @@ def _attend(
         scores = tl.where(is_seen[None, :] & is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        is_value = is_seen[:, None] & (value_dims < VALUE_SIZE)
-        value = tl.load(values + slots[:, None] * VALUE_SIZE + value_dims, is_value, 0.0).to(queries.dtype)
+        value = _load_heads(values, slots, is_seen, VALUE_SIZE, VALUE_WIDTH, TAIL).to(queries.dtype)
         result = tl.dot(weights.to(queries.dtype), value, result * decay[:, None], input_precision="ieee")
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
@@ -150,6 +153,17 @@ def _attend(
     tl.store(log_sums + entries, peak + tl.log(total), is_lane)
     is_result = is_lane[:, None] & (value_dims < VALUE_SIZE)
     tl.store(parts + entries[:, None] * VALUE_SIZE + value_dims, result / total[:, None], is_result)
+
+
+@triton.jit
+def _load_heads(
+    store: tl.tensor, slots: tl.tensor, is_seen: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr
+) -> tl.tensor:
+    rows, dims = store + slots * (SIZE + TAIL), tl.arange(0, WIDTH)[None, :]
+    heads = tl.load(rows[:, None] + dims, is_seen[:, None] & (dims < SIZE), 0)
+    if TAIL > 0:
+        heads = heads.to(tl.float32) * tl.load((rows + SIZE).to(tl.pointer_type(tl.float32)), is_seen, 0.0)[:, None]
+    return heads
 
 
 @triton.jit(do_not_specialize=["num_splits"])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.kernels.gpu.int8_cache import dequantize
 from headrace.kernels.gpu.step import GpuStep
 from headrace.kernels.quantized import FP4_LEVELS
 
@@ -27,7 +28,7 @@ def attend(
     results = []
     chunks = query.transpose(0, 1)[None].split_with_sizes(step.lengths, 2)
     for own, (slots, visible) in zip(chunks, step.views(window), strict=True):
-        key, value = (store.index_select(1, slots).to(query.dtype)[None] for store in (keys, values))
+        key, value = (dequantize(store.index_select(1, slots), query.dtype)[None] for store in (keys, values))
         if visible is None or (most := max(1, _MAX_SCORES // (own.shape[1] * len(slots)))) >= len(visible):
             results.append(_attend_to(own, key, value, visible, scale, cap, sinks))
         else:

@@ -60,6 +60,13 @@ class GpuStep:
         step.last_seen = self._sent["window_last_seen"]
         return step
 
+    @cached_property
+    def by_row(self) -> "GpuStep":
+        """Each row's slot is its number."""
+        step = copy.copy(self)
+        step.slots = torch.arange(len(self.slots), device=self.slots.device)
+        return step
+
     def views(self, window: int | None) -> list[tuple[Tensor, Tensor | None]]:
         """For plain PyTorch: the slots that each chunk reads, with their mask if it has several tokens."""
         if window not in self._views:

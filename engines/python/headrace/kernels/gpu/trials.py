@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.contracts.runner import Chunk
+from headrace.kernels.gpu.int8_cache import quantize
 from headrace.kernels.gpu.launching import takes_large_tiles
 from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 
@@ -58,7 +59,8 @@ class Trials:
             step, num_slots = self._step(spans)
             query = self._normal(len(step.slots), heads.num_query + 2 * heads.num_kv, heads.key_size)
             keys, values = (self._normal(heads.num_kv, num_slots, n) for n in (heads.key_size, heads.value_size))
-            stores = (self._written(store.to(cache_dtype), step) for store in (keys, values))
+            is_int8 = cache_dtype == torch.int8
+            stores = (quantize(own) if is_int8 else self._written(own.to(cache_dtype), step) for own in (keys, values))
             arguments = (query[:, : heads.num_query], *stores, step, 2 * heads.key_size**-0.5)
             sinks = self._normal(heads.num_query).float() if has_sinks else None
             yield from ((*arguments, window, cap, sinks) for window in (None, self._random.randint(1, 40)))

@@ -12,12 +12,12 @@ from headrace.kernels.cpu.states import StateTable
 
 
 class CpuBatch:
-    def __init__(self, sizes: Capabilities, input_format: WeightFormat) -> None:
+    def __init__(self, sizes: Capabilities, input_format: WeightFormat, num_threads: int) -> None:
         limits = sizes.max_step_tokens, sizes.max_sequences, sizes.max_model_len
         self.segments = Segments(input_format, sizes.max_step_tokens)
         self.states = StateTable(sizes.max_step_tokens, sizes.states.num_blocks)
         self.routings: set[RoutingTables] = set()
-        self._full, self._windowed = Layout(*limits), Layout(*limits)
+        self._full, self._windowed = Layout(*limits, 2 * num_threads if num_threads > 1 else 0), Layout(*limits)
         self._sizes = sizes
 
     def layout_for(self, window: int | None) -> tuple[Layout, int]:
@@ -35,4 +35,5 @@ class CpuBatch:
         self.segments.fill((adapter.factors, rows) for adapter, rows in adapter_spans(batch))
         num_rows = self._full.num_rows
         num_experts = max((routing.most_experts(num_rows) for routing in self.routings), default=0)
-        return Counts(num_rows, self._full.num_query_tiles, self.segments.count, num_experts, len(batch))
+        attention = self._full.num_items, self._full.num_splits
+        return Counts(num_rows, self._full.num_query_tiles, self.segments.count, num_experts, len(batch), *attention)

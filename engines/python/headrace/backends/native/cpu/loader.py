@@ -14,6 +14,7 @@ from headrace.backends.native.cpu.runner import CpuRunner
 from headrace.backends.native.cpu.store import mapped
 from headrace.backends.native.cpu.weights import PackedWeights, Precision, pack_weights
 from headrace.backends.native.lora import adapter_base
+from headrace.backends.native.support import has_int8_cache
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.contracts.plan import LoadPlan
@@ -40,7 +41,8 @@ def load_on_cpu(
     weights = _packed_weights(model, reader, plan, settings)
     is_exact = settings["option.dtype"] == "fp32" or (not model.has_lm_head and reader.dtype == np.float32)
     cache_format = formats.FP32 if is_exact or not model.is_causal else formats.FP16
-    footprint = footprint_of(model.caches.values(), cache_format.square_bytes // formats.SQUARE, formats.GROUP)
+    cache_format = formats.INT8 if has_int8_cache(model, settings) else cache_format
+    footprint = footprint_of(model.caches.values(), cache_format.square_bytes / formats.SQUARE, formats.GROUP)
     if model.is_causal:
         sizes = sizing.paged_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint, weights.num_bytes)
     else:

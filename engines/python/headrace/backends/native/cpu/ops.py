@@ -69,7 +69,7 @@ class CpuOps:
     ) -> None:
         self.operations: list[Operation] = []
         self.cuts: list[Cut] = []  # The cuts since the last write to a cache.
-        self.batch = CpuBatch(sizes, weights.input_format)
+        self.batch = CpuBatch(sizes, weights.input_format, num_threads)
         self._embedding, self._hidden_size = weights.matrix(model.embedding), model.norm.size
         self.hidden, self.embedded = allocate((2, sizes.max_step_tokens, self._embedding.num_columns))
         self._looked_up = {  # [row, slice, dimension], with each slice's rows together in memory.
@@ -81,10 +81,16 @@ class CpuOps:
         self._weights, self._sizes, self._cache_format, self._num_threads = weights, sizes, cache_format, num_threads
         self._sites = {target: self.batch.segments.site(number) for number, target in enumerate(model.lora_targets)}
         self._kv_caches: dict[str, KvCache] = {}
+        self._blocks: tuple[list[Any], list[Any]] = [], []
         self._angles: dict[tuple[Rope, int], Floats] = {}
         self._routing: RoutingTables | None = None
         self._buffers: dict[object, Any] = {}
         self._num_in_use: Counter[object] = Counter()  # How many buffers of each kind the current block uses.
+
+    @property
+    def cache_arrays(self) -> list[list[Any]]:
+        """For the full, the window and the recurrent group: each layer's cache, indexed by block."""
+        return [*self._blocks, [operation.states for operation in self.operations if operation.states is not None]]
 
     def set_tokens(self, token_ids: NDArray[np.int32]) -> None:
         """Does the lookups, before a run."""
@@ -159,6 +165,7 @@ class CpuOps:
         if layer.cache:
             shape = self._cache_format, heads.num_heads, heads.num_kv_heads, heads.head_size, pool, heads.has_values
             self._kv_caches[layer.name] = KvCache(*shape) if self._is_causal else self._buffer(KvCache, *shape)
+            self._blocks[bool(layer.window)].append(self._kv_caches[layer.name].blocks.swapaxes(0, 1))
         cache = self._kv_caches[layer.kv_source or layer.name]
         # Rows may have been dropped since the last write, so a layer that only reads needs new angles.
         if (key := (layer.rope, 0 if layer.cache else len(self._kv_caches))) not in self._angles:
@@ -169,7 +176,8 @@ class CpuOps:
         if layer.cache:
             self.cuts = [self._cut(qkv, *([] if gate is None else [gate]))]
         options = {"sinks": self._weights.vector(layer.sinks), "query_growth": layer.query_growth}
-        write = partial(attention.attend, qkv, gate, layout, cache, layer.scale, layer.window, layer.softcap, **options)
+        places = layout, cache, self._buffer(allocate, attention.partials_shape(layout, cache))
+        write = partial(attention.attend, qkv, gate, *places, layer.scale, layer.window, layer.softcap, **options)
         return _Deferred(heads.num_heads * cache.padded_head_size // GROUP, write)
 
     def join_latents(

@@ -15,6 +15,7 @@ from headrace.contracts.adapter import Tuning
 from headrace.contracts.runner import Capabilities, Chunk, Logits, adapter_spans, logit_spans
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.cpu.formats import WeightFormat
+from headrace.kernels.cpu.jit import kernels_key
 from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.layers.model import Model
 
@@ -40,6 +41,7 @@ class CpuRunner:
         self._ops = ops = CpuOps(model, weights, capabilities, cache_format, threads.count)
         width = model.vocab_size if model.has_lm_head else model.norm.size
         self._logits: Logits = model.logits(ops, model.forward(ops))[:, :width]
+        self._cache_arrays = ops.cache_arrays
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
         self.whole = Program(ops.operations, threads)
         self.body = self.whole.part(0, self._cached.num_before)
@@ -48,6 +50,19 @@ class CpuRunner:
 
     def pack_adapter(self, tuning: Tuning) -> CpuAdapter:
         return pack_changes(changes_to(self._base, tuning), self._model, self.weights, self._ops, self._threads)
+
+    @property
+    def cache_version(self) -> object:
+        return kernels_key(), self._model.rope_bytes(self.capabilities.max_model_len)
+
+    def read_block(self, kind: int, block_id: int) -> bytes:
+        return b"".join(array[block_id].tobytes() for array in self._cache_arrays[kind])
+
+    def write_block(self, kind: int, block_id: int, data: bytes) -> None:
+        offset = 0
+        for block in (array[block_id] for array in self._cache_arrays[kind]):
+            block[:] = np.frombuffer(data, block.dtype, block.size, offset).reshape(block.shape)
+            offset += block.nbytes
 
     def run(self, batch: Sequence[Chunk]) -> Iterator[Logits]:
         token_ids = np.array([token_id for chunk in batch for token_id in chunk.token_ids], np.int32)

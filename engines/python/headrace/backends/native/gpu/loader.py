@@ -16,6 +16,7 @@ from headrace.backends.native.gpu.placed import PlacedModel
 from headrace.backends.native.gpu.runner import GpuRunner
 from headrace.backends.native.gpu.weights import Placer
 from headrace.backends.native.lora import adapter_base
+from headrace.backends.native.support import has_int8_cache
 from headrace.backends.native.weights import WeightReader
 from headrace.checkpoints.stored_weights import StoredWeights
 from headrace.contracts.cache import PoolSize
@@ -46,7 +47,11 @@ def load_on_gpu(
     dtype = _dtype(reader.dtype, device, settings)
     log.info("Placing the weights on %s as %s", device, plan.quantize or dtype)
     placed = PlacedModel(
-        model, reader, Placer(device, dtype, plan.quantize), adapter_base(model, reader, Path(plan.weights))
+        model,
+        reader,
+        Placer(device, dtype, plan.quantize),
+        adapter_base(model, reader, Path(plan.weights)),
+        has_int8_cache(model, settings),
     )
 
     def trial(batch: Sequence[Chunk], num_blocks: int) -> None:
@@ -58,7 +63,13 @@ def load_on_gpu(
         sizes = gpu_capabilities(trial, share, settings, max_model_len, model.vocab_size, {device: placed.footprint})
     else:
         sizes = sizing.one_step_capabilities(share, settings, max_model_len, BLOCK_SIZE, placed.footprint.window)
-    runner = GpuRunner(placed, tokenizer, replace(sizes, logits_device=str(device)))
+    # With recurrent layers a step with drafts leaves its CUDA graph, which costs more than n-grams usually gain.
+    is_asked = "option.speculate" in settings.entries or settings["option.speculative_draft_model"]
+    speculates = model.has_lm_head and (is_asked or not placed.footprint.state_bytes)
+    sizes = replace(
+        sizes, logits_device=str(device), max_draft_tokens=settings["option.speculate"] if speculates else 0
+    )
+    runner = GpuRunner(placed, tokenizer, sizes)
     if model.has_lm_head and not settings["option.enforce_eager"]:
         runner.use_graphs()
     return runner

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
 from headrace.contracts.runner import given_rows
+from headrace.kernels.gpu.int8_cache import quantize, rotate
 from headrace.kernels.gpu.routing import Routes, choose, route
 from headrace.kernels.gpu.step import GpuStep
 from headrace.layers.attention import Attention, QueryGrowth
@@ -132,14 +133,22 @@ class GpuOps:
         norms = None if norm_weights is None else norm_weights.view(-1, layer.head_size), epsilon, layer.norms_values
         num_written = layer.heads.num_kv_heads if layer.cache else 0
         written = cache[0][:num_written], cache[1][: num_written * layer.heads.has_values]
-        self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], *written, step, *norms)
-        query = qkv[:, : layer.heads.num_heads]
+        query, is_int8 = qkv[:, : layer.heads.num_heads], cache[0].dtype == torch.int8
+        if is_int8:
+            floats = qkv.new_empty((2, num_written, len(qkv), layer.head_size))
+            self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], *floats, step.by_row, *norms)
+            for store, rows in zip(written, quantize(rotate(floats)), strict=True):
+                store[:, step.slots] = rows
+            query = rotate(query)
+        else:
+            self._kernels["rope_and_store"](qkv, self._cos_sin[layer.rope], *written, step, *norms)
         if growth := layer.query_growth:
             if growth not in self._query_factors:
                 self._query_factors[growth] = 1 + growth.rate * (step.positions // growth.period).log1p()[:, None, None]
             query.mul_(self._query_factors[growth])
         options = layer.scale, layer.window, layer.softcap, self._vector(layer.sinks)
         out: Tensor = self._kernels["attend"](query, *cache, step, *options)
+        out = rotate(out) if is_int8 else out
         return out.flatten(1) if gate is None else out.flatten(1).mul_(gate.sigmoid_())
 
     def join_latents(

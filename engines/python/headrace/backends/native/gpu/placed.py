@@ -16,6 +16,7 @@ from headrace.checkpoints.lora_changes import Base, Dense
 from headrace.contracts.adapter import Tuning
 from headrace.contracts.runner import Capabilities
 from headrace.kernels.gpu.checks import is_triton, verified
+from headrace.kernels.gpu.int8_cache import TAIL_BYTES
 from headrace.kernels.gpu.step import BLOCK_SIZE
 from headrace.kernels.gpu.trials import Heads, Trials
 from headrace.layers.attention import Attention
@@ -42,10 +43,13 @@ class PlacedAdapter(NamedTuple):
 
 
 class PlacedModel:
-    def __init__(self, model: Model, reader: WeightReader, placer: Placer, base: Base) -> None:
+    def __init__(
+        self, model: Model, reader: WeightReader, placer: Placer, base: Base, has_int8_cache: bool = False
+    ) -> None:
         self._base = base
         self.model, self.placer, self.device, self.dtype = model, placer, placer.device, placer.dtype
-        self.footprint = footprint_of(model.caches.values(), placer.dtype.itemsize)
+        self._cache_dtype, self._tail = (torch.int8, TAIL_BYTES) if has_int8_cache else (placer.dtype, 0)
+        self.footprint = footprint_of(map(self._as_stored, model.caches.values()), self._cache_dtype.itemsize)
         self.matrices: dict[Linear, Matrix] = {}
         for linear in model.linears:
             is_tied = linear.tied_to and reader.is_tied(linear)
@@ -83,14 +87,18 @@ class PlacedModel:
         weight, bias = (self.placer.tensor(array[linear.parts[0].index], self.dtype) for array in dense)
         return weight, bias
 
+    def _as_stored(self, cache: Cache) -> Cache:
+        return cache if isinstance(cache, Recurrent) else replace(cache, head_size=cache.head_size + self._tail)
+
     def _new_cache(self, cache: Cache, sizes: Capabilities) -> tuple[Tensor, Tensor]:
         if isinstance(cache, Recurrent):
             shapes = (cache.conv_width, cache.num_channels), (cache.num_value_heads, cache.key_size, cache.value_size)
             conv_states, states = (torch.empty(sizes.states.num_blocks, *shape, device=self.device) for shape in shapes)
             return conv_states, states
         num_slots = (sizes.window_blocks.num_blocks if cache.window else sizes.num_blocks) * BLOCK_SIZE
-        shape = 1 + cache.has_values, cache.num_kv_heads, num_slots, cache.head_size
-        stores = torch.empty(shape, dtype=self.dtype, device=self.device)
+        num_slots += bool(self._tail)  # The last takes the padding rows' writes.
+        shape = 1 + cache.has_values, cache.num_kv_heads, num_slots, cache.head_size + self._tail
+        stores = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
         return stores[0], stores[-1]
 
     def _kernel_cases(self) -> Iterator[tuple[Any, ...]]:
@@ -109,7 +117,7 @@ class PlacedModel:
         for layer in (block.layer for block in model.blocks):
             if isinstance(layer, Attention):
                 heads = Heads(layer.heads.num_heads, layer.heads.num_kv_heads, layer.head_size, layer.head_size)
-                yield "attend", heads, self.dtype, layer.softcap, (), layer.has_sinks
+                yield "attend", heads, self._cache_dtype, layer.softcap, (), layer.has_sinks
                 stored = heads if layer.cache else replace(heads, num_kv=0)
                 yield "rope_and_store", stored, bool(layer.qk_norms), layer.norms_values, layer.heads.has_values
             elif isinstance(layer, GatedConvolution):

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from headrace.backends.gpu_memory import least_of_ranks
@@ -11,10 +13,12 @@ from headrace.backends.native.gpu.graphs import Graphs
 from headrace.backends.native.gpu.ops import GpuOps
 from headrace.backends.native.gpu.placed import PlacedAdapter, PlacedModel
 from headrace.contracts.adapter import Tuning
+from headrace.contracts.cache import FULL, RECURRENT, WINDOW
 from headrace.contracts.runner import MAX_LOGIT_ROWS, Capabilities, Chunk, adapter_spans, logit_spans
 from headrace.contracts.tokenizer import Tokenizer
-from headrace.kernels.gpu.step import GpuStep
+from headrace.kernels.gpu.step import BLOCK_SIZE, GpuStep
 from headrace.layers.attention import Attention
+from headrace.layers.cache import Recurrent
 from headrace.layers.model import Model
 
 log = logging.getLogger(__name__)
@@ -37,9 +41,23 @@ class GpuRunner:
     def pack_adapter(self, tuning: Tuning) -> PlacedAdapter:
         return self._placed.place_adapter(tuning)
 
+    @property
+    def cache_version(self) -> object:
+        return "gpu", self._placed.dtype, self._placed.model.rope_bytes(self.capabilities.max_model_len)
+
+    def read_block(self, kind: int, block_id: int) -> bytes:
+        parts = [block.contiguous().view(torch.uint8).flatten() for block in self._block(kind, block_id)]
+        return torch.cat(parts).cpu().numpy().tobytes() if parts else b""
+
+    def write_block(self, kind: int, block_id: int, data: bytes) -> None:
+        blocks = self._block(kind, block_id)
+        sent = self._placed.placer.tensor(np.frombuffer(data, np.uint8))
+        for block, part in zip(blocks, sent.split_with_sizes([block.nbytes for block in blocks]), strict=True):
+            block.copy_(part.view(block.dtype).view(block.shape))
+
     def run(self, batch: Sequence[Chunk]) -> Iterator[Tensor]:
-        if self.graphs and self.graphs.takes(batch):
-            yield self.graphs.replay(batch)
+        if self.graphs and self.graphs.takes(by_token := self._by_token(batch)):
+            yield self.graphs.replay(by_token)
             return
         model, step = self._placed.model, GpuStep(batch, self._placed.device)
         ops = self._ops_for(step, adapter_spans(batch))
@@ -63,6 +81,24 @@ class GpuRunner:
             is_captured = False
         if self._on_all_ranks(is_captured) and self._on_all_ranks(self._agrees(graphs)):
             self.graphs = graphs
+
+    def _block(self, kind: int, block_id: int) -> list[Tensor]:
+        """Views of each layer's part of it."""
+        slots, views = slice(block_id * BLOCK_SIZE, (block_id + 1) * BLOCK_SIZE), []
+        for name, cache in self._placed.model.caches.items():
+            if kind == (RECURRENT if isinstance(cache, Recurrent) else WINDOW if cache.window else FULL):
+                views += [store[block_id] if kind == RECURRENT else store[:, slots] for store in self.caches[name]]
+        return [view for view in views if view.numel()]
+
+    def _by_token(self, batch: Sequence[Chunk]) -> Sequence[Chunk]:
+        """Makes each draft token a chunk of its own, which a graph can take. A recurrent state would not follow."""
+        if self.capabilities.states.num_blocks or any(chunk.num_logits != len(chunk.token_ids) for chunk in batch):
+            return batch
+        return [
+            chunk.part(n, n + 1, 1) if chunk.num_logits > 1 else chunk
+            for chunk in batch
+            for n in range(chunk.num_logits)
+        ]
 
     def _agrees(self, graphs: Graphs) -> bool:
         """Compares graph and eager logits over two padded steps, which exposes a graph that reads stale inputs."""
