@@ -53,6 +53,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.features $(ARGS)
 	$(BIN)/python -m benchmarks.steps $(ARGS)
 	$(BIN)/python -m benchmarks.savings $(ARGS)
+	$(BIN)/python -m benchmarks.drafts $(ARGS)
+	$(BIN)/python -m benchmarks.restart $(ARGS)
 	$(BIN)/python -m benchmarks.routing $(ARGS)
 	$(BIN)/python -m benchmarks.monitoring $(ARGS)
 	$(BIN)/python -m benchmarks.hostile $(ARGS)
@@ -60,6 +62,7 @@ bench: setup
 	$(if $(PEER),$(BIN)/python -m benchmarks $(PEER) $(ARGS),@echo "To race llama.cpp too, set PEER: see docs/performance.md")
 	$(if $(PEER),$(BIN)/python -m benchmarks.hybrid $(PEER) $(ARGS))
 	$(if $(PEER),$(BIN)/python -m benchmarks.images $(PEER) $(ARGS))
+	$(if $(PEER),$(BIN)/python -m benchmarks.long_prompts $(PEER) $(ARGS))
 
 bench-large: setup
 	$(BIN)/python -m benchmarks.same_file $(PEER) $(ARGS)

@@ -28,9 +28,10 @@ def _request(number: int, prompt: list[int]) -> Request:
 
 
 class InProcess:
-    def __init__(self, model_dir: Path, quantize: str) -> None:
+    def __init__(self, model_dir: Path, quantize: str, kv_cache_dtype: str = "auto") -> None:
         given = {"option.quantize": quantize, "option.enable_prefix_caching": "false", "option.speculate": "0"}
         given["option.model_id"] = str(model_dir)  # It may be a GGUF file.
+        given["option.kv_cache_dtype"] = kv_cache_dtype
         settings = Settings(Setting(key, value, "benchmark") for key, value in given.items())
         plan = plan_load(resolve_model(None, settings, Notes()), share_out(settings))
         self.runner: Any = load_runner(plan.load, settings)

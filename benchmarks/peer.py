@@ -46,13 +46,15 @@ class Peer:
             partial.rename(gguf)
         return gguf
 
-    def logprobs(self, gguf: Path, text: Path, length: int, count: int) -> tuple[list[list[int]], NDArray[np.float32]]:
+    def logprobs(
+        self, gguf: Path, text: Path, length: int, count: int, flags: str
+    ) -> tuple[list[list[int]], NDArray[np.float32]]:
         """Cuts the text into passages. Returns their ids, and the logprobs of each passage's second half.
 
         llama-perplexity drops logprobs more than 16 nats below a row's maximum. They are NaN here.
         """
         saved = WORK_DIR / "logits.bin"
-        options = f"--offline --ctx-size {length} --chunks {count} --kl-divergence-base".split()
+        options = f"--offline {flags} --ctx-size {length} --chunks {count} --kl-divergence-base".split()
         _run(self.server_binary.with_name("llama-perplexity"), "--model", gguf, "--file", text, *options, saved)
         # A magic word, three sizes, the ids; then for each row a scale, an offset and 16-bit steps.
         _, vocab_size, count = np.fromfile(saved, np.int32, 3, offset=8).tolist()

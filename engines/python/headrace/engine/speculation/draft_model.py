@@ -103,7 +103,7 @@ class DraftProposer:
                 follower.num_verified * _MEMORY,
             )
             return None
-        start, count = own.num_computed_tokens, min(own.num_pending_tokens, max(1, budget))
+        start, count = own.num_computed_tokens, min(own.num_pending_tokens, max(2, budget))
         length *= count == own.num_pending_tokens
         token_ids, num_run = own.token_ids[start : start + count], max(0, length - 1)  # The last draft need not run.
         if not count or max(token_ids) >= self._runner.vocab_size or not self._cache.grow(own, num_run):

@@ -164,8 +164,8 @@ def _work(thread: int, counters: Any, calls: Any, ends: Any, num_rows: int, scra
             _call(calls[0, operation], calls[1, operation], ticket - first, num_rows, own_scratch)
             _increment(done)
             ticket, is_claimed, spins = _read(claimed), False, 0
-        elif (latest := _read(claimed)) >= ends[operation]:
-            ticket = latest
+        elif _read(claimed) >= ends[operation]:
+            ticket = _read(claimed)
         else:  # Unlike a compare-and-swap this never has to be retried, though it may give a later operation's task.
             ticket, is_claimed = _increment(claimed), True
 
