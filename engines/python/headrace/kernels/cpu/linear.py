@@ -4,6 +4,7 @@ A task takes a range of panels, two at a time. It multiplies them slab by slab (
 the next slabs meanwhile.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ _FIELDS = (
     "num_parts",
     "num_row_parts",
     "spans",
+    "next_slabs",
     "is_gated",
 )
 _ARGUMENTS = record(*_FIELDS, floats=ACTIVATION_FIELDS)
@@ -101,10 +103,29 @@ def _operation(
     num_row_parts = 1 if spans is not None else max(1, min(_MAX_ROW_PARTS, 2 * num_threads // (len(bounds) - 1)))
     arguments = {name: getattr(matrix, name) for name in _MATRIX_FIELDS} | tile_arguments(matrix.form)
     arguments |= {"spans": spans, "inputs": inputs.data, "bounds": bounds, "num_parts": len(bounds) - 1, **given}
+    arguments["next_slabs"] = np.zeros((len(bounds) - 1, 3), np.int64)
     arguments |= {"input_groups": inputs.num_groups, "head_panels": matrix.num_panels // matrix.num_heads}
     arguments["head_groups"] = inputs.num_groups // matrix.num_heads if matrix.num_heads > 1 else 0
     per, arguments["num_row_parts"] = Per.STEP if spans is None else Per.EXPERT, num_row_parts
     return Operation(task, arguments, (len(bounds) - 1) * num_row_parts, per, _OWN_BYTES + scratch_bytes)
+
+
+def chain(operations: Sequence[Operation], num_threads: int) -> None:
+    """Has each task end by prefetching for the one that its thread will probably take next, even in the next matmul.
+
+    Otherwise memory would stand idle between tasks. An expert's tasks stay out, since the routing decides them.
+    """
+    firsts, tables = [], []
+    for own in (operation.arguments for operation in operations if "next_slabs" in operation.arguments):
+        if own["spans"] is None:
+            starts, reach = own["starts"].ravel(), min(2 if own["widener"] else 1, own["num_slabs"])
+            for panel, table in zip(own["bounds"], own["next_slabs"], strict=False):
+                first, second = (min(panel + side, own["num_panels"] - 1) * own["num_slabs"] for side in (0, 1))
+                base = own["squares"].ctypes.data
+                firsts.append((base + starts[first], base + starts[second], starts[first + reach] - starts[first]))
+                tables.append(table)
+    for table, first in zip(tables, firsts[num_threads:], strict=False):
+        table[:] = first
 
 
 def _task_bounds(count: int, num_threads: int) -> NDArray[np.int64]:
@@ -127,6 +148,7 @@ class _Work(NamedTuple):
     num_rows: int
     reach: int  # Slabs for each microkernel call.
     scratch: int
+    next_slabs: int  # See `chain`: two addresses and a size.
 
 
 @helper
@@ -142,16 +164,17 @@ def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     elif number:
         num_rows = 0
     first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
-    work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch)
+    work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch, op.next_slabs + 24 * part)
     fetch(scratch, _aim_streams(op, work, first, 0))
     return work
 
 
 @helper
 def _aim_streams(op: Any, work: _Work, panel: int, slab: int) -> int:
-    """Points the prefetch streams at a pair of panels, if the pair is this task's. Returns each stream's length."""
+    """Points the prefetch streams at a pair of panels, or after the last at the next task. Returns each stream's length."""
     if panel >= work.end:
-        return 0
+        following = as_longs(work.next_slabs)
+        return split(work.scratch, following[0], following[1], following[2])
     own, other = (
         as_longs(op.starts + 8 * op.num_slabs * panel),
         as_longs(op.starts + 8 * op.num_slabs * min(panel + 1, work.end - 1)),

@@ -16,6 +16,7 @@ from headrace.contracts.runner import Capabilities, Chunk, Logits, adapter_spans
 from headrace.contracts.tokenizer import Tokenizer
 from headrace.kernels.cpu.formats import WeightFormat
 from headrace.kernels.cpu.jit import kernels_key
+from headrace.kernels.cpu.linear import chain
 from headrace.kernels.cpu.program import Counts, Program, Threads
 from headrace.layers.model import Model
 
@@ -43,6 +44,7 @@ class CpuRunner:
         self._logits: Logits = model.logits(ops, model.forward(ops))[:, :width]
         self._cache_arrays = ops.cache_arrays
         self._cached, self._head_cut = ops.cuts[0], ops.cuts[-1]
+        chain(ops.operations, threads.count)
         self.whole = Program(ops.operations, threads)
         self.body = self.whole.part(0, self._cached.num_before)
         self._tail = self.whole.part(self._cached.num_before, self._head_cut.num_before)
