@@ -13,6 +13,7 @@ from benchmarks.peer import Peer
 from benchmarks.servers import WORK_DIR
 
 _NUM_TOKENS = 4096
+_TOPICS = "execmodel", "objects", "import", "naming", "class", "types"  # llama-perplexity wants two passages or more.
 
 
 def mean_kl(
@@ -25,7 +26,7 @@ def mean_kl(
 ) -> dict[str, float]:
     """In nats a token, by name. The text is from Python's language reference."""
     text = WORK_DIR / "text.txt"
-    text.write_text("\n".join(topics[name] for name in ("execmodel", "objects", "import", "naming", "class")))
+    text.write_text("\n".join(topics[name] for name in _TOPICS))
     predictions, scored = {}, slice(passage_tokens // 2, -1)  # The positions that llama-perplexity reports.
     for name, gguf in ggufs.items():
         passages, logprobs = peer.logprobs(gguf, text, passage_tokens, _NUM_TOKENS // passage_tokens, peer_flags)

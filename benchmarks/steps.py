@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import limits, load, report
 from benchmarks.in_process import InProcess
 from headrace.contracts.runner import Chunk
 from headrace.kernels.cpu.formats import GROUP
-from headrace.kernels.cpu.program import Program
+from headrace.kernels.cpu.program import Counts, Program
 
 _KINDS = {
     "Matmuls": ("linear_task", "gated_linear_task"),
@@ -30,16 +31,19 @@ _CASES = {
 
 def main() -> None:
     arguments = report.parser(__spec__.name, __doc__, num_rounds=9).parse_args()
-    splits, shares = [], []
+    splits, shares, serials = [], [], []
     for name, quantize in load.PRECISIONS.items():
         engine = InProcess(load.model_dir(), quantize)
         for number in range(16):
             _run(engine.runner, [Chunk(_PROMPT, 0, range(8 * number, 8 * number + 8), 0)])
         splits += [[f"{name}, {case}", *_split(engine, batch, arguments.rounds)] for case, batch in _CASES.items()]
         shares.append([name, *_shares(engine, arguments.rounds)])
+        serials.append([name, *_serial(engine, arguments.rounds)])
     text = report.table(["Milliseconds", "The model's step", *_KINDS, "Sampling"], splits) + "\n"
     head = ["", "One stream reads, GB/s", "A plain loop reads", "Share", "Prefill matmuls, GMAC/s", "Peak", "Share"]
     report.publish("steps", text + report.table(head, shares), arguments)
+    head = ["One stream", "A step, ms", "Python, ms", "Operations of one task, ms", "Serial share", "Barriers"]
+    report.publish("serial", report.table(head, serials), arguments)
 
 
 def _run(runner: Any, batch: list[Chunk]) -> None:
@@ -83,6 +87,20 @@ def _shares(engine: InProcess, num_rounds: int) -> list[str]:
         cells += [f"{median(series) / 1e9:.{digits}f}" for series in zip(*pairs, strict=True)]
         cells.append(f"**{median(ours / limit for ours, limit in pairs):.0%}**")
     return cells
+
+
+def _serial(engine: InProcess, num_rounds: int) -> list[str]:
+    """What more cores would not shorten: the time outside the kernels, and the operations that one thread does."""
+    whole, batch, in_kernels = engine.runner.whole, _CASES["1 stream"], []
+    work = whole.threads.work
+    with patch.object(whole.threads, "work", lambda *job: in_kernels.append(_seconds(partial(work, *job)))):
+        pairs = [(engine.step_seconds(32), sum(in_kernels[-32:]) / 32) for _ in range(num_rounds)]
+    step, python = median(pair[0] for pair in pairs), median(a - b for a, b in pairs)
+    single = Program([own for own in whole.operations if own.num_tasks == 1], whole.threads)
+    engine.runner.run_program(single, batch)
+    alone = median(_seconds(partial(single.run, Counts(1))) for _ in range(num_rounds))
+    cells = [f"{1000 * seconds:.2f}" for seconds in (step, python, alone)]
+    return [*cells, f"**{(python + alone) / step:.1%}**", str(len(whole.operations))]
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def launched(tiny_dir):
     """In float16, which the native backend does not compute in."""
     flags = f"""--model-id {tiny_dir} --dtype float16 --max-input-tokens=1024 --max-total-tokens 2048 --json-output
         --max-concurrent-requests 2 --hostname 127.0.0.1 --cors-allow-origin https://a.example --speculate 2
-        --kv-cache-dtype fp8_e5m2
+        --kv-cache-dtype fp8_e5m2 --weights-cache-override /none
         --cors-allow-origin https://b.example --disable-custom-kernels -o option.engine=transformers"""
     variables = {"API_KEY": KEY, "MAX_BEST_OF": 3, "MAX_TOTAL_TOKENS": 99, "LOG_LEVEL": "info,router=debug"}
     with Server(flags.split(), variables=variables) as server:
@@ -162,9 +162,11 @@ def test_flags_outrank_variables_and_the_log_is_json(launched):
     assert_refused(launched.post("/", inputs="a", parameters={"best_of": 4, "do_sample": True}), "to 3", status=422)
     lines = [json.loads(each) for each in launched.log.splitlines()]
     assert all(each.keys() == {"timestamp", "level", "message"} for each in lines if each["message"] != "Request")
+    ignored = "ignored; only the native backend has that, and this is transformers"
     assert [each["message"] for each in lines if each["level"] == "WARN"] == [
-        "Warning: --kv-cache-dtype has no effect in Headrace.",
-        "tiny: --speculate: option.speculate=2: ignored; only the native backend on a CPU speculates",
+        "Warning: --weights-cache-override has no effect in Headrace.",
+        f"tiny: --speculate: option.speculate=2: {ignored}",
+        f"tiny: --kv-cache-dtype: option.kv_cache_dtype=fp8_e5m2: {ignored}",
     ]
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 from headrace.backends import load_runner
@@ -50,14 +51,11 @@ def load_generator(
 def _load_draft(model: ResolvedModel, large: LoadPlan) -> tuple[DraftModel, LoadPlan]:
     """It loads first, since a GPU's cache takes all that is left. Also returns the large model's plan for the rest."""
     assert model.draft_weights
-    plan, settings = plan_draft(model.draft_weights, large, model.settings)
+    draft = plan_draft(model.draft_weights, large, model.settings)
     log.info("Loading the draft model %s", model.draft_weights)
-    runner, needs = load_runner(plan, settings), estimate(plan, settings, has_cache=True)
-    sizes = runner.capabilities
-    num_bytes = needs.weight_bytes + (needs.footprint.sequence_bytes(sizes.max_model_len) if needs.footprint else 0)
-    cost = needs.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
-    share = replace(large.share, memory_bytes=large.share.memory_bytes - num_bytes)
-    return DraftModel(runner, cost), replace(large, share=share)
+    cost = draft.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
+    share = replace(large.share, memory_bytes=large.share.memory_bytes - draft.num_bytes)
+    return DraftModel(load_runner(draft.load, draft.settings), cost), replace(large, share=share)
 
 
 def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> None:
@@ -68,11 +66,10 @@ def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> Non
 
 
 def _prefix_files(runner: Runner, identity: bytes, plan: LoadPlan, settings: Settings) -> BlockFolder:
-    if not (isinstance(runner, CopiesBlocks) and runner.capabilities.shares_blocks):
-        raise settings.error(_FOLDER_KEY, "that needs option.enable_prefix_caching, and no tensor parallelism")
-    packages = (Path(__file__).with_name(name) for name in ("backends", "checkpoints", "kernels", "layers", "models"))
+    assert isinstance(runner, CopiesBlocks)
+    code = source_digest(Path(__file__).parent), metadata.version("transformers")
     precision = plan.quantize, settings["option.dtype"], settings["option.kv_cache_dtype"]
-    version = identity, precision, runner.cache_version, [*map(source_digest, packages)]
+    version = identity, precision, runner.cache_version, code
     try:
         return BlockFolder(Path(settings[_FOLDER_KEY]).expanduser().absolute(), version, settings[_SIZE_KEY] << 20)
     except OSError as error:

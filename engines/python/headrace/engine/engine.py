@@ -47,7 +47,7 @@ class Engine:
 
     def load(self) -> EngineLoad:
         scheduler, pool = self._scheduler, self._scheduler.cache.full.pool
-        queues = len(scheduler.running), len(scheduler.waiting)
+        queues = len(scheduler.running), len(scheduler.waiting) + (self._disk.num_restoring if self._disk else 0)
         blocks = pool.num_used_blocks, pool.num_blocks
         drafts = self._num_draft_tokens, self._num_accepted_tokens
         return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *drafts)
@@ -80,6 +80,11 @@ class Engine:
         if self.is_idle and isinstance(self._runner, GrowsCaches):
             self._runner.free_caches()
 
+    def close(self) -> None:
+        """Call it before another engine uses the runner."""
+        if self._disk:
+            self._disk.close()
+
     def step(self) -> list[Event]:
         has_work = bool(self._scheduler.running or self._scheduler.waiting)
         for request_id in self._disk.restore(may_wait=not has_work) if self._disk else ():
@@ -87,6 +92,7 @@ class Engine:
         plan = self._scheduler.plan()
         self.last_batch = {sequence.request.id for sequence, _ in plan}
         if not plan:
+            self._num_steps += bool(self._disk and self._disk.num_restoring)  # Reading is progress too.
             return []
         # Adjacent rows of one adapter share a LoRA matmul. The sort is stable: chunks that share blocks stay in order.
         plan.sort(key=lambda entry: entry[0].adapter.key if entry[0].adapter else b"")
@@ -111,7 +117,7 @@ class Engine:
         return sequence.choice in self._live.get(sequence.request.id, ())
 
     def _take(self, row: "_Row", outcome: ScoredToken | HeadraceError, logits: Any) -> Iterator[Event]:
-        """Accepts a draft token only if the sampler picked the same token, so speculation never changes the output."""
+        """Accepts a draft token only if the sampler picked the same token, so a draft never decides the output."""
         sequence = row.sequence
         if not self._is_live(sequence):
             return

@@ -15,7 +15,7 @@ from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.contracts.tasks import ENCODER_TASKS, QUESTIONS, TENSORS
 from headrace.planning.backend import takes_images
-from headrace.planning.draft import DRAFT_KEY, source_settings
+from headrace.planning.draft import DRAFT_KEY, plan_draft, source_settings
 from headrace.planning.estimate import estimate
 from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
@@ -103,6 +103,10 @@ def _examine_built_in(
     if model.generates and not other_python(settings):
         check_loadable(plan.load, settings, has_contents)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
+    if model.draft_weights:
+        draft_bytes = plan_draft(model.draft_weights, plan.load, settings).num_bytes
+        facts["Draft model"] = f"about {_size(draft_bytes)}, with its cache"
+        needs = replace(needs, weight_bytes=needs.weight_bytes + draft_bytes)
     if needs.footprint and needs.max_model_len:
         context = needs.footprint.sequence_bytes(needs.max_model_len)
         token_bytes = needs.footprint.full_token_bytes or needs.footprint.window_token_bytes

@@ -2,16 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace.backends.native.support import why_unsupported
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Setting, Settings
+from headrace.planning.estimate import estimate
 from headrace.sources.weights import find_weights
 
 DRAFT_KEY = "option.speculative_draft_model"
 _SHARED_KEYS = ("option.dtype", "option.cache_weights", "option.enforce_eager", "option.enable_prefix_caching")
 _MAX_SEQUENCES = 4  # With more there is no room for drafts in a step.
+_MAX_TOKENS = 16384  # In its cache.
+_STATES_PER_SEQUENCE = 6  # With those of its drafts, and snapshots.
+
+
+class DraftPlan(NamedTuple):
+    load: LoadPlan
+    settings: Settings
+    weight_bytes: int
+    num_bytes: int  # With its cache.
 
 
 def source_settings(settings: Settings) -> Settings:
@@ -31,10 +42,16 @@ def find_draft(model_dir: Path | None, settings: Settings) -> Path | None:
     return weights
 
 
-def plan_draft(weights: Path, large: LoadPlan, settings: Settings) -> tuple[LoadPlan, Settings]:
+def plan_draft(weights: Path, large: LoadPlan, settings: Settings) -> DraftPlan:
     """It is quantised as the large model is, and runs whole on the first rank."""
     own = [settings.entries[key] for key in (*_SHARED_KEYS, "option.kv_cache_dtype") if key in settings.entries]
     values = {"option.max_rolling_batch_size": _MAX_SEQUENCES, "option.speculate": 0}
-    values |= {"option.max_batch_total_tokens": min(16384, settings["option.max_batch_total_tokens"] or 16384)}
+    num_tokens = min(_MAX_TOKENS, settings["option.max_batch_total_tokens"] or _MAX_TOKENS)
+    values["option.max_batch_total_tokens"] = num_tokens
     own += [Setting(key, str(value), DRAFT_KEY) for key, value in values.items()]
-    return replace(large, weights=str(weights), share=replace(large.share, num_ranks=1)), Settings(own, are_tidy=True)
+    plan = replace(large, weights=str(weights), share=replace(large.share, num_ranks=1))
+    needs = estimate(plan, own_settings := Settings(own, are_tidy=True), has_cache=True)
+    assert needs.footprint
+    sequence_bytes = needs.footprint.sequence_bytes(num_tokens // _MAX_SEQUENCES)
+    cache_bytes = _MAX_SEQUENCES * (sequence_bytes + (_STATES_PER_SEQUENCE - 1) * needs.footprint.state_bytes)
+    return DraftPlan(plan, own_settings, needs.weight_bytes, needs.weight_bytes + cache_bytes)

@@ -72,6 +72,7 @@ class Generator:
     def reset(self) -> list[int]:
         """Starts afresh after a step that did not finish. Returns the ids of the requests that are lost."""
         lost, self._live = list(self._live), {}
+        self.engine.close()
         self.engine = self._new_engine()
         return lost
 

@@ -7,7 +7,7 @@ from headrace.engine.sequence import Sequence
 
 
 class Proposer(Protocol):
-    """A draft is only a guess, so nothing that a proposer does can change an answer."""
+    """A draft is only a guess: the large model's own logits choose every token."""
 
     def propose(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """For some of these decoding sequences, up to that many tokens that may come next."""

@@ -164,14 +164,23 @@ def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     elif number:
         num_rows = 0
     first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
-    work = _Work(first, end, base, row, num_rows, 2 if op.widener and num_rows < op.many_rows else 1, scratch, op.next_slabs + 24 * part)
+    work = _Work(
+        first,
+        end,
+        base,
+        row,
+        num_rows,
+        2 if op.widener and num_rows < op.many_rows else 1,
+        scratch,
+        op.next_slabs + 24 * part,
+    )
     fetch(scratch, _aim_streams(op, work, first, 0))
     return work
 
 
 @helper
 def _aim_streams(op: Any, work: _Work, panel: int, slab: int) -> int:
-    """Points the prefetch streams at a pair of panels, or after the last at the next task. Returns each stream's length."""
+    """Points the prefetch streams at a pair of panels, or past the last at the next task. Returns their length."""
     if panel >= work.end:
         following = as_longs(work.next_slabs)
         return split(work.scratch, following[0], following[1], following[2])

@@ -71,7 +71,8 @@ class GpuRunner:
         """Call before the first step. All ranks decide together, since a graph pads the batch that they all-reduce."""
         if not self._on_all_ranks(self._placed.can_be_captured):
             return
-        sizes = self.capabilities.max_sequences, self.capabilities.max_model_len
+        can = self.capabilities
+        sizes = max(can.max_sequences, 1 + can.max_draft_tokens), can.max_model_len
         # Not a bound method: a reference cycle would hold GPU memory until the next garbage collection.
         graphs = Graphs(partial(_decode, self._placed.model, self._ops_for), *sizes, self._placed.device)
         try:
