@@ -1,6 +1,6 @@
 """The KL divergence of each contestant's predictions from those of `transformers` in float32, on the same tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -20,7 +20,7 @@ def mean_kl(
     model_dir: Path,
     peer: Peer,
     ggufs: dict[str, Path],
-    engines: dict[str, Callable[[list[int]], Any]],
+    engines: Mapping[str, Callable[[list[int]], Any]],
     passage_tokens: int = 512,
     peer_flags: str = "",
 ) -> dict[str, float]:

@@ -120,7 +120,7 @@ def test_a_draft_model_changes_no_answer(tmp_path, family, extra_rows):
     large = save_model(tmp_path / "large", family, **ARCHITECTURES.get(family, {}))
     small = save_model(tmp_path / "small", family, **ARCHITECTURES.get(family, {}), vocab_size=261 + extra_rows)
     plain, drafting = LLM(large, speculate=0), LLM(large, speculative_draft_model=small)
-    drafting._generator._engine._scheduler.proposer._cost = 0.1  # As if it were much smaller.
+    drafting._generator.engine._scheduler.proposer._cost = 0.1  # As if it were much smaller.
     for options in ({"temperature": 0}, {"temperature": 1, "frequency_penalty": 0.5}, {"guided_regex": "[a-f]{70}"}):
         options |= {"max_tokens": 80, "seed": 1}
         assert drafting.generate(["A" * 70, "B"], **options) == plain.generate(["A" * 70, "B"], **options)

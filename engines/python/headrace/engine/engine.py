@@ -34,7 +34,7 @@ class Engine:
     def __init__(self, runner: Runner, draft: DraftModel | None = None, files: BlockFiles | None = None) -> None:
         self._runner = runner
         self.sampler = _sampler_for(runner)
-        proposer = draft and DraftProposer(draft, self.sampler, runner.vocab_size)
+        proposer = DraftProposer(draft, self.sampler, runner.vocab_size) if draft else None
         self._scheduler = Scheduler(runner.capabilities, proposer)
         self._disk = files and DiskCache(files, runner, self._scheduler.cache)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.

@@ -14,6 +14,7 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.speculation.ngram import NgramProposer
 
 _USUAL_ACCEPTANCE, _PRIOR_TOKENS, _MEMORY = 0.65, 4.0, 0.96  # The last is what each verified token leaves of the past.
+_IDLE_MEMORY = 0.995  # What a step with no draft leaves of it.
 _VERIFYING_COST = 0.08  # Of one more row, as a share of a decode step.
 
 
@@ -98,10 +99,8 @@ class DraftProposer:
             return None
         own, length = follower.sequence, self._draft_length(follower, limit)
         if not length:  # Drafting does not pay now. The memory of that fades, so that it is tried again.
-            follower.num_accepted, follower.num_verified = (
-                follower.num_accepted * _MEMORY,
-                follower.num_verified * _MEMORY,
-            )
+            follower.num_accepted *= _IDLE_MEMORY
+            follower.num_verified *= _IDLE_MEMORY
             return None
         start, count = own.num_computed_tokens, min(own.num_pending_tokens, max(2, budget))
         length *= count == own.num_pending_tokens
@@ -145,7 +144,7 @@ class DraftProposer:
             replace(chunk, saved_states=[saved for saved in chunk.saved_states if chunk.start < saved[0] <= chunk.end])
             for chunk in chunks.values()
         ]
-        drafting, picked = [sequence for sequence in chunks if sequence in drafts], {}
+        drafting, picked = [sequence for sequence in chunks if sequence in drafts], dict[Sequence, int]()
         for logits in self._runner.run(batch):
             own, drafting = drafting[: len(logits)], drafting[len(logits) :]
             rows = [SampleRow(sequence.after(drafts[sequence]), None) for sequence in own]

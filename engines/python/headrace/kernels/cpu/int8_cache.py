@@ -52,7 +52,7 @@ class _Values(WeightFormat):
             b.store(ISA.multiply_add(b, b.sitofp(b.load(whole[row, half]), FLOATS), scale, b.load(variable)), variable)
         cursor.skip(self.square_bytes)
 
-    def _unused(self, *arguments: Any) -> Any:
+    def _unused(self, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError("Only `put_value` writes this format, and only the matmul reads it.")
 
     fill = rows = emit_widen = _unused

@@ -40,7 +40,7 @@ def load_on_cpu(
     share, reader = plan.share, WeightReader(stored, model)
     weights = _packed_weights(model, reader, plan, settings)
     is_exact = settings["option.dtype"] == "fp32" or (not model.has_lm_head and reader.dtype == np.float32)
-    cache_format = formats.FP32 if is_exact or not model.is_causal else formats.FP16
+    cache_format: formats.WeightFormat = formats.FP32 if is_exact or not model.is_causal else formats.FP16
     cache_format = formats.INT8 if has_int8_cache(model, settings) else cache_format
     footprint = footprint_of(model.caches.values(), cache_format.square_bytes / formats.SQUARE, formats.GROUP)
     if model.is_causal:
