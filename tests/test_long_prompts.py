@@ -5,7 +5,7 @@ import subprocess
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import HEADRACE, TEXT, Server, model_dir, wait_until
-from tiny_models import SMOLLM2, save_model
+from tiny_models import GPT2, SMOLLM2, save_model
 
 PROMPT = "A headrace carries water from the river to the wheel of a mill. " * 5 + "Long ago, in a small village,"
 
@@ -39,5 +39,9 @@ def test_check_counts_a_draft_model_and_refuses_a_folder_without_prefix_caching(
 
     code, text = check(f"speculative_draft_model={save_model(tmp_path)}")
     assert (code, "Draft model" in text) == (0, True)
+    assert (
+        f"speculative_draft_model={GPT2}: the native backend does not run"
+        in check(f"speculative_draft_model={GPT2}")[1]
+    )
     code, text = check(f"prefix_cache_dir={tmp_path}", "enable_prefix_caching=false")
     assert (code > 0, "needs option.enable_prefix_caching" in text) == (True, True)

@@ -17,7 +17,7 @@ IDS = random_ids(20)
 
 @pytest.mark.parametrize("name", ["llama", "gemma4_text"])
 def test_the_int8_cache_is_close(device, tmp_path, name, caplog):
-    runner = load(save_model(tmp_path, name, **ARCHITECTURES[name]), device, kv_cache_dtype="int8")
+    runner = load(save_model(tmp_path, name, **ARCHITECTURES.get(name, {})), device, kv_cache_dtype="int8")
     assert {keys.dtype for keys, _ in runner.caches.values()} == {torch.int8}
     assert mean_kl(reference_logits(tmp_path, IDS), logits_of(runner, IDS, [18, 1, 1])) < 2e-3
     assert "failed its check" not in caplog.text

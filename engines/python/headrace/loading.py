@@ -17,6 +17,7 @@ from headrace.planning.backend import takes_images
 from headrace.planning.draft import DRAFT_KEY, plan_draft
 from headrace.planning.estimate import estimate
 from headrace.planning.planner import ResolvedModel, plan_load
+from headrace.planning.prefix_folder import FOLDER_KEY, prefix_folder
 from headrace.storage.block_files import BlockFolder
 from headrace.storage.cache_files import source_digest
 from headrace.storage.identity import check_unchanged, model_identity
@@ -24,7 +25,7 @@ from headrace.text.generator import Generator
 
 log = logging.getLogger(__name__)
 
-_FOLDER_KEY, _SIZE_KEY = "option.prefix_cache_dir", "option.prefix_cache_size_mb"
+_MOST_DRAFT_COST = 0.5
 
 
 def load_generator(
@@ -34,6 +35,7 @@ def load_generator(
     identity = model_identity(model.weights)
     plan = plan_load(model, share)
     settings, vision, is_native = model.settings, None, plan.load.backend == "native"
+    folder = prefix_folder(settings, share) if is_native else None
     if takes_images(plan.load.backend, model.weights, settings):
         from headrace.vision.vision import Vision  # Other models need no Pillow.
 
@@ -42,7 +44,7 @@ def load_generator(
     runner = load(own_plan, settings)
     if draft:
         _check_vocabularies(draft.runner, runner, settings)
-    files = _prefix_files(runner, identity, plan.load, settings) if settings[_FOLDER_KEY] and is_native else None
+    files = _prefix_files(folder, runner, identity, plan.load, settings) if folder else None
     generator = Generator(runner, settings, plan.sampling_defaults or {}, vision, partial(Engine, runner, draft, files))
     check_unchanged(model.weights, identity)
     return generator, identity
@@ -55,7 +57,11 @@ def _load_draft(model: ResolvedModel, large: LoadPlan) -> tuple[DraftModel, Load
     log.info("Loading the draft model %s", model.draft_weights)
     cost = draft.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
     share = replace(large.share, memory_bytes=large.share.memory_bytes - draft.num_bytes)
-    return DraftModel(load_runner(draft.load, draft.settings), cost), replace(large, share=share)
+    if cost > _MOST_DRAFT_COST:
+        log.warning("The draft model has %.0f%% of this model's size, which is too much to save time", 100 * cost)
+    runner = load_runner(draft.load, draft.settings)
+    log.info("The draft model has loaded; now the model itself")
+    return DraftModel(runner, cost), replace(large, share=share)
 
 
 def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> None:
@@ -65,12 +71,14 @@ def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> Non
         raise settings.error(DRAFT_KEY, "its vocabulary is not this model's")
 
 
-def _prefix_files(runner: Runner, identity: bytes, plan: LoadPlan, settings: Settings) -> BlockFolder:
+def _prefix_files(folder: Path, runner: Runner, identity: bytes, plan: LoadPlan, settings: Settings) -> BlockFolder:
     assert isinstance(runner, CopiesBlocks)
     code = source_digest(Path(__file__).parent), metadata.version("transformers")
     precision = plan.quantize, settings["option.dtype"], settings["option.kv_cache_dtype"]
     version = identity, precision, runner.cache_version, code
+    size_mb = settings["option.prefix_cache_size_mb"]
+    log.info("Up to %d MiB of the prefix cache are kept in %s, so it holds what users send", size_mb, folder)
     try:
-        return BlockFolder(Path(settings[_FOLDER_KEY]).expanduser().absolute(), version, settings[_SIZE_KEY] << 20)
+        return BlockFolder(folder, version, size_mb << 20)
     except OSError as error:
-        raise settings.error(_FOLDER_KEY, f"that folder cannot be used: {error}") from error
+        raise settings.error(FOLDER_KEY, f"that folder cannot be used: {error}") from error

@@ -125,6 +125,7 @@ def test_after_an_interrupted_step_no_other_prompts_blocks_are_saved_under_the_o
     assert answer(started(tiny_llama, tmp_path))[1] == tokens_of(events)
 
 
-def test_a_folder_that_cannot_be_made_stops_the_load(tiny_llama):
-    with pytest.raises(ConfigError, match=r"option\.prefix_cache_dir=.*cannot be used"):
-        started(tiny_llama, tiny_llama / "config.json")
+@pytest.mark.parametrize("given", ["{}/config.json", "{}/config.json/within", "s3://bucket/prefixes", "True"])
+def test_what_cannot_be_a_folder_stops_the_load(tiny_llama, given):
+    with pytest.raises(ConfigError, match=r"option\.prefix_cache_dir=.*(not a folder|a local folder)"):
+        started(tiny_llama, given.format(tiny_llama))

@@ -37,9 +37,6 @@ def fit_backend(name: str, weights: Path, settings: Settings, share: Share, note
         key for key in _ONLY_NATIVE if name != "native" and key in settings.entries and settings[key] != "auto"
     ):
         notes.warn(str(settings.error(key, f"ignored; only the native backend has that, and this is {name}")))
-    can_keep_prefixes = share.num_ranks == 1 and settings["option.enable_prefix_caching"]
-    if name == "native" and settings["option.prefix_cache_dir"] and not can_keep_prefixes:
-        raise settings.error("option.prefix_cache_dir", "that needs option.enable_prefix_caching, and one rank")
     return LoadPlan(str(weights), name, choose_quantization(name, weights, settings, notes), share)
 
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from headrace.backends.catalog import other_python
@@ -15,13 +16,14 @@ from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
 from headrace.contracts.tasks import ENCODER_TASKS, QUESTIONS, TENSORS
 from headrace.planning.backend import takes_images
-from headrace.planning.draft import DRAFT_KEY, plan_draft, source_settings
+from headrace.planning.draft import DRAFT_KEY, find_draft_with, plan_draft
 from headrace.planning.estimate import estimate
 from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
 from headrace.planning.memory import check_memory
 from headrace.planning.notes import Notes
 from headrace.planning.planner import Plan, ResolvedModel, bare_plan, plan_load
+from headrace.planning.prefix_folder import prefix_folder
 from headrace.planning.prepare import plan_workers
 from headrace.planning.task import check_pipeline_task
 from headrace.sources.entry_point import Entry, find_entry, with_entry_fetched
@@ -40,6 +42,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    outlines: dict[str, str] = field(default_factory=dict)  # The Hub id that each temporary folder stands for.
 
 
 def examine(source: str, defaults: Sequence[Setting], overrides: Sequence[Setting]) -> Findings:
@@ -50,6 +53,9 @@ def examine(source: str, defaults: Sequence[Setting], overrides: Sequence[Settin
         _examine_model(findings, model_dir, findings.settings, notes)
     except ConfigError as error:
         findings.errors.append(str(error))
+    for messages in (findings.errors, findings.warnings):  # They name what the user wrote, not its outline.
+        for path, name in findings.outlines.items():
+            messages[:] = [message.replace(path, name) for message in messages]
     return findings
 
 
@@ -71,8 +77,10 @@ def _examine_model(findings: Findings, model_dir: Path | None, settings: Setting
             given = _outlined(model_dir, settings, Path(scratch))
             has_contents = given is settings
             if settings[DRAFT_KEY]:
-                draft = _outlined(model_dir, source_settings(settings), Path(tempfile.mkdtemp(dir=scratch)))
+                outlined = partial(_outlined, model_dir, scratch=Path(tempfile.mkdtemp(dir=scratch)))
+                draft = find_draft_with(outlined, settings)
                 given = given.with_value(DRAFT_KEY, draft["option.model_id"])
+                findings.outlines[given[DRAFT_KEY]] = settings[DRAFT_KEY]
             _examine_built_in(findings.facts, model_dir, given, notes, has_contents)
 
 
@@ -135,6 +143,8 @@ def _checked_plan(model_dir: Path | None, model: ResolvedModel, share: Share) ->
     if model.generates:
         with chdir(model_dir or "."):  # As a worker does.
             configured_template(model.settings)
+            if model.backend == "native":
+                prefix_folder(model.settings, share)
     elif model.task not in (*ENCODER_TASKS, TENSORS, QUESTIONS):
         check_pipeline_task(model.task, model.settings)
     # With option.pythonExecutable, the backend's libraries are in that Python and not in this one.

@@ -1,15 +1,19 @@
 """Finds the draft model that the settings name, and plans its load."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from headrace.backends.native.support import why_unsupported
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.estimate import estimate
-from headrace.sources.weights import find_weights
+from headrace.sources.weights import MODEL_KEY, find_weights
+
+T = TypeVar("T")
 
 DRAFT_KEY = "option.speculative_draft_model"
 _SHARED_KEYS = ("option.dtype", "option.cache_weights", "option.enforce_eager", "option.enable_prefix_caching")
@@ -25,18 +29,19 @@ class DraftPlan(NamedTuple):
     num_bytes: int  # With its cache.
 
 
-def source_settings(settings: Settings) -> Settings:
-    """With none of the large model's revision or file."""
-    return Settings([replace(settings.entries[DRAFT_KEY], key="option.model_id", source=DRAFT_KEY)])
+def find_draft_with(find: Callable[[Settings], T], settings: Settings) -> T:
+    """Calls a function for `option.model_id` on the draft model, with none of the large one's revision or file."""
+    entry = replace(settings.entries[DRAFT_KEY], key=MODEL_KEY)
+    try:
+        return find(Settings([entry]))
+    except ConfigError as error:
+        raise settings.error(DRAFT_KEY, str(error).rpartition(f"{MODEL_KEY}={entry.value}: ")[2]) from error
 
 
 def find_draft(model_dir: Path | None, settings: Settings) -> Path | None:
     if not (settings[DRAFT_KEY] and settings["option.speculate"]):
         return None
-    try:
-        weights = find_weights(model_dir, source_settings(settings))
-    except ConfigError as error:
-        raise settings.error(DRAFT_KEY, str(error)) from error
+    weights = find_draft_with(partial(find_weights, model_dir), settings)
     if obstacle := why_unsupported(weights):
         raise settings.error(DRAFT_KEY, obstacle)
     return weights

@@ -55,7 +55,7 @@ class NativeEncoder:
     def run(self, batch: Sequence[Chunk]) -> Iterable[Floats]:
         batch = batch if self._encoder.model.is_causal else self._as_whole_texts(batch)
         is_on_gpu = self._runner.capabilities.logits_device
-        slices = [np.array(rows.float().cpu() if is_on_gpu else rows) for rows in self._runner.run(batch)]
+        slices = [np.array(rows.float().cpu().numpy() if is_on_gpu else rows) for rows in self._runner.run(batch)]
         ends = [*accumulate(chunk.num_logits for chunk in batch if chunk.num_logits)]
         states = np.split(slices[0], ends[:-1]) if slices else []  # With no LM head, a Runner gives one slice.
         return map(self._classify, states) if self._classify else states

@@ -21,7 +21,7 @@ def rotate(heads: Tensor) -> Tensor:
 def quantize(rows: Tensor) -> Tensor:
     rows = rows.float()
     scales = (rows.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-    tail = scales.expand(*scales.shape[:-1], TAIL_BYTES // 4).contiguous().view(torch.int8)
+    tail = scales.repeat(*[1] * (rows.ndim - 1), TAIL_BYTES // 4).view(torch.int8)
     return torch.cat([(rows / scales).round().to(torch.int8), tail], -1)
 
 

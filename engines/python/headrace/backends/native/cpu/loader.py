@@ -49,6 +49,7 @@ def load_on_cpu(
         sizes = sizing.one_step_capabilities(share, settings, max_model_len, BLOCK_SIZE, footprint.window)
     if model.has_lm_head:
         sizes = replace(sizes, max_draft_tokens=settings["option.speculate"], num_idle_threads=share.num_threads)
+    if sizes.max_draft_tokens:
         log.info("Speculation drafts up to %d tokens", sizes.max_draft_tokens)
     base = adapter_base(model, reader, Path(plan.weights))
     return CpuRunner(model, weights, base, tokenizer, sizes, cache_format, Threads(share.num_threads, share.cores))

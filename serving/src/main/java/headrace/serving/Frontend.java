@@ -131,7 +131,8 @@ final class Frontend extends VerticleBase {
             return "  It has no models: %sPOST /models?url=MODEL%n%n".formatted(where);
         }
         String name = URLEncoder.encode(first.get().name(), StandardCharsets.UTF_8).replace("+", "%20");
-        boolean transcribes = first.get().plan().filter(plan -> plan.routes().contains("/v1/audio/translations")).isPresent();
+        boolean transcribes = first.get().plan().stream()
+                .anyMatch(plan -> plan.routes().contains("/v1/audio/translations"));
         return String.format(
                 transcribes
                         ? "  curl %s%s -F file=@talk.mp3%n%n"

@@ -91,7 +91,8 @@ public enum ApiError {
         JsonObject body;
         if (path.startsWith("/v1/messages")) {
             body = JsonObject.of("type", "error", "error", JsonObject.of("type", anthropicType(), "message", message));
-        } else if (path.startsWith("/v1/") || OPENAI_LIKE_ROUTES.contains(path) || BodyFields.of(requestBody).isOpenAi()) {
+        } else if (path.startsWith("/v1/") || OPENAI_LIKE_ROUTES.contains(path)
+                || BodyFields.of(requestBody).isOpenAi()) {
             body = JsonObject.of(
                     "error", JsonObject.of("message", message, "type", openAiType, "param", null, "code", openAiCode));
         } else if (TGI_ROUTES.contains(path) || "/info".equals(path) || context.get(SPEAKS_TGI, false)) {
