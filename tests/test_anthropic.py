@@ -83,7 +83,7 @@ def test_an_output_format_is_enforced(messages):
 @pytest.mark.parametrize("stream", [False, True])
 def test_errors_have_anthropics_shape(smol, messages, stream):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    for turns, word in ((user([image]), "image"), ([], "messages"), (user("a " * 9000), "context limit")):
+    for turns, word in ((user([image]), "takes only text"), ([], "messages"), (user("a " * 9000), "context limit")):
         with pytest.raises(anthropic.BadRequestError, match=word) as raised:
             messages.create(model="claude", messages=turns, max_tokens=5, stream=stream)
         assert raised.value.body["error"]["type"] == "invalid_request_error"

@@ -50,7 +50,7 @@ FULL = 'mount -t tmpfs -o size=4k none "$0" && head -c 4096 /dev/zero > "$0/ball
 
 def test_a_damaged_kernel_is_compiled_again(cache):
     assert run_in(cache, KERNELS) == f"{RESULTS} 0"
-    first, second = (file for file in cache.rglob("*") if file.is_file())
+    first, second = (file for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock")
     os.truncate(first, 100)
     second.write_bytes(second.read_bytes()[:-900] + bytes(900))
     assert [run_in(cache, KERNELS) for _ in range(2)] == [f"{RESULTS} 0", f"{RESULTS} 2"]

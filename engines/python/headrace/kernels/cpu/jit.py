@@ -3,18 +3,20 @@
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
 from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from headrace.kernels.cpu.isa import TARGET
-from headrace.storage.cache_files import cache_dir, entry_name, read_entry, source_digest, write_entry
+from headrace.storage.cache_files import cache_dir, entry_name, make_private, read_entry, source_digest, write_entry
 
 # No reference counts, and IEEE division instead of exceptions. No fast-math either: sums keep their written order.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
@@ -37,7 +39,11 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
     types = signature.args, signature.return_type
     compiled: Any = CFunc(_named_for_variant(function), types, locals={}, options={"forceinline": True, **_OPTIONS})
     compiled._cache = _DiskCache(function)
-    compiled.compile()
+    with ExitStack() as locks:  # Of the workers that start together one compiles it, and the others then load it.
+        with suppress(OSError):
+            make_private(folder := cache_dir("kernels") / kernels_key())
+            locks.enter_context(FileLock(folder / f"{entry_name(function.__qualname__)}.lock"))
+        compiled.compile()
     return compiled
 
 
