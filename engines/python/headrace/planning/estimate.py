@@ -20,8 +20,8 @@ from headrace.layers.cache import KeysAndValues, footprint_of
 from headrace.layers.weights import Role
 from headrace.models import build_model
 from headrace.models.llama import head_size
-from headrace.planning.loadable import ON_TRANSFORMERS
 
+ON_TRANSFORMERS = ("transformers", "accelerate", "deepspeed")
 _WIDENED_ON_A_CPU = {"fp8": 2.0, "mxfp4": 3.0}  # By how much the files grow as `transformers` makes bfloat16 of them.
 _STORED_BYTES = {"bfloat16": 2, "float16": 2}
 _QUANTIZED_BYTES = {"int8": 1.0625, "int4": 0.594}  # Per weight, with scales.

@@ -13,8 +13,7 @@ from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Settings
 from headrace.layers.weights import Linear, Table
 from headrace.models import build_model
-
-ON_TRANSFORMERS = ("transformers", "accelerate", "deepspeed")
+from headrace.planning.estimate import ON_TRANSFORMERS
 
 
 def check_loadable(plan: LoadPlan, settings: Settings, has_contents: bool) -> None:
