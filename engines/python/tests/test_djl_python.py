@@ -170,8 +170,9 @@ def test_a_test_handler_drives_the_built_in_service_alone_and_in_a_batch(tiny_ll
     assert type(service.model).__name__ == "LlamaForCausalLM"
 
 
-def test_a_handlers_imports_bring_no_heavy_library():
-    code = "import sys, djl_python.hosting, djl_python.encode_decode\n"
+@pytest.mark.parametrize("modules", ["djl_python.hosting, djl_python.encode_decode", "headrace.loading"])
+def test_a_workers_imports_bring_no_heavy_library(modules):
+    code = f"import sys, {modules}\n"
     code += "print(*{'torch', 'transformers', 'numba'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"\n"
 
