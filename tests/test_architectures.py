@@ -10,7 +10,9 @@ from harness import TEXT, Server, model_dir
 from headrace.kernels.cpu.isa import ISA
 from tiny_models import ARCHITECTURES, QUANTIZED, reference_logits, save_model, save_pruned, save_quantized
 
-MODELS = {"mistral": {"sliding_window": 45}, "qwen2": {}, "bloom": {}, **ARCHITECTURES}
+# One for each kind of layer and cache, since each takes seconds to start. test_families.py has them all, in process.
+KINDS = ("gemma4_text, with experts", "gpt_oss", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe", "deepseek_v3")
+MODELS = {"mistral": {"sliding_window": 45}, "qwen2": {}, "bloom": {}, **{name: ARCHITECTURES[name] for name in KINDS}}
 SMALLER = ["awq", "gptq", "pruned"]
 
 
