@@ -236,5 +236,5 @@ def test_a_truncated_weights_file_stops_the_load(engine, tiny_llama, tmp_path):
 
 
 def test_naming_native_for_another_architecture_says_why_not(tmp_path):
-    with pytest.raises(ConfigError, match=r"option.engine=native: .* does not run the activation gelu"):
-        load(save_model(tmp_path, hidden_act="gelu"), engine="native")
+    with pytest.raises(ConfigError, match=r"option.engine=native: .* does not run the activation mish"):
+        load(save_model(tmp_path, hidden_act="mish"), engine="native")
