@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from headrace.backends.native.support import why_unsupported
+from headrace.checkpoints.files import MODEL_KEY
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.estimate import estimate
-from headrace.sources.weights import MODEL_KEY, find_weights
+from headrace.sources.weights import find_weights
 
 T = TypeVar("T")
 
