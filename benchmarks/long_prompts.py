@@ -40,6 +40,8 @@ def _race(model_dir: Path, peer: Peer, gguf: Path, rounds: int) -> Iterator[Row]
         servers.headrace(model_dir, *_OPTIONS) as default,
         servers.llama_server(peer.server_binary, gguf, 1, _LONG + 2 * _NUM_NEW_TOKENS) as theirs,
     ):
+        for server in (int8, default, theirs):
+            load.measure_throughput(server.port, load.make_prompts(2), 1)  # Warms the JVMs up.
         rates = [
             {own: _rates(own, prompt) for own in (int8, theirs, default)} for prompt in load.make_prompts(rounds, _LONG)
         ]

@@ -1,23 +1,21 @@
 """`python -m benchmarks.monitoring`: the throughput cost of metrics and traces, on 16 streams."""
 
-import signal
 import threading
-import time
 import urllib.request
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from statistics import mean, stdev
+from statistics import mean
 
 import psutil
 
 from benchmarks import load, report, servers
 from benchmarks.servers import Server
+from benchmarks.turns import mean_loss, take_turns
 from headrace.planning.machine import allowed_cpus
 
-_NUM_STREAMS, _SCRAPE_SECONDS, _TURN_SECONDS = 16, 2, 0.1
+_NUM_STREAMS, _SCRAPE_SECONDS = 16, 2
 
 
 class _Collector(BaseHTTPRequestHandler):
@@ -40,8 +38,7 @@ def main() -> None:
     if not _Collector.num_bytes:
         raise RuntimeError("No trace has arrived.")
     rates, shares = zip(*rounds, strict=True)
-    losses = [100 * (1 - after / before) for before, after in rates]
-    loss = f"**{mean(losses):.1f}%** ± {2 * stdev(losses) / len(losses) ** 0.5:.1f}"
+    loss = mean_loss(list(rates))
     added = f"{mean(after - before for before, after in shares):.2f}"
     rows = [
         ["Output tokens a second", *(report.spread(series) for series in zip(*rates, strict=True)), loss],
@@ -52,31 +49,13 @@ def main() -> None:
 
 
 def _race(*both: Server) -> tuple[list[float], list[float]]:
-    """Each server's rate, and its frontend's percentage of the cores. One server runs while the other is stopped."""
-    prompts, seconds = load.make_prompts(_NUM_STREAMS), dict.fromkeys(both, 0.0)
-    groups = {server: (psutil.Process(server.pid), server.worker()) for server in both}
-    before = {server: sum(groups[server][0].cpu_times()[:2]) for server in both}
-
-    def tell(number: signal.Signals, *which: Server) -> None:
-        for process in (process for server in which for process in groups[server]):
-            process.send_signal(number)
-
-    with ThreadPoolExecutor() as threads, ExitStack() as stack:
-        stack.callback(tell, signal.SIGCONT, *both)
-        tell(signal.SIGSTOP, *both)
-        runs = {server: threads.submit(load.measure_throughput, server.port, prompts, _NUM_STREAMS) for server in both}
-        while unfinished := [server for server in both if not runs[server].done()]:
-            for server in unfinished:
-                start = time.perf_counter()
-                tell(signal.SIGCONT, server)
-                wait([runs[server]], _TURN_SECONDS)
-                tell(signal.SIGSTOP, server)
-                seconds[server] += time.perf_counter() - start
-    for run in runs.values():
-        run.result()
-    used = {server: (sum(groups[server][0].cpu_times()[:2]) - before[server]) / allowed_cpus() for server in both}
-    rates = [_NUM_STREAMS * load.NUM_NEW_TOKENS / seconds[server] for server in both]
-    return rates, [100 * used[server] / seconds[server] for server in both]
+    """Each server's rate, and its frontend's percentage of the cores."""
+    frontends = [psutil.Process(server.pid) for server in both]
+    before = [sum(frontend.cpu_times()[:2]) for frontend in frontends]
+    seconds = take_turns(list(both), _NUM_STREAMS)
+    used = [sum(frontend.cpu_times()[:2]) - start for frontend, start in zip(frontends, before, strict=True)]
+    shares = [100 * own / allowed_cpus() / whole for own, whole in zip(used, seconds, strict=True)]
+    return [_NUM_STREAMS * load.NUM_NEW_TOKENS / own for own in seconds], shares
 
 
 @contextmanager

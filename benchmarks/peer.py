@@ -24,6 +24,7 @@ class Peer:
         if not (converters and all(server_binary.with_name(tool).is_file() for tool in _TOOLS)):
             raise SystemExit(f"{server_binary}: expected {', '.join(_TOOLS)} side by side, under {_CONVERTER}")
         self.source = converters[0].parent
+        WORK_DIR.mkdir(parents=True, exist_ok=True)
 
     def describe(self, rounds: int) -> str:
         """The machine and the peer's version, to stand above a table."""

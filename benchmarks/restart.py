@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from benchmarks import load, report, servers
 from benchmarks.racing import Row, ratio_row
+from benchmarks.turns import mean_loss, take_turns
 
 _LONG, _NUM_STREAMS = 4000, 16
 
@@ -33,12 +34,11 @@ def _restart(folder: str) -> Row:
 
 def _writing(folder: str, rounds: int) -> Row:
     with _serve(f"prefix_cache_dir={folder}") as writing, _serve() as plain:
-        pairs = []
-        for number in range(rounds):
-            prompts, order = load.make_prompts(_NUM_STREAMS), (writing, plain)[:: (-1) ** number]
-            rates = {server: load.measure_throughput(server.port, prompts, _NUM_STREAMS) for server in order}
-            pairs.append((rates[writing], rates[plain]))
-    return ratio_row(f"Output tokens a second of {_NUM_STREAMS} streams with new prompts", pairs)
+        _, *seconds = (take_turns([plain, writing], _NUM_STREAMS) for _ in range(rounds + 1))  # One warms the JVMs up.
+    rates = [[_NUM_STREAMS * load.NUM_NEW_TOKENS / own for own in pair] for pair in seconds]
+    without, with_disk = (report.spread(series) for series in zip(*rates, strict=True))
+    name = f"Output tokens a second of {_NUM_STREAMS} streams with new prompts"
+    return [name, with_disk, without, f"A loss of {mean_loss(rates)}"]
 
 
 if __name__ == "__main__":

@@ -15,19 +15,19 @@ from numpy.typing import NDArray
 from headrace.kernels.cpu import softmax
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP, Inputs, put_inputs
-from headrace.kernels.cpu.int8_cache import VALUES, rotate
+from headrace.kernels.cpu.int8_cache import VALUES, put_attention_weights, rotate, value_scales
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE, CACHE_FIELDS, KvCache, transpose_tile
 from headrace.kernels.cpu.layout import LAYOUT_FIELDS, NO_SLOT, QUERY_TILE_ROWS, SEGMENT_BLOCKS, SPLIT_ROWS, Layout
 from headrace.kernels.cpu.memory import as_floats, as_ints, as_longs, round_up
 from headrace.kernels.cpu.program import Operation, Per, compile_task, record
 from headrace.kernels.cpu.softmax import SPAN
-from headrace.kernels.cpu.streams import TABLE_BYTES, fetch
+from headrace.kernels.cpu.streams import LINE_BYTES, TABLE_BYTES, fetch, fetch_line
 from headrace.kernels.cpu.tile import TILE_FIELDS, multiply_pair, multiply_tile, tile_arguments, widen
 from headrace.kernels.cpu.vectors import load, sigmoid, store, total
 
 _BUFFERS = ("value_blocks", "seen", "totals", "parts", "queries", "scores", "weights", "wide")  # After the streams.
-_OPTIONS = ("gates", "window", "sinks", "growth_period", "merges")
+_OPTIONS = ("gates", "window", "sinks", "growth_period", "merges", "num_threads")
 _OTHERS = ("value_tile", "value_pair_tile", "qkv", "qkv_width", "zeros", "partials", "state_bytes", "out")
 _FIELDS = (*CACHE_FIELDS, *LAYOUT_FIELDS, *TILE_FIELDS, *_BUFFERS, *_OPTIONS, *_OTHERS)
 _ARGUMENTS = record(*_FIELDS, floats=["scale", "cap", "growth_rate"])
@@ -59,6 +59,7 @@ def attend(
     arguments |= {"qkv_width": qkv.shape[1], "sinks": sinks, "state_bytes": 4 * (GROUP + head_size), "merges": False}
     arguments["growth_rate"], arguments["growth_period"] = query_growth or (0, 0)
     arguments |= {"window": window or layout.max_blocks * BLOCK_SIZE, "out": out.data, "scale": scale, "cap": cap or 0}
+    arguments["num_threads"] = layout.num_threads
     arguments["zeros"] = np.zeros(2 * form.tile_rows * _ROW_BYTES, np.uint8)
     num_queries = round_up(QUERY_TILE_ROWS * kv_cache.num_heads // kv_cache.num_kv_heads, form.tile_rows)
     widths = (LANES, GROUP + head_size, GROUP + head_size, head_size, SPAN * BLOCK_SIZE, SPAN * LANES)
@@ -92,7 +93,7 @@ def _attend(out_format: str) -> Any:
                 _init_query(op, scratch, q, first_row + q // group_size, kv_head * group_size + q % group_size)
             keys, table = op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[first_row] * 4
             parts = scratch + op.parts if item[3] == NO_SLOT else _partials(op, item[3], kv_head)
-            _attend_spans(op, scratch, count, keys, table, item[1], item[2], parts)
+            _attend_spans(op, scratch, count, keys, table, item, parts, task + op.num_threads)
             if item[3] != NO_SLOT:
                 return
             _merge_all(op, scratch + op.totals, parts, count)
@@ -161,13 +162,17 @@ def _blocks_seen(op: Any, scratch: int, q: int, count: int) -> Any:
 
 
 @helper
-def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int, low: int, high: int, parts: int) -> None:
+def _attend_spans(
+    op: Any, scratch: int, count: int, keys: int, table: int, item: Any, parts: int, following: int
+) -> None:
     """Leaves the last segment in `parts`, unmerged.
 
-    It prefetches a span's values during its QK matmul, and the next span's keys during its PV matmul.
+    It prefetches a span's values during its QK matmul, and the next span's keys during its softmax and PV matmul.
+    After the last span come those of `following`, the task that this thread will probably take next.
     """
     first_block, end_block = _blocks_seen(op, scratch, 0, count)
-    first_block, end_block, values = max(first_block, low), min(end_block, high), keys + op.block_bytes - op.key_bytes
+    first_block, end_block = max(first_block, item[1]), min(end_block, item[2])
+    values = keys + op.block_bytes - op.key_bytes
     _aim_streams(op, scratch, keys, table, first_block, min(end_block, (first_block // SPAN + 1) * SPAN))
     fetch(scratch, op.key_bytes)
     for span in range(first_block // SPAN * SPAN, end_block, SPAN):
@@ -182,23 +187,60 @@ def _attend_spans(op: Any, scratch: int, count: int, keys: int, table: int, low:
             as_longs(scratch + op.value_blocks)[block - span] = values + as_ints(table)[block] * op.block_bytes
         for block in range(first, end, 2):
             _matmul_qk(op, scratch, count, keys, table, block, min(2, end - block), (block - first) * share, share)
-        _update_softmax(op, scratch, count, first, end, parts)
         if end < end_block:
             _aim_streams(op, scratch, keys, table, end, min(end + SPAN, end_block))
+        else:
+            _aim_at_task(op, scratch, following)
+        early = op.key_bytes * 2 // 5  # The softmax's share of the time.
+        _update_softmax(op, scratch, count, first, end, parts, early)
+        share = (op.key_bytes - early) // (end - first)
         for block in range(first, end):
-            _matmul_pv(op, scratch, count, parts, block, (block - first) * share, share * (end < end_block))
+            _matmul_pv(op, scratch, count, parts, block, early + (block - first) * share, share)
 
 
 @helper
-def _update_softmax(op: Any, scratch: int, count: int, first: int, end: int, parts: int) -> None:
+def _aim_at_task(op: Any, streams: int, task: int) -> None:
+    """Points the streams at the first keys of the task, if the step has it."""
+    number, kv_head = divmod(task, op.num_kv_heads)
+    if number < as_ints(op.item_count)[0]:
+        item = as_ints(op.items + 16 * number)
+        row = as_ints(op.tile_starts)[item[0]]
+        keys, table = op.cache + kv_head * op.head_bytes, op.tables + as_ints(op.table_starts)[row] * 4
+        position = as_ints(op.positions)[row]
+        first = max(item[1], (position + 1 - op.window) // BLOCK_SIZE)
+        _aim_streams(op, streams, keys, table, first, position // BLOCK_SIZE + 1)
+
+
+@helper
+def _update_softmax(op: Any, scratch: int, count: int, first: int, end: int, parts: int, share: int) -> None:
+    """Each pass runs over a tile's rows, whose long chains of dependent instructions can then overlap.
+
+    It prefetches `share` bytes of each stream.
+    """
     for q in range(0, count, op.tile_rows):
-        rows = min(op.tile_rows, count - q)
+        rows, states = min(op.tile_rows, count - q), parts + q * op.state_bytes
         low, high = _blocks_seen(op, scratch, q, rows)
+        low, high, all_scores = max(first, low), min(end, high), scratch + op.scores + q * SPAN * _ROW_BYTES
+        all_packed = scratch + op.weights + q * SPAN * op.group_bytes
         for row in range(rows):
-            scores = scratch + op.scores + (q * SPAN + row) * _ROW_BYTES
-            state, seen = parts + (q + row) * op.state_bytes, scratch + op.seen + 16 * (q + row)
-            packed = scratch + op.weights + (q * SPAN + row) * op.group_bytes
-            softmax.update(op, state, seen, scores, max(first, low), min(end, high), scratch + op.value_blocks, packed)
+            seen = scratch + op.seen + 16 * (q + row)
+            softmax.raise_peak(op, states + row * op.state_bytes, seen, all_scores + row * _ROW_BYTES, low, high)
+        for place in range(low % SPAN, low % SPAN + high - low):
+            scores = all_scores + place * op.tile_rows * _ROW_BYTES
+            packed = all_packed + place * op.tile_rows * op.group_bytes
+            for ahead in range(place * LINE_BYTES, share if q == 0 else 0, SPAN * LINE_BYTES):
+                fetch_line(scratch, ahead)
+            if op.is_int8:
+                low_scales, high_scales = value_scales(as_longs(scratch + op.value_blocks)[place])
+                for row in range(rows):
+                    state, own = states + row * op.state_bytes, scores + row * _ROW_BYTES
+                    softmax.weigh_for_int8(state, own, low_scales, high_scales, packed + row * op.group_bytes)
+            else:
+                for row in range(rows):
+                    softmax.weigh(states + row * op.state_bytes, scores + row * _ROW_BYTES)
+        for place in range(low % SPAN, low % SPAN + high - low if op.is_int8 else 0):
+            for row in range(place * op.tile_rows, place * op.tile_rows + rows):
+                put_attention_weights(all_packed + row * op.group_bytes, all_scores + row * _ROW_BYTES)
 
 
 @helper

@@ -19,6 +19,7 @@ from headrace.kernels.cpu.formats import GROUP, INT8, SHIFTER, WeightFormat
 from headrace.kernels.cpu.formats.base import INPUT_SCALE, TURN_STEPS, Cursor, Sums
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import helper
+from headrace.kernels.cpu.memory import as_floats
 from headrace.kernels.cpu.vectors import VECTOR, filled, instruction, largest, load, maximum, minimum, store
 
 SQUARE_BYTES = INT8.square_bytes
@@ -92,12 +93,16 @@ def put_value(squares: int, slot: int, value: int, size: int) -> None:
 
 
 @helper
-def put_attention_weights(out: int, values: int, low: Any, high: Any) -> None:
-    """Packs one query's weights for the block of `values`, times those values' scales, as 0 to 127."""
-    low, high = low * _load_halves(values), high * _load_halves(values + 2 * LANES)
-    peak = largest(maximum(low, high)) + np.float32(1e-30)
+def value_scales(values: int) -> Any:
+    return _load_halves(values), _load_halves(values + 2 * LANES)
+
+
+@helper
+def put_attention_weights(out: int, weights: int) -> None:
+    """Packs one query's weights for a block as 0 to 127. `out` has the largest of them in the place of its scale."""
+    peak = as_floats(out + INPUT_SCALE)[0] + np.float32(1e-30)
     inverse = np.float32(127) / peak
-    _put_weight_bytes(out, low * inverse, high * inverse, peak * np.float32(1 / 127))
+    _put_weight_bytes(out, load(weights, 0) * inverse, load(weights, LANES) * inverse, peak * np.float32(1 / 127))
 
 
 @helper
@@ -151,7 +156,7 @@ def _put_value_bytes(b: Builder, address: Value, levels: Value) -> None:
 
 @instruction(types.none, types.int64, VECTOR, VECTOR, types.float32)
 def _put_weight_bytes(b: Builder, address: Value, low: Value, high: Value, scale: Value) -> None:
-    emit.store(b, _as_bytes(b, emit.pick(b, low, range(GROUP), high)), address)
+    emit.store(b, ISA.round_to_bytes(b, emit.pick(b, low, range(GROUP), high)), address)
     emit.store(b, scale, address, INPUT_SCALE)
 
 

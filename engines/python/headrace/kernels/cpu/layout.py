@@ -10,7 +10,7 @@ from headrace.contracts.runner import Chunk
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.memory import allocate, round_up
 
-LAYOUT_FIELDS = ("positions", "last_seen", "table_starts", "tables", "tile_starts", "items", "splits")
+LAYOUT_FIELDS = ("positions", "last_seen", "table_starts", "tables", "tile_starts", "items", "item_count", "splits")
 QUERY_TILE_ROWS = 32
 SEGMENT_BLOCKS = 16
 """Attention sums each segment of a sequence's blocks by itself, so that threads can share them with the same bits."""
@@ -21,8 +21,9 @@ NO_SLOT = -1
 class Layout:
     """Arrays at fixed addresses, filled anew for each step."""
 
-    def __init__(self, max_rows: int, max_sequences: int, max_model_len: int, max_split_tiles: int = 0) -> None:
-        """A step of up to `max_split_tiles` query tiles has too few for the threads, so their keys are split."""
+    def __init__(self, max_rows: int, max_sequences: int, max_model_len: int, num_threads: int, splits: bool) -> None:
+        """With `splits`, a step that has too few query tiles for the threads has their keys split."""
+        self.num_threads, max_split_tiles = num_threads, 2 * num_threads if splits and num_threads > 1 else 0
         self.max_blocks = round_up(max_model_len, BLOCK_SIZE) // BLOCK_SIZE
         self.positions = np.zeros(max_rows, np.int32)
         self.last_seen = np.zeros(max_rows, np.int32)  # The last position that each row attends to.
@@ -33,6 +34,7 @@ class Layout:
         self.max_slots, self._max_split_tiles = max_split_tiles * -(-self.max_blocks // SEGMENT_BLOCKS), max_split_tiles
         # An item is a query tile, the first and the end of the blocks that it takes, and the slot for a partial result.
         self.items = np.zeros((max_rows + self.max_slots, 4), np.int32)
+        self.item_count = np.zeros(1, np.int32)
         self.splits = np.zeros((max_split_tiles + 1, 3), np.int32)  # A split tile, and its first and end slot.
         self.num_rows = self.num_query_tiles = self.num_items = self.num_splits = 0
 
@@ -78,5 +80,5 @@ class Layout:
             items += [(tile, first, first + SEGMENT_BLOCKS, num_slots + n) for n, first in enumerate(firsts)]
             self.splits[self.num_splits] = tile, num_slots, num_slots + len(firsts)
             self.num_splits, num_slots = self.num_splits + 1, num_slots + len(firsts)
-        self.num_items = len(items)
+        self.num_items = self.item_count[0] = len(items)
         self.items[: self.num_items] = items

@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.kernels.cpu.emit import LANES
 from headrace.kernels.cpu.formats import GROUP
-from headrace.kernels.cpu.int8_cache import put_attention_weights
+from headrace.kernels.cpu.formats.base import INPUT_SCALE
 from headrace.kernels.cpu.jit import helper
 from headrace.kernels.cpu.kv_cache import BLOCK_SIZE
 from headrace.kernels.cpu.memory import as_floats, as_longs
@@ -25,6 +25,7 @@ from headrace.kernels.cpu.vectors import (
     load,
     maximum,
     multiply_add,
+    rough_exp,
     store,
 )
 
@@ -52,39 +53,48 @@ def merge(total: int, part: int, head_size: int) -> None:
 
 
 @helper
-def update(
-    op: Any, state: int, seen: int, scores: int, first_block: int, end_block: int, values: int, out: int
-) -> None:
-    """Turns a query's scores in one span into weights, and rescales its state to the new maximum.
+def raise_peak(op: Any, state: int, seen: int, scores: int, first_block: int, end_block: int) -> None:
+    """Masks a query's scores in one span, and rescales its state to the new maximum.
 
-    `seen` has its first and last visible position. For the int8 cache the weights go to `out`, and `values` has the
-    address of each block's values.
+    `seen` has its first and last visible position.
     """
     first, last, stride = as_longs(seen)[0], as_longs(seen)[1], op.tile_rows * GROUP * 4
-    old_peak = as_floats(state)[LANES]
-    lows = highs = filled(old_peak)
-    for block in range(first_block, end_block):
-        row, start = scores + (block & SPAN - 1) * stride, block * BLOCK_SIZE
-        if op.cap or start < first or last < start + BLOCK_SIZE:
+    if op.cap or first_block * BLOCK_SIZE < first or last + 1 < end_block * BLOCK_SIZE:
+        for block in range(first_block, end_block):
+            row, start = scores + (block & SPAN - 1) * stride, block * BLOCK_SIZE
             for i in (0, LANES):
                 own, position = capped(load(row, i), op.cap) if op.cap else load(row, i), lane_numbers() + (start + i)
                 store(row, i, if_at_least(position, first, if_at_least(last, position, own, -np.inf), -np.inf))
-        lows, highs = maximum(load(row, 0), lows), maximum(load(row, LANES), highs)
-    peak, weights = largest(maximum(lows, highs)), load(state, 0)
-    if peak > old_peak > _LOWEST:
-        factor = exp(filled(old_peak - peak))
-        weights = weights * factor
-        for i in range(GROUP, GROUP + op.head_size, LANES):
-            store(state, i, load(state, i) * factor)
+    old_peak = as_floats(state)[LANES]
+    lows = highs = filled(old_peak)
     for block in range(first_block, end_block):
         row = scores + (block & SPAN - 1) * stride
-        low, high = exp_to_zero(load(row, 0) - peak), exp_to_zero(load(row, LANES) - peak)
-        weights = weights + (low + high)
-        store(row, 0, low)
-        store(row, LANES, high)
-    store(state, 0, weights)
-    as_floats(state)[LANES] = peak
-    for block in range(first_block, end_block if op.is_int8 else 0):
-        place = block & SPAN - 1
-        row, packed = scores + place * stride, out + place * op.tile_rows * op.group_bytes
-        put_attention_weights(packed, as_longs(values)[place], load(row, 0), load(row, LANES))
+        lows, highs = maximum(load(row, 0), lows), maximum(load(row, LANES), highs)
+    peak = as_floats(state)[LANES] = largest(maximum(lows, highs))
+    if peak > old_peak > _LOWEST:
+        factor = exp(filled(old_peak - peak))
+        store(state, 0, load(state, 0) * factor)
+        for i in range(GROUP, GROUP + op.head_size, LANES):
+            store(state, i, load(state, i) * factor)
+
+
+@helper
+def weigh(state: int, scores: int) -> None:
+    """Turns a query's scores in one block into weights."""
+    peak = as_floats(state)[LANES]
+    low, high = exp_to_zero(load(scores, 0) - peak), exp_to_zero(load(scores, LANES) - peak)
+    store(state, 0, load(state, 0) + (low + high))
+    store(scores, 0, low)
+    store(scores, LANES, high)
+
+
+@helper
+def weigh_for_int8(state: int, scores: int, low_scales: Any, high_scales: Any, packed: int) -> None:
+    """As `weigh`, times the values' scales. The largest goes to `packed`, for `put_attention_weights`."""
+    peak = as_floats(state)[LANES]
+    low, high = rough_exp(load(scores, 0) - peak), rough_exp(load(scores, LANES) - peak)
+    store(state, 0, load(state, 0) + (low + high))
+    low, high = low * low_scales, high * high_scales
+    store(scores, 0, low)
+    store(scores, LANES, high)
+    as_floats(packed + INPUT_SCALE)[0] = largest(maximum(low, high))

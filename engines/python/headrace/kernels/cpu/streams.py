@@ -31,5 +31,10 @@ def split(table: int, first: int, second: int, num_bytes: int) -> int:
 def fetch(table: int, length: int) -> None:
     """Prefetches whole streams at once. It is for a task's first weights, which no earlier matmul could prefetch."""
     for place in range(0, length, LINE_BYTES):
-        for stream in range(NUM_STREAMS):
-            prefetch(as_longs(table)[stream] + place)
+        fetch_line(table, place)
+
+
+@helper
+def fetch_line(table: int, place: int) -> None:
+    for stream in range(NUM_STREAMS):
+        prefetch(as_longs(table)[stream] + place)

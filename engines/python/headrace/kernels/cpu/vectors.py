@@ -133,6 +133,17 @@ def exp_to_zero(x: Any) -> Any:
 
 
 @helper
+def rough_exp(x: Any) -> Any:
+    """`exp_to_zero` to 1e-4, for results that are then rounded to 7 bits."""
+    bounded, shifter = maximum(-88.0, x), np.float32(12582912 + 127)
+    shifted = multiply_add(bounded, 1.44269504, shifter)
+    rest, series = multiply_add(bounded, 1.44269504, shifter - shifted), filled(0.05500893)
+    for coefficient in (0.24221097, 0.69328293, 1.0):
+        series = multiply_add(series, rest, coefficient)
+    return series * _low_bits_as_exponent(shifted)
+
+
+@helper
 def sigmoid(x: Any) -> Any:
     return 1.0 / (1.0 + exp(0.0 - x))
 

@@ -17,7 +17,7 @@ class CpuBatch:
         self.segments = Segments(input_format, sizes.max_step_tokens)
         self.states = StateTable(sizes.max_step_tokens, sizes.states.num_blocks)
         self.routings: set[RoutingTables] = set()
-        self._full, self._windowed = Layout(*limits, 2 * num_threads if num_threads > 1 else 0), Layout(*limits)
+        self._full, self._windowed = (Layout(*limits, num_threads, splits) for splits in (True, False))
         self._sizes = sizes
 
     def layout_for(self, window: int | None) -> tuple[Layout, int]:

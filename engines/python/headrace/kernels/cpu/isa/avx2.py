@@ -44,6 +44,13 @@ class Avx2(NativeHalves):
 
         return emit.by_registers(b, 8, shuffle, indices)
 
+    def round_to_bytes(self, b: Builder, floats: Value) -> Value:
+        parts = (emit.pick(b, floats, range(first, first + 8)) for first in range(0, 32, 8))
+        words = [emit.call(b, "llvm.x86.avx.cvt.ps2dq.256", _WORDS, part) for part in parts]
+        pairs = [emit.call(b, "llvm.x86.avx2.packssdw", _PAIRS, *words[first : first + 2]) for first in (0, 2)]
+        packed = b.bitcast(emit.call(b, "llvm.x86.avx2.packsswb", _BYTES, *pairs), _WORDS)
+        return b.bitcast(emit.pick(b, packed, (0, 4, 1, 5, 2, 6, 3, 7)), _BYTES)  # Packing works in 128-bit lanes.
+
     def pause(self, b: Builder) -> None:
         emit.call(b, "llvm.x86.sse2.pause", ir.VoidType())
 

@@ -52,6 +52,11 @@ class Portable:
             found = b.select(b.icmp_unsigned("==", indices, constant(BYTES, index)), constant(BYTES, entry), found)
         return b.bitcast(found, INTS)
 
+    def round_to_bytes(self, b: Builder, floats: Value) -> Value:
+        """Two vectors' worth of floats from 0 to 127."""
+        shifted = b.fadd(floats, constant(floats.type, 1.5 * 2**23))
+        return b.trunc(b.bitcast(shifted, vector(I32, 2 * LANES)), vector(I8, 2 * LANES))
+
     def dot_bfloat16(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
         """As `dot_int8`, for each lane's two bfloat16 values. Only where `has_bfloat16_dot`."""
         raise NotImplementedError
