@@ -1,4 +1,7 @@
+val consoleLibrary = configurations.create("consoleLibrary")
+
 dependencies {
+    consoleLibrary(libs.marked)
     implementation(project(":wlm"))
     implementation(libs.vertx.web)
     implementation(libs.micrometer)
@@ -21,6 +24,11 @@ tasks.register<Jar>("frontendJar") {
     exclude("**/module-info.class", "META-INF/*.SF", "META-INF/*.RSA", "META-INF/INDEX.LIST")
     dependsOn(configurations.runtimeClasspath)
     from(sourceSets.main.map { it.output })
+    from(zipTree(consoleLibrary.singleFile)) {
+        include("**/marked.esm.js", "**/LICENSE")
+        eachFile { path = if (name == "LICENSE") "META-INF/LICENSE-marked.txt" else "console/marked.js" }
+        includeEmptyDirs = false
+    }
     for (library in configurations.runtimeClasspath.get()) {
         from(zipTree(library)) {
             // Each library's licence and notice would otherwise hide the next one's.

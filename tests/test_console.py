@@ -3,18 +3,30 @@
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from harness import PATIENCE_SECONDS, Server, model_dir, saying
+from harness import PATIENCE_SECONDS, Server, model_dir, saying, wait_until
 from reciter import save_reciter
+from tiny_models import save_model
 
 KEY = "clé secrète"
 MARKUP = '<img src=x onerror="document.title=1"></p><script>alert(1)</script> 🦒 &amp;'
+MARKDOWN = """<think>Let me *see*.</think># Plan
+
+1. Use **bold** & `a < b`
+2. [Go](https://example.com/), [not](javascript:alert(1)) ![no](/ping)
+
+```python
+if a:
+    print("<b>")
+```"""
 NAME = "<b>org</b>/a#?%"
 
 expect.set_options(timeout=1000 * PATIENCE_SECONDS / 4)
@@ -25,6 +37,26 @@ def locked(tmp_path_factory):
     reciter = save_reciter(tmp_path_factory.mktemp("console") / "reciter", "Say:", {"Say:": MARKUP})
     with Server([reciter], variables={"SERVING_API_KEY": KEY}) as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def several(tmp_path_factory):
+    """A model that reasons, a handler in two versions, and a model with no chat template."""
+    root = tmp_path_factory.mktemp("several")
+    thinker = save_reciter(root / "thinker", "{# <think></think> #}Say:", {"Say:": MARKDOWN})
+    (save_model(root / "base") / "chat_template.jinja").unlink()
+    handler = model_dir(root / "handler", code=saying("hi"))
+    with Server([root / "base", thinker, handler, f"handler:v2={handler}"]) as server:
+        yield server.ready()
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture
@@ -58,7 +90,7 @@ def say(page, text):
     expect(page.get_by_role("combobox", name="Model")).not_to_have_value("")
     tab_to(page, page.get_by_label("Message", exact=True)).type(f"{text}\n")
     expect(page.locator(".message").last).to_contain_text("a second")
-    return page.locator(".message p").last
+    return page.locator(".answer").last
 
 
 def photograph(page, name):
@@ -85,7 +117,8 @@ def test_a_chat_shows_the_servers_answer_with_its_probabilities_and_the_code_tha
     messages = [{"role": "system", "content": 'Be "brief" $HOME `x`'}, {"role": "user", "content": question}]
     parameters = {"temperature": 0.7, "max_tokens": 60, "seed": 3, "top_k": 40, "logprobs": True}
     (choice,) = smol.json("/v1/chat/completions", messages=messages, **parameters)["choices"]
-    assert answer.text_content() == choice["message"]["content"] == run_snippet(page, "Python")
+    assert choice["message"]["content"] == run_snippet(page, "Python")
+    assert answer.inner_text().split() == choice["message"]["content"].split()
     assert run_snippet(page, "curl").count('"logprobs":{') == len(choice["logprobs"]["content"])
     chances = [math.exp(each["logprob"]) for each in choice["logprobs"]["content"]]
     levels = [f"p{sum(each <= least for least in (0.8, 0.5, 0.2, 0.05))}" for each in chances]
@@ -108,9 +141,10 @@ def test_an_answer_can_be_stopped_and_a_refused_message_returns_to_its_author(vi
     expect(page.get_by_role("combobox", name="Model")).to_have_value("smollm2")
     page.get_by_label("Max tokens").fill("9000")
     draft.press_sequentially("Write a long story.\n")
-    expect(page.locator("#chat-error")).to_contain_text("8192")
+    expect(page.locator("label:has([name=max_tokens]) + .error")).to_contain_text("8192")
     expect(draft).to_have_value("Write a long story.")
     page.get_by_label("Max tokens").fill("8000")
+    expect(page.locator("#setting-error")).to_be_empty()
     page.get_by_label("Temperature").fill("0")
     left = smol.metric("requests_total", status="499")
     draft.press("Enter")
@@ -119,6 +153,7 @@ def test_an_answer_can_be_stopped_and_a_refused_message_returns_to_its_author(vi
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     smol.wait_until_idle()
     assert (smol.metric("requests_total", status="499") - left, page.locator(".message").count()) == (1, 2)
+    expect(page.locator(".cut")).to_contain_text("you stopped it")
 
 
 def test_it_asks_for_the_key_and_shows_markup_as_text(visit, locked):
@@ -154,9 +189,8 @@ def test_a_model_is_loaded_scaled_and_unloaded_by_keyboard(visit, locked, tmp_pa
     photograph(page, "models")
     page.once("dialog", lambda dialog: dialog.accept())
     tab_to(page, card.get_by_role("button", name="Unload")).press("Enter")
-    expect(page.locator("#outcome")).to_have_text(f"Unloading {NAME}:v 1: done.")
     expect(page.get_by_role("article")).to_have_count(1)
-    assert len(locked.workers()) == 1
+    wait_until(lambda: len(locked.workers()) == 1)
 
 
 def test_the_charts_follow_the_load(visit, smol):
@@ -198,3 +232,106 @@ def test_only_the_consoles_own_origin_may_manage(smol):
     assert [status(own, each) for each in (smol.url, "http://127.0.0.1:1", "null")] == [404, 403, 403]
     assert status("rebound.example", "http://rebound.example") == 403
     assert [smol.http.get(f"/console/{each}").status_code for each in ("none.js", "..%2flogback.xml")] == [404, 404]
+
+
+def test_only_models_that_chat_are_offered_and_reasoning_and_markdown_are_shown_safely(visit, several):
+    page = visit(several)
+    expect(page.get_by_role("combobox", name="Model").locator("option")).to_have_text(["thinker"])
+    answer = say(page, "Hi")
+    expect(answer.locator("details .markdown")).to_have_text("Let me see.")
+    shown = {tag: answer.locator(tag).all_text_contents() for tag in ("h3", "strong", "li code", "pre", "a", "img")}
+    code = 'if a:\n    print("<b>")'
+    assert shown == {"h3": ["Plan"], "strong": ["bold"], "li code": ["a < b"], "pre": [code], "a": ["Go"], "img": []}
+    assert (answer.locator("pre .p0").count() > 5, page.locator(".cut").text_content()) == (True, "")
+    photograph(page, "markdown")
+    page.get_by_label("Max tokens").fill("30")
+    page.get_by_role("button", name="Clear").click()
+    say(page, "Hi")
+    expect(page.locator(".cut")).to_contain_text("Max tokens")
+
+
+def test_nothing_typed_is_lost_to_an_early_stop_or_a_reload(visit, locked):
+    page = visit(locked)
+    draft = page.get_by_label("Message", exact=True)
+    page.get_by_label("API key").fill(KEY)
+    expect(page.get_by_role("combobox", name="Model")).to_have_value("reciter")
+    page.get_by_label("System message").fill("Be brief")
+    page.get_by_label("Temperature").fill("")
+    page.get_by_label("Colour tokens").uncheck()
+    with frozen(locked.workers()[0]):
+        draft.press_sequentially("First\nSecond")
+        draft.press("Escape")
+        expect(draft).to_have_value("First\nSecond")
+    page.reload()
+    expect(draft).to_have_value("First\nSecond")
+    expect(page.get_by_label("System message")).to_have_value("Be brief")
+    expect(page.get_by_label("Temperature")).to_have_value("")
+    expect(page.get_by_label("Colour tokens")).not_to_be_checked()
+
+
+def test_a_card_changes_only_its_own_version_and_has_its_own_error(visit, several, tmp_path):
+    page = visit(several)
+    page.get_by_role("link", name="Models").click()
+    card = page.get_by_role("article", name="handler", exact=True)
+    card.get_by_label("Min workers").fill("3")
+    card.get_by_role("button", name="Scale").click()
+    expect(card.locator(".error")).to_contain_text("Max workers must be")
+    card.get_by_label("Max workers").fill("3")
+    expect(card.locator(".outcome")).to_be_empty()
+    card.get_by_label("Min workers").fill("1")
+    card.get_by_role("button", name="Scale").click()
+    expect(card.locator(".outcome")).to_have_text("Scaling: done.")
+    versions = [each["models"][0] for each in several.http.get("/models/handler").json()]
+    assert [each["workerGroups"][0]["maxWorkers"] for each in versions] == [3, 1]
+    waiting = f"import os, time\nwhile not os.path.exists('.go'):\n    time.sleep(0.05)\n{saying('')}"
+    page.get_by_label("Directory").fill(str(model_dir(tmp_path / "slow", code=waiting)))
+    page.get_by_role("button", name="Load", exact=True).click()
+    page.get_by_label("Directory").fill("the next")
+    (tmp_path / "slow/.go").touch()
+    expect(page.locator("#outcome")).to_contain_text("done")
+    expect(page.get_by_label("Directory")).to_have_value("the next")
+
+
+def test_the_charts_have_a_time_axis_and_a_gap_for_a_silence(visit, several):
+    page = visit(several)
+    page.get_by_role("link", name="Charts").click()
+    queued, line = page.locator(".readings strong").nth(2), page.locator(".line.first").nth(2)
+    expect(queued).to_have_text("0")
+    expect(page.locator("svg").first.locator("text").last).to_have_text(re.compile(r"\d:\d\d:\d\d"))
+    with frozen(several.process):
+        expect(page.locator("#connection")).to_have_text("The server does not answer.")
+        expect(queued).to_have_text("–")
+    expect(page.locator("#connection")).to_be_empty()
+    expect(line).to_have_attribute("d", re.compile("^M.*M"))
+
+
+def test_a_lost_connection_is_told_in_plain_words_until_it_is_back(visit, several):
+    page = visit(several)
+    expect(page.get_by_role("combobox", name="Model")).to_have_value("thinker")
+    page.context.set_offline(True)
+    page.get_by_label("Message", exact=True).press_sequentially("Hi\n")
+    expect(page.locator("#chat-error")).to_have_text("The server does not answer.")
+    page.context.set_offline(False)
+    expect(page.locator("#chat-error")).to_be_empty()
+
+
+def test_on_a_phone_the_message_box_is_in_view(visit, several):
+    page = visit(several)
+    page.set_viewport_size({"width": 360, "height": 600})
+    say(page, "Hi")
+    page.locator("main").evaluate("main => main.scrollTo(0, 0)")
+    for control in (page.get_by_label("Message", exact=True), page.get_by_role("button", name="Send")):
+        expect(control).to_be_in_viewport(ratio=1)
+    photograph(page, "phone")
+
+
+def test_throughput_does_not_fall_when_another_model_is_unloaded(visit, several):
+    page = visit(several)
+    for _ in range(4):
+        several.text("a", model="base", max_tokens=200, ignore_eos=True)
+    page.get_by_role("link", name="Charts").click()
+    expect(page.locator(".readings strong").nth(2)).to_have_text("0")
+    several.http.delete("/models/base")
+    expect(page.locator("#charted")).not_to_contain_text("base")
+    several.text("Say:", model="thinker", max_tokens=8)
+    expect(page.locator(".readings strong").first).to_have_text(re.compile("[1-9]"))

@@ -5,6 +5,8 @@ import { byId } from "./page.js";
 export const urlOf = (path) => new URL(`../${path}`, location.href).href;
 export const key = () => byId("key").value.trim();
 
+const POLL_TIMEOUT_MILLIS = 3000;
+
 /** Throws an Error with the server's message and the HTTP `status` if the request fails. */
 export async function call(method, path, body, signal) {
   // A header value is bytes, and the server compares them with the key's UTF-8 encoding.
@@ -14,10 +16,26 @@ export async function call(method, path, body, signal) {
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
   const message = answer.error?.message ?? answer.error ?? answer.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status, isNoRoute: /^There is no such route/.test(message) });
+  throw Object.assign(new Error(message), { status: response.status, param: answer.error?.param });
 }
 
-export const get = async (path) => (await call("GET", path)).json();
+/** For what the frontend answers at once, so that a silent server is noticed. */
+export const poll = (path) => call("GET", path, undefined, AbortSignal.timeout(POLL_TIMEOUT_MILLIS));
+
+export const get = async (path) => (await poll(path)).json();
+
+/** True for the browser's own errors, whose messages mean little to a person. */
+export const isSilence = (error) => error instanceof TypeError || error instanceof DOMException;
+
+/** True if the cause is not in the request, and is gone once the server answers a poll. */
+export const isPassing = (error) => isSilence(error) || error.status === 401;
+
+export function explain(error) {
+  if (isSilence(error)) return "The server does not answer.";
+  if (error.status === 401) return `${error.message.split(".")[0]}. Enter it under API key.`;
+  if (!error.message.startsWith("There is no such route")) return error.message;
+  return "The server has its inference and its management on two addresses. Open this page on the other.";
+}
 
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -1,6 +1,6 @@
 // Draws the server's metrics as they change.
 
-import { call } from "./api.js";
+import { poll } from "./api.js";
 import { byId, element, fromTemplate, setOptions } from "./page.js";
 
 const SPAN_MILLIS = 120_000;
@@ -37,26 +37,43 @@ const figures = CHARTS.map(({ title }) => {
 let samples = [];
 
 export async function refresh() {
-  const text = await (await call("GET", "metrics")).text();
-  const values = [...text.matchAll(LINE)].map(([, name, model, value]) => [name, model.replace(/\\(.)/g, "$1"), +value]);
-  const time = performance.now();
-  samples = [...samples.filter((sample) => time - sample.time < SPAN_MILLIS), { time, values }];
-  const models = [...new Set(values.map(([, model]) => model))];
-  setOptions(byId("charted"), [["All models", ""], ...models.map((model) => [model, model])]);
-  draw();
+  const sample = { time: Date.now(), values: null }; // Null if the server did not answer.
+  try {
+    const lines = (await (await poll("metrics")).text()).matchAll(LINE);
+    sample.values = [...lines].map(([, name, model, value]) => [name, model.replace(/\\(.)/g, "$1"), +value]);
+    const models = [...new Set(sample.values.map(([, model]) => model))];
+    setOptions(byId("charted"), [["All models", ""], ...models.map((model) => [model, model])]);
+  } finally {
+    sample.time = Date.now();
+    samples = [...samples.filter(({ time }) => sample.time - time < SPAN_MILLIS), sample];
+    draw();
+  }
 }
 
-function valueOf({ time, values }, name) {
+/** A metric's value for each model that is shown. */
+function byModel({ values }, name) {
   const chosen = byId("charted").value;
   const matching = values.filter(([metric, model]) => metric === name && (!chosen || model === chosen));
-  return name === "seconds" ? time / 1000 : matching.reduce((sum, [, , value]) => sum + value, 0);
+  return new Map(matching.map(([, model, value]) => [model, value]));
+}
+
+const sum = (numbers) => [...numbers].reduce((total, number) => total + number, 0);
+
+/** Model by model, so that one which is unloaded takes nothing from the others. A counter that fell began anew. */
+function increase(before, after, name) {
+  if (name === "seconds") return (after.time - before.time) / 1000;
+  const old = byModel(before, name);
+  return sum([...byModel(after, name)].map(([model, value]) => value - (old.get(model) <= value ? old.get(model) : 0)));
 }
 
 function pointsOf(figureOf) {
-  return samples.map((sample) => {
-    const before = samples.find((earlier) => sample.time - earlier.time <= MEAN_MILLIS);
-    const grown = (name) => Math.max(0, valueOf(sample, name) - valueOf(before, name));
-    return [sample.time, figureOf((name) => valueOf(sample, name), grown)];
+  let first = 0; // The oldest sample of the averaging window, which never reaches back over an outage.
+  return samples.map((sample, index) => {
+    if (!sample.values) first = index + 1;
+    if (!sample.values) return [sample.time, NaN];
+    while (sample.time - samples[first].time > MEAN_MILLIS) first++;
+    const grown = (name) => increase(samples[first], sample, name);
+    return [sample.time, figureOf((name) => sum(byModel(sample, name).values()), grown)];
   });
 }
 
@@ -76,11 +93,13 @@ function pathOf(points, top) {
 }
 
 function draw() {
-  if (byId("charts-page").hidden) return;
+  if (byId("charts-page").hidden || !samples.length) return;
   CHARTS.forEach(({ series }, number) => {
     const [figure, lines] = [figures[number], Object.values(series).map(pointsOf)];
     const top = roundUp(Math.max(0, ...lines.flat().map(([, value]) => value).filter(Number.isFinite)));
-    [top, top / 2].forEach((tick, index) => (figure.querySelectorAll("text")[index].textContent = tick.toLocaleString()));
+    const times = [1, 0.5, 0].map((share) => new Date(samples.at(-1).time - share * SPAN_MILLIS).toLocaleTimeString());
+    const ticks = [top.toLocaleString(), (top / 2).toLocaleString(), "0", ...times];
+    figure.querySelectorAll("text").forEach((label, index) => (label.textContent = ticks[index]));
     const readings = Object.keys(series).map((unit, index) => {
       figure.querySelectorAll(".line")[index].setAttribute("d", pathOf(lines[index], top));
       const value = lines[index].at(-1)[1];

@@ -1,23 +1,26 @@
 // The playground: a conversation, and the settings of its next request.
 
 import { Answer } from "./answer.js";
-import { call, events, get, key } from "./api.js";
+import { call, events, get, isSilence, key } from "./api.js";
+import { clearError, showError } from "./errors.js";
 import { hasImages, setImages, takeImages, thumbnail } from "./images.js";
-import { byId, element, setOptions, setText } from "./page.js";
+import { byId, element, remember, setOptions, setText } from "./page.js";
 import { SNIPPETS } from "./snippets.js";
 
 const NUM_TOP_LOGPROBS = 5;
 
-const [form, draft, log] = ["sampling", "draft", "messages"].map(byId);
+const [form, draft, log, settingError] = ["sampling", "draft", "messages", "setting-error"].map(byId);
+const clearErrors = () => [settingError, byId("chat-error")].forEach(clearError);
 let history = [];
 let running = null;
 
 export async function refresh() {
   const { data } = await get("v1/models");
-  data.sort((a, b) => !a.max_model_len - !b.max_model_len); // Text generation models first.
-  setOptions(form.elements.model, data.map(({ id }) => [id, id]));
+  const ids = data.filter(({ chats }) => chats).map(({ id }) => id);
+  const stored = sessionStorage.getItem("model");
+  setOptions(form.elements.model, ids.map((id) => [id, id]), ids.includes(stored) ? stored : undefined);
   showSnippet();
-  if (!data.length) throw new Error("No model is loaded. Load one under Models.");
+  setText(byId("no-model"), ids.length ? "" : "No model that chats is loaded. Load one under Models.");
 }
 
 function request(messages) {
@@ -48,40 +51,73 @@ function addMessage(speaker, ...parts) {
 }
 
 async function send() {
-  if (running || !(draft.value.trim() || hasImages()) || !form.reportValidity()) return;
+  if (running || !(draft.value.trim() || hasImages()) || !form.elements.model.value || !form.reportValidity()) return;
   const [turns, text, images, answer] = [history, draft.value, takeImages(), new Answer()];
   const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
   turns.push({ role: "user", content: images.length ? parts : text });
   const body = { ...request(turns), stream_options: { include_usage: true } };
   const question = addMessage("You", ...images.map(thumbnail), element("p", "", text));
-  const shown = [question, addMessage(body.model, answer.node, answer.footer)];
-  draft.value = "";
+  const shown = [question, addMessage(body.model, answer.node, answer.cut, answer.footer)];
+  setDraft("");
   setRunning(new AbortController());
-  try {
-    for await (const event of events(await call("POST", "v1/chat/completions", body, running.signal))) {
-      const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      answer.add(event);
-      if (isAtEnd) log.scrollTop = log.scrollHeight;
-    }
-  } catch (error) {
-    if (error.name !== "AbortError") setText(byId("chat-error"), error.message);
-  }
-  if (answer.hasBegun) {
-    turns.push({ role: "assistant", content: answer.text });
+  const error = await stream(body, answer).then(() => null, (error) => error);
+  const isStopped = running.signal.aborted;
+  if (!answer.isEmpty || answer.finishReason) {
+    if (answer.text) turns.push({ role: "assistant", content: answer.text });
+    setText(answer.cut, whyCut(answer.finishReason, isStopped, error));
   } else if (turns === history) { // Put the message back in the input box, for another try.
     turns.pop();
     shown.forEach((node) => node.remove());
-    draft.value ||= text;
-    if (!hasImages()) setImages(images);
+    setDraft([text, draft.value].filter(Boolean).join("\n"));
+    setImages([...images, ...takeImages()]);
+    if (!isStopped) showRefusal(error ?? new Error("The server ended the answer before it began."));
   }
   setRunning(null);
+}
+
+/** Draws at most once a frame, since each drawing parses the whole answer. */
+async function stream(body, answer) {
+  let frame = 0;
+  const draw = () => {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
+    frame = 0;
+    answer.draw();
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  };
+  try {
+    for await (const event of events(await call("POST", "v1/chat/completions", body, running.signal))) {
+      answer.add(event);
+      frame ||= requestAnimationFrame(draw);
+    }
+  } finally {
+    draw();
+  }
+}
+
+function whyCut(finishReason, isStopped, error) {
+  if (finishReason) return finishReason === "length" ? "Cut off at Max tokens, or at the end of the context." : "";
+  if (isStopped) return "Cut off: you stopped it.";
+  return `Cut off: ${error && !isSilence(error) ? error.message : "the connection was lost."}`;
+}
+
+/** Under the setting that the server names, or else above the message box. */
+function showRefusal(error) {
+  const field = error.param && form.elements.namedItem(error.param);
+  if (field) field.parentNode.after(settingError);
+  showError(field ? settingError : byId("chat-error"), error);
+  if (field) settingError.scrollIntoView({ block: "nearest" });
+}
+
+function setDraft(text) {
+  draft.value = text;
+  sessionStorage.setItem(draft.id, text);
 }
 
 function setRunning(controller) {
   running = controller;
   log.ariaBusy = String(Boolean(running));
   setText(byId("send"), running ? "Stop" : "Send");
-  if (running) setText(byId("chat-error"), "");
+  if (running) clearErrors();
   showSnippet();
 }
 
@@ -102,7 +138,7 @@ byId("clear").addEventListener("click", () => {
   history = [];
   setImages([]);
   log.replaceChildren();
-  setText(byId("chat-error"), "");
+  clearErrors();
   showSnippet();
 });
 byId("copy").addEventListener("click", () => {
@@ -110,3 +146,6 @@ byId("copy").addEventListener("click", () => {
   navigator.clipboard?.writeText(byId("snippet").textContent);
 });
 byId("chat-page").addEventListener("input", showSnippet);
+form.addEventListener("input", clearErrors);
+draft.addEventListener("input", () => clearError(byId("chat-error")));
+[...form.elements, draft, byId("language")].forEach((field) => remember(field, sessionStorage));

@@ -1,6 +1,7 @@
 // The images that go with the next message: chosen, pasted or dropped.
 
-import { byId, element, setText } from "./page.js";
+import { showError } from "./errors.js";
+import { byId, element } from "./page.js";
 
 let urls = [];
 
@@ -34,7 +35,7 @@ async function add(files) {
       setImages([...urls, url]);
     }
   } catch {
-    setText(byId("chat-error"), "That file could not be read.");
+    showError(byId("chat-error"), new Error("That file could not be read."));
   }
 }
 

@@ -1,24 +1,26 @@
 // Switches between the pages, and keeps the visible page up to date.
 
+import { explain, isSilence } from "./api.js";
 import * as charts from "./charts.js";
 import * as chat from "./chat.js";
+import { clearPassingErrors } from "./errors.js";
 import * as models from "./models.js";
-import { byId, setText } from "./page.js";
+import { byId, remember, setText } from "./page.js";
 
 const PAGES = { chat, models, charts };
 const REFRESH_MILLIS = 1000;
 
 const current = () => (Object.hasOwn(PAGES, location.hash.slice(1)) ? location.hash.slice(1) : "chat");
 
-function explain(error) {
-  if (error.status === 401) return `${error.message.split(".")[0]}. Enter it under API key.`;
-  if (error.isNoRoute) return "The server has its inference and its management on two addresses. Open this page on the other.";
-  return error instanceof TypeError ? "The server does not answer." : error.message;
-}
+let lastRefresh = 0;
 
 async function refresh() {
-  const problem = await PAGES[current()].refresh().then(() => "", explain);
-  setText(byId("connection"), problem);
+  const number = ++lastRefresh;
+  const error = await PAGES[current()].refresh().then(() => null, (error) => error);
+  if (number < lastRefresh) return; // An older call's time-out must not hide a newer answer.
+  setText(byId("connection"), error ? explain(error) : "");
+  document.body.classList.toggle("silent", Boolean(error) && isSilence(error));
+  if (!error) clearPassingErrors();
 }
 
 function show() {
@@ -29,24 +31,15 @@ function show() {
   refresh();
 }
 
-/** Persists an input field in the browser's storage. */
-function remember(id, storage, onChange) {
-  byId(id).value = storage.getItem(id) ?? "";
-  byId(id).addEventListener("input", () => {
-    storage.setItem(id, byId(id).value);
-    onChange();
-  });
-}
-
 const applyTheme = () => (document.documentElement.dataset.theme = byId("theme").value);
 
-remember("key", sessionStorage, refresh);
-remember("theme", localStorage, applyTheme);
+remember(byId("key"), sessionStorage, refresh);
+remember(byId("theme"), localStorage, applyTheme);
 applyTheme();
 addEventListener("hashchange", show);
 show();
 for (;;) {
-  if (current() !== "charts") await charts.refresh().catch(() => {}); // Collects history while hidden.
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLIS));
-  await refresh();
+  const collecting = current() !== "charts" && charts.refresh().catch(() => {}); // Its history grows while hidden.
+  await Promise.all([refresh(), collecting]);
 }

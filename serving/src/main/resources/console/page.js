@@ -16,9 +16,19 @@ export function setText(node, text) {
 }
 
 /** Takes [label, value] pairs, and keeps the selected value if it is still an option. */
-export function setOptions(select, pairs) {
+export function setOptions(select, pairs, chosen = select.value) {
   const values = pairs.map(([, value]) => value);
   if (JSON.stringify(values) === JSON.stringify([...select.options].map((option) => option.value))) return;
-  const chosen = select.value;
   select.replaceChildren(...pairs.map(([label, value]) => new Option(label, value, false, value === chosen)));
+}
+
+/** Keeps a field's value in the browser's storage. */
+export function remember(field, storage, onChange = () => {}) {
+  const [name, property] = [field.id || field.name, field.type === "checkbox" ? "checked" : "value"];
+  const stored = storage.getItem(name);
+  if (stored !== null) field[property] = property === "checked" ? stored === "true" : stored;
+  field.addEventListener("input", () => {
+    storage.setItem(name, field[property]);
+    onChange();
+  });
 }
