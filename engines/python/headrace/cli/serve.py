@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shlex
 import sys
 from pathlib import Path
@@ -22,6 +23,10 @@ _MIN_JAVA = 17
 # The frontend only moves bytes. These options keep its memory and its compiler threads out of the workers' way.
 _JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
 _JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # The JVM would otherwise stay up, and answer nobody.
+# Under `ulimit -v`, address space that is only reserved counts too: by default a gigabyte for the JVM's classes, and
+# 64 MiB for each thread's malloc arena.
+_JVM_OPTIONS += ["-XX:CompressedClassSpaceSize=128m"]
+_FEW_ARENAS = {"MALLOC_ARENA_MAX": "2"}
 _SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_API_KEYS", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
 
@@ -64,7 +69,7 @@ def serve(
     ] = None,
     install: Annotated[list[str] | None, typer.Option("--install", "-i", hidden=True)] = None,
 ) -> None:
-    """Serve models over HTTP. The flags of TGI's launcher, such as --model-id, work too: see docs/tgi.md."""
+    """Serve models over HTTP. TGI's and vLLM's flags work too: see docs/tgi.md and docs/migrating.md."""
     if install:
         raise typer.BadParameter("engines that run inside DJL's JVM are not supported", param_hint="-i")
     flags = [Setting("model_store", os.path.abspath(model_store), "command line")] if model_store else []  # noqa: PTH100
@@ -85,6 +90,8 @@ def _become_frontend(launch: Any) -> NoReturn:
     users_options = [word for name in _JVM_VARIABLES for word in shlex.split(os.environ.get(name, ""))]
     # The workers would inherit the secrets.
     environment = {name: value for name, value in os.environ.items() if name.upper() not in _SECRET_VARIABLES}
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        environment = _FEW_ARENAS | environment
     # Not an argument, because the plan may hold an API key, and any user can list a process's arguments.
     environment["HEADRACE_LAUNCH"] = json.dumps(msgspec.to_builtins(launch))
     os.execve(java, [java, *_JVM_OPTIONS, *users_options, "-jar", str(_JAR)], environment)

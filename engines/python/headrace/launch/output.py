@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from headrace.contracts.errors import HeadraceError
+from headrace.contracts.extras import describe, missing_extra
 from headrace.contracts.settings import Settings
 from headrace.worker.logs import JSON_VARIABLE, LEVEL_VARIABLE, json_line
 
@@ -26,6 +27,10 @@ def exiting_on_error() -> Iterator[None]:
         yield
     except HeadraceError as error:
         sys.exit(_line("ERROR", f"Error: {as_text(str(error))}"))
+    except ImportError as error:
+        if not missing_extra(error):
+            raise
+        sys.exit(_line("ERROR", f"Error: {describe(error)}"))
 
 
 def as_text(text: str) -> str:

@@ -46,6 +46,7 @@ class Launch:
     shares_address: bool
     tls: Tls | None
     allows_remote_management: bool
+    adapter_folder: str | None
     max_body_bytes: int
     request_id_header: str
     api_keys: dict[str, str]  # By name.
@@ -95,6 +96,7 @@ def plan_launch(
         shares_address=management is None,
         tls=read_tls(server, home, secure) if secure else None,
         allows_remote_management=server["allow_remote_management"],
+        adapter_folder=server["open_adapter_folder"] and str(home / server["open_adapter_folder"]),
         max_body_bytes=server["max_request_size"],
         request_id_header=server["request_id_header_key"],
         api_keys=read_api_keys(server),

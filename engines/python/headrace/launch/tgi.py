@@ -1,12 +1,14 @@
 """Reads the flags and variables of TGI's launcher. `--max-total-tokens` is `MAX_TOTAL_TOKENS`, and so on."""
 
 import argparse
+import difflib
 import ipaddress
 import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from typer.core import TyperCommand
 
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.settings import Setting
+from headrace.launch import vllm
 
 _KEYS = {
     "REVISION": "option.revision",
@@ -64,7 +67,7 @@ Values = Mapping[str, Setting]
 
 
 class TgiCommand(TyperCommand):
-    """Moves the TGI launcher's flags into `context.obj`. As ordinary options they would swamp the help."""
+    """Moves the TGI launcher's flags into `context.obj`, and rewrites vLLM's. As options they would swamp the help."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
@@ -75,9 +78,15 @@ class TgiCommand(TyperCommand):
             )
             parser.add_argument(_flag(name), dest=name, **options)
         try:
-            given, rest = parser.parse_known_args(args)
+            given, rest = parser.parse_known_args(vllm.rewrite(args, own))
         except argparse.ArgumentError as error:
             raise typer.BadParameter(str(error), ctx) from error
+        known = [*own, *ctx.help_option_names]
+        for flag in (word.partition("=")[0] for word in takewhile("--".__ne__, rest) if word.startswith("--")):
+            if flag not in known:
+                near = difflib.get_close_matches(flag, [*known, *map(_flag, _NAMES), *vllm.FLAGS], 1, cutoff=0.85)
+                advice = f"Did you mean {near[0]}?" if near else "Set any key of docs/settings.md with -o KEY=VALUE."
+                ctx.fail(f"No such option: {flag}. {advice}")
         ctx.obj = {name: Setting(name, ",".join(texts), _flag(name)) for name, texts in vars(given).items() if texts}
         return super().parse_args(ctx, rest)
 
