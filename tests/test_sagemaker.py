@@ -5,12 +5,14 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
 
 from harness import HEADRACE, ROOT, Server, model_dir, saying, user
 from headrace.launch.plan import plan_launch
 from sagemaker_platform import ATTRIBUTES, runtime_client
+from tiny_models import save_adapter
 
 ENTRY_POINT = ROOT / "docker/entrypoint.sh"
 
@@ -92,3 +94,36 @@ def test_a_multi_model_endpoint_loads_on_demand_and_refuses_what_cannot_fit(tmp_
             assert answer["Body"].read().decode() == name
         assert server.post("/models", model_name="huge", url=str(tmp_path / "huge")).status_code == 507
         assert (server.http.delete("/models/atargz").status_code, len(server.workers())) == (200, 1)
+
+
+@pytest.mark.parametrize(
+    ("driver", "is_used"), [("535.216.01", True), ("580.65.06", False), ("NVIDIA-SMI failed", False)]
+)
+def test_cudas_compatibility_libraries_are_used_only_under_an_older_driver(tmp_path, driver, is_used):
+    (tmp_path / "libcuda.so.1").touch()
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {driver}; echo {driver}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_COMPAT_DIR": str(tmp_path), "LD_LIBRARY_PATH": "/a"}
+    found = subprocess.check_output([ENTRY_POINT, "printenv", "LD_LIBRARY_PATH"], env=variables, text=True)
+    assert found == f"{tmp_path}:" * is_used + "/a\n"
+
+
+def test_the_platform_may_change_only_the_adapters_that_it_has_brought(tiny_dir, tmp_path):
+    """In a network of its own, where 0.0.0.0 is loopback alone."""
+    model = shutil.copytree(tiny_dir, tmp_path / "ml/model")
+    for folder in (model / "adapters/own", tmp_path / "ml/models/brought", tmp_path / "elsewhere"):
+        save_adapter(tiny_dir, folder, target_modules=["q_proj"])
+    calls = [("POST", "/adapters", folder) for folder in ("elsewhere", "ml/model/adapters/own", "ml/models/brought")]
+    calls += [("DELETE", "/adapters/own", ""), ("POST", "/models", ""), ("DELETE", "/adapters/new", "")]
+    script = f"""
+import subprocess
+from harness import Server, program
+subprocess.run([program("ip"), "link", "set", "lo", "up"], check=True)
+with Server(["-s", "{model}", "--host", "0.0.0.0", "-o", "open_adapter_folder={tmp_path}/ml"]) as server:
+    server.ready()
+    bodies = [(method, route, src and dict(name="new", src="{tmp_path}/" + src)) for method, route, src in {calls}]
+    statuses = [server.http.request(method, route, json=body or None).status_code for method, route, body in bodies]
+print(statuses)
+"""
+    output = subprocess.check_output(["unshare", "-rn", sys.executable, "-c", script], cwd=ROOT / "tests", text=True)
+    assert output.splitlines()[-1] == "[403, 403, 200, 403, 403, 200]"

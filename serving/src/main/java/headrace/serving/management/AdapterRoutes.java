@@ -11,6 +11,7 @@ import io.vertx.ext.web.RoutingContext;
 import java.util.Collection;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.function.Function;
 
 /** Serves DJL's LoRA adapter routes. A change applies to every model version that the path names. */
@@ -77,6 +78,9 @@ public final class AdapterRoutes {
             throw ApiError.BAD_REQUEST.because("An adapter's name is one line of at most 256 characters.");
         }
         given.text("src").ifPresent(access::checkSource);
+        given.text("src").ifPresent(source -> access.checkAdapter(context, source));
+        named(context).stream().map(adapters -> adapters.registered().get(name)).filter(Objects::nonNull)
+                .forEach(registered -> access.checkAdapter(context, registered.get("src")));
         Map<String, String> parameters = given.all();
         parameters.put("name", name);
         parameters.computeIfAbsent("alias", ignored -> context.request().getHeader(ALIAS_HEADER));
