@@ -1,6 +1,5 @@
 """A user's model.py, through the real server."""
 
-import json
 from functools import partial
 
 import numpy as np
@@ -305,8 +304,6 @@ def test_an_answer_that_is_no_list_of_tensors_is_an_error(server, answer):
     [
         ({"headers": {"x-synchronous": "False"}}, "Paginated"),
         ({"headers": {ATTRIBUTES: "x-starting-token=1"}}, "Paginated"),
-        ({"headers": {"X-Amzn-SageMaker-Session-Id": "1"}}, "Sticky"),
-        ({"content": json.dumps({"requestType": "NEW_SESSION"})}, "Sticky"),
     ],
 )
 def test_what_is_left_out_is_refused_by_name(server, options, word):

@@ -85,7 +85,7 @@ def test_code_that_djl_would_run_and_headrace_cannot_is_refused(tmp_path, tiny_d
     (error,) = findings(tmp_path, tiny_dir, ASYNC_SERVICE, files={"model.py": FILTER + "def input_fn(): ..."}).errors
     assert "`input_fn` is not supported" in error
     response = filtered.post("/models/filtered/adapters", name="coded", src=str(save_adapter(tiny_dir, tmp_path)))
-    assert "model.py is not supported" in response.text
+    assert "model.py: no function is marked" in response.text
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from headrace.dialects.parsing import media_type, read_csv_rows
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
     body = bytes(inputs.get_as_bytes(key) or b"")
     if media_type(content_type) == "text/csv" and not require_csv_headers:
-        return _numbers(read_csv_rows(body, FOR_HANDLERS))
+        return _numbers(read_csv_rows(body, FOR_HANDLERS, content_type))
     return read_payload(body, content_type, FOR_HANDLERS)
 
 

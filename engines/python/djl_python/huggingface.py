@@ -11,12 +11,14 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
 from djl_python.hosting.formatters import find_formatters
 from djl_python.hosting.properties import settings_of
+from djl_python.hosting.rendered_chats import CHAT_FORMS, RenderedChats, chat_body
 from djl_python.inputs import Input
 from djl_python.outputs import Output
 from djl_python.pair_list import PairList
@@ -41,6 +43,8 @@ class HuggingFaceService:
         self._unread: dict[int, list[Head | BodyPart | End]] = {}
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
+        given = properties.get("output_formatter") if callable(properties.get("output_formatter")) else None
+        properties = {name: value for name, value in properties.items() if not callable(value)}
         self._model_dir, self._settings = Path(properties.get("model_dir", ".")), settings_of(properties)
         if os.environ.get("WORLD_SIZE", "1") != "1":  # If the handler has several ranks, only rank 0 runs the service.
             self._settings = self._settings.with_value("engine", "Python")
@@ -53,9 +57,13 @@ class HuggingFaceService:
         self._share = replace(
             share, device=device, num_threads=int(os.environ.get("OMP_NUM_THREADS", share.num_threads))
         )
-        formatter = find_formatters(sys.modules.get("model"), self._settings) or unformatted
-        self._loaded = load_model(self._model_dir, self._model_dir.name, self._settings, self._share, formatter)
+        formatter = find_formatters(sys.modules.get("model"), self._settings, given_output=given) or unformatted
+        chats = RenderedChats(formatter, self._settings, lambda: hasattr(self, "parse_input"))
+        self._loaded = load_model(self._model_dir, self._model_dir.name, self._settings, self._share, chats)
         self.tokenizer = self._loaded.tokenizer
+        self.input_format_configs = SimpleNamespace(
+            is_rolling_batch=asks_for_rolling_batch(self._settings), tokenizer=self.tokenizer, output_formatter=None
+        )
         self.initialized = True
 
     @property
@@ -137,6 +145,8 @@ class HuggingFaceService:
         )
         if errors:
             raise ValueError(errors[0])
+        if parameters[0].get("output_formatter") in CHAT_FORMS and len(texts) == 1 and isinstance(texts[0], str):
+            return json.dumps(chat_body(texts[0], parameters[0])).encode()
         return json.dumps({"inputs": texts[0] if len(texts) == 1 else texts, "parameters": parameters[0]}).encode()
 
     def _gather(self, submits: list[Submit]) -> Output:

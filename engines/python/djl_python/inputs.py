@@ -60,7 +60,7 @@ class Input:
         return read_image(self.get_as_bytes(key))
 
     def get_as_csv(self, key: str | None = None) -> list[dict[str, str]]:
-        return read_csv(self.get_as_bytes(key))
+        return read_csv(self.get_as_bytes(key), self.get_property("content-type"))
 
     def get_as_numpy(self, key: str | None = None) -> list[Any]:
         return read_ndlist(self.get_as_bytes(key))

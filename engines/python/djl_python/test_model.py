@@ -21,6 +21,7 @@ from djl_python.np_util import from_nd_list, to_nd_list
 from djl_python.outputs import Output, as_bytes, read_envelope
 from headrace.contracts.properties import read_properties
 from headrace.contracts.settings import Settings
+from headrace.launch.variables import option_variables
 
 
 class TestHandler:
@@ -29,7 +30,8 @@ class TestHandler:
     def __init__(self, entry_point: str | ModuleType, model_dir: str | None = None, handler: str = "handle") -> None:
         folder = Path(model_dir or ".").absolute()
         file = folder / "serving.properties"
-        self.serving_properties = properties_of(Settings(read_properties(file) if file.exists() else []))
+        settings = Settings([*option_variables(), *(read_properties(file) if file.exists() else [])])
+        self.serving_properties = properties_of(settings)
         self.serving_properties |= {"model_dir": str(folder), "device_id": "-1"}
         if isinstance(entry_point, str):
             entry_point = import_entry(folder / entry_point if entry_point.endswith(".py") else entry_point, folder)
@@ -103,12 +105,16 @@ def create_concurrent_batch_request(
     return join_batch(items, serving_properties or {})
 
 
+def extract_output_as_input(outputs: Output) -> Input:
+    answer = Input()
+    answer.properties, answer.content = outputs.properties, outputs.content
+    return answer
+
+
 def extract_output_as_bytes(outputs: Output, key: str | None = None) -> bytearray:
     if outputs.stream_content is not None:
         return bytearray().join(chunks_of(outputs))
-    answer = Input()
-    answer.content = outputs.content
-    return bytearray(answer.get_as_bytes(key) or b"")
+    return bytearray(extract_output_as_input(outputs).get_as_bytes(key) or b"")
 
 
 def extract_output_as_string(outputs: Output, key: str | None = None) -> str:

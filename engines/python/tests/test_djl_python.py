@@ -182,6 +182,7 @@ def test_djls_other_built_in_handlers_are_the_same_service(name):
     assert import_module(f"djl_python.{name}").handle is import_module("djl_python.huggingface").handle
 
 
-def test_sessions_are_refused_by_name():
-    with pytest.raises(ImportError, match="sticky sessions"):
-        from djl_python import SessionManager  # noqa: F401
+def test_a_csv_row_keeps_the_cells_past_its_header():
+    request = Input()
+    request.content.add("data", b"a,b\n1\n1,2,3,4\n")
+    assert request.get_as_csv() == [{"a": "1", "b": None}, {"a": "1", "b": "2", None: ["3", "4"]}]

@@ -8,7 +8,8 @@ from djl_python.hosting.adapters import change_adapter
 from djl_python.hosting.asynchronous import AsyncService
 from djl_python.hosting.formatters import find_formatters
 from djl_python.hosting.handler import Handler
-from djl_python.hosting.modules import import_entry
+from djl_python.hosting.modules import code_in, import_entry
+from djl_python.hosting.older_libraries import advice_for, restore_removed_methods
 from djl_python.hosting.plain import answer_batch
 from djl_python.hosting.ranks import following_service, leading
 from djl_python.hosting.rolling import RollingService
@@ -22,6 +23,17 @@ from headrace.worker.services.formatting import unformatted
 
 
 def load(context: WorkerContext) -> Service:
+    try:
+        restore_removed_methods(context.model_dir)
+        return _load(context)
+    except Exception as error:
+        if isinstance(error, ConfigError) or not (advice := advice_for(error)):
+            raise
+        logging.exception("The handler failed to load")
+        raise ConfigError(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}. {advice}") from error
+
+
+def _load(context: WorkerContext) -> Service:
     assert context.entry
     logging.getLogger().setLevel(logging.INFO)
     settings, ranks = context.settings, context.ranks
@@ -57,8 +69,7 @@ def load(context: WorkerContext) -> Service:
 
 def _uses_deepspeed(context: WorkerContext) -> bool:
     """Importing DeepSpeed takes seconds, so look for its name in the settings and the model's code first."""
-    files = context.model_dir.rglob("*.py") if context.model_dir else ()
-    is_named = context.settings["engine"] == "deepspeed" or any(b"deepspeed" in file.read_bytes() for file in files)
+    is_named = context.settings["engine"] == "deepspeed" or b"deepspeed" in code_in(context.model_dir)
     return is_named and BACKENDS["deepspeed"].is_installed
 
 

@@ -51,19 +51,16 @@ class TokenAnswer(Answer):
     def _call_with_token(self, choice: Choice) -> Any:
         """Calls a formatter with DJL's oldest signature, which takes the token and its details as arguments."""
         sequence, given, is_last = self._sequence, self._output.input, self._output.finished
-        details = {}
-        if given.parameters.get("details"):
-            tokens = self._output.get_tokens_as_dict() if is_last else None
-            details = {
-                "finish_reason": sequence.finish_reason,
-                "tokens": tokens,
-                "generated_tokens": len(sequence.tokens),
-            }
-            details |= {
-                "inputs": given.input_text,
-                "parameters": given.parameters,
-                "prompt_tokens": len(given.input_ids),
-            }
+        details = {
+            "finish_reason": sequence.finish_reason,
+            "tokens": self._output.get_tokens_as_dict() if is_last else None,
+            "generated_tokens": len(sequence.tokens),
+            "inputs": given.input_text,
+            "parameters": given.parameters,
+            "prompt_tokens": len(given.input_ids),
+        }
+        if not given.parameters.get("details"):  # Empty, as in DJL, but its examples read it all the same.
+            details = _Response({}, details)
         arguments = (sequence.tokens[-1], len(sequence.tokens) == 1, is_last, details, choice.text if is_last else "")
         return self._function(*(*arguments, given.request_id)[: self._num_arguments])
 

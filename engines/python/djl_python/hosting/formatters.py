@@ -3,18 +3,22 @@
 import inspect
 import json
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from djl_python.hosting.formatted_answers import ResponseAnswer, TokenAnswer, format_response
+from djl_python.hosting.modules import import_apart
 from djl_python.hosting.properties import properties_of
+from djl_python.hosting.rendered_chats import RenderedChats
 from djl_python.hosting.requests import input_of
 from djl_python.inputs import Input
 from djl_python.request_io import TextGenerationOutput, TextInput
-from headrace.contracts.errors import GenerationError, HeadraceError, InvalidRequestError
+from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
 from headrace.contracts.settings import Settings
 from headrace.dialects.body_limits import FOR_HANDLERS
 from headrace.dialects.call import Answer, HttpCall
@@ -25,21 +29,38 @@ from headrace.worker.services.formatting import Formatter, Formatting
 log = logging.getLogger("headrace.handler")
 
 
-def find_formatters(module: object, settings: Settings) -> Formatter | None:
+def find_formatters(
+    module: object, settings: Settings, base: Formatter | None = None, given_output: Any = None
+) -> Formatter | None:
+    """`base` supplies the one that the module lacks. A `given_output` formatter wins over the module's."""
     members = vars(module) if module else {}
     input_formatter, output_formatter = (
         next((member for member in members.values() if inspect.getattr_static(member, mark, False) is True), None)
         for mark in ("is_input_formatter", "is_output_formatter")
     )
-    output_formatter = output_formatter or members.get("custom_output_formatter")  # Older DJL finds it by name.
+    # Older DJL finds it by name.
+    output_formatter = given_output or output_formatter or members.get("custom_output_formatter")
     if not (input_formatter or output_formatter):
         return None
-    formatters = _Formatters(input_formatter, output_formatter, settings)
-    return lambda call, tokenizer: _UsersFormatting(call, tokenizer, formatters)
+    if isinstance(base, _Formatters):
+        input_formatter = input_formatter or base.input_formatter
+        output_formatter = output_formatter or base.output_formatter
+    return _Formatters(input_formatter, output_formatter, settings, is_given=given_output is not None)
+
+
+def load_adapters_formatters(file: Path, base: Formatter, settings: Settings) -> Formatter:
+    if isinstance(base, RenderedChats):
+        return replace(base, inner=load_adapters_formatters(file, base.inner, settings))
+    for name in ("torch", "scipy"):  # The worker has hidden them, since it had no code that could need them.
+        if sys.modules.get(name, True) is None:
+            del sys.modules[name]
+    if formatter := find_formatters(import_apart(file), settings, base):
+        return formatter
+    raise ConfigError(f"{file}: no function is marked as an input or output formatter")
 
 
 class _Formatters:
-    def __init__(self, input_formatter: Any, output_formatter: Any, settings: Settings) -> None:
+    def __init__(self, input_formatter: Any, output_formatter: Any, settings: Settings, is_given: bool) -> None:
         self.input_formatter = input_formatter
         self.output_formatter = output_formatter
         self.configs = type("Configs", (), properties_of(settings))()
@@ -48,16 +69,20 @@ class _Formatters:
         self.num_arguments = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         first = str(parameters[0]) if parameters else ""  # The first parameter's name and annotation.
         names_its_type = any(name in first for name in ("request_output", "RequestOutput", "TextGenerationOutput"))
-        self.takes_tokens = names_its_type or self.num_arguments >= 5
+        self.takes_tokens = is_given or names_its_type or self.num_arguments >= 5
         self._gives_index = True
         self._lock = threading.Lock()  # Requests are parsed on several threads, but DJL's formatters expect one.
+
+    def __call__(self, call: HttpCall, tokenizer: Any) -> Formatting:
+        return _UsersFormatting(call, tokenizer, self)
 
     def format_input(self, request: Input, extras: dict[str, Any]) -> Any:
         accepted = inspect.signature(self.input_formatter).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        unbound = [None] if next(iter(accepted), "") == "self" else []  # DJL's examples kept it from `parse_input`.
         with self._lock:
             return self.input_formatter(
-                request, **{name: value for name, value in extras.items() if takes_all or name in accepted}
+                *unbound, request, **{name: value for name, value in extras.items() if takes_all or name in accepted}
             )
 
     def format_output(self, *arguments: Any) -> Any:

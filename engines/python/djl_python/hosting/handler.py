@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from djl_python.hosting.older_libraries import advice_for
 from djl_python.hosting.properties import properties_of
 from djl_python.inputs import Input
 from djl_python.outputs import Output
@@ -63,7 +64,8 @@ def as_output(result: Any) -> Output:
     if not isinstance(result, Exception):
         return Output().error(f"The handler must return an Output or None, not {type(result).__name__}.")
     log.error("The handler failed", exc_info=result)
-    return Output().error(str(result) or type(result).__name__, 507 if is_out_of_memory(result) else 424)
+    message = ". ".join(filter(None, [str(result) or type(result).__name__, advice_for(result)]))
+    return Output().error(message, 507 if is_out_of_memory(result) else 424)
 
 
 def finalize(output: Output) -> None:

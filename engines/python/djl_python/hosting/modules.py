@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import uuid
 from pathlib import Path
 from types import ModuleType
 
@@ -20,3 +21,16 @@ def import_entry(target: Path | str, model_dir: Path | None) -> ModuleType:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def import_apart(file: Path) -> ModuleType:
+    """Under a name of its own, since the model and each adapter may have a model.py."""
+    module = ModuleType(f"adapter_{uuid.uuid4().hex}")
+    sys.modules[module.__name__], module.__file__ = module, str(file)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def code_in(model_dir: Path | None) -> bytes:
+    """All of its Python files. An editor's lock on one is a link that leads nowhere."""
+    return b"\n".join(file.read_bytes() for file in (model_dir.rglob("*.py") if model_dir else ()) if file.is_file())

@@ -1,6 +1,9 @@
 """Refuses a body that would take far more memory, or time under the GIL, than its bytes suggest."""
 
+import gzip
+import io
 import json
+import zlib
 from array import array
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +12,7 @@ from headrace.contracts.errors import InvalidRequestError
 
 MAX_NESTING = 256
 
+_GZIP_MAGIC, _MAX_GZIP_RATIO = b"\x1f\x8b", 50
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -22,7 +26,7 @@ class BodyLimits:
     num_containers: int  # Strings, arrays and objects.
 
     def check_json(self, body: bytes) -> None:
-        self._check(len(body), self.num_bytes, "bytes")
+        self.check_size(body)
         if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
             body = body.decode(encoding, errors="replace").encode()
         marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
@@ -35,9 +39,11 @@ class BodyLimits:
         if max(accumulate(array("b", steps)), default=0) > MAX_NESTING:
             raise InvalidRequestError(f"The JSON is nested more than {MAX_NESTING} deep.")
 
-    def check_csv(self, body: bytes) -> None:
+    def check_size(self, body: bytes) -> None:
         self._check(len(body), self.num_bytes, "bytes")
-        self._check(sum(map(body.count, (b",", b"\n", b"\r"))), self.num_containers, "commas and line breaks")
+
+    def check_csv(self, text: str, separator: str) -> None:
+        self._check(sum(map(text.count, (separator, "\n", "\r"))), self.num_containers, "separators and line breaks")
 
     def max_unpacked_bytes(self, body: bytes) -> int:
         """The most that compressed tensors may unpack to."""
@@ -47,6 +53,25 @@ class BodyLimits:
     def _check(count: int, limit: int, what: str) -> None:
         if count > limit:
             raise InvalidRequestError(f"The body has more than the limit of {limit} {what}.")
+
+
+def most_unzipped_bytes(body: bytes) -> int:
+    """BodyFields.java has the same limits."""
+    is_zipped = body.startswith(_GZIP_MAGIC)
+    return min(FOR_TEXT.num_bytes, max(1 << 20, _MAX_GZIP_RATIO * len(body))) if is_zipped else len(body)
+
+
+def unzipped(body: bytes) -> bytes:
+    """It goes by the first bytes, since SageMaker does not pass Content-Encoding on."""
+    if not body.startswith(_GZIP_MAGIC):
+        return body
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(body)).read((limit := most_unzipped_bytes(body)) + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidRequestError(f"The body's gzip is damaged: {error}.") from error
+    if len(data) > limit:
+        raise InvalidRequestError(f"The gzip body unpacks to more than its limit of {limit} bytes. Send it unpacked.")
+    return data
 
 
 FOR_TEXT = BodyLimits(num_bytes=12 << 20, num_values=1 << 21, num_containers=1 << 19)

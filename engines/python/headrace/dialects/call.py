@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from headrace.contracts.errors import InvalidRequestError
-from headrace.dialects.body_limits import FOR_TEXT, BodyLimits
+from headrace.dialects.body_limits import FOR_TEXT, BodyLimits, unzipped
 from headrace.dialects.parsing import looks_like_json, media_type, read_csv_inputs, read_object, read_text
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
@@ -44,12 +44,13 @@ class HttpCall:
         return outcome
 
     def _parse(self) -> dict[str, Any]:
-        kind = "" if looks_like_json(self.body) else media_type(self.header("content-type"))
+        body, content_type = unzipped(self.body), self.header("content-type")
+        kind = "" if looks_like_json(body) else media_type(content_type)
         if kind == "text/plain":
-            return {"inputs": read_text(self.body)}
+            return {"inputs": read_text(body, content_type)}
         if kind == "text/csv":
-            return {"inputs": read_csv_inputs(self.body)}
-        return read_object(self.body, self.limits)
+            return {"inputs": read_csv_inputs(body, FOR_TEXT, content_type)}
+        return read_object(body, self.limits)
 
     def header(self, name: str) -> str:
         """`name` is in lower case. Empty if there is no such header."""

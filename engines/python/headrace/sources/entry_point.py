@@ -73,6 +73,13 @@ def unused_code(model_dir: Path | None, settings: Settings, entry: Entry | None)
             yield f"{target}: its formatters are not applied, because `{settings['option.handler']}` answers."
 
 
+def may_chat(entry: Entry) -> bool:
+    """False for a handler that neither reads `messages` nor passes requests on to the built-in service."""
+    if entry.falls_back or not isinstance(entry.target, Path):
+        return True
+    return b"messages" in (source := entry.target.read_bytes()) or bool(_WRAPS_BUILT_IN.search(source))
+
+
 def _beside_built_in(file: Path, entry_point: str) -> Entry | None:
     """LMI's async services call a model.py's `handle` first. Other entry points use only its formatters."""
     source = file.read_bytes()

@@ -16,7 +16,7 @@ from headrace.storage.cached_folder import cached_folder
 _KEY = "option.pythonExecutable"
 _PACKAGES = [Path(__file__).parents[2] / name for name in ("headrace", "djl_python")]
 _FOR_ANY_WORKER = ("msgspec", "numpy", "psutil", "javaproperties", "xxhash")
-_FOR_BUILT_IN = ("transformers", "accelerate", "numba", "jinja2", "llguidance")
+_FOR_BUILT_IN = ("transformers", "numba", "jinja2", "llguidance")
 _PROBE = """
 import importlib.util, json, site, sys
 folders = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()

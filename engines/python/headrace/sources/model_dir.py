@@ -11,8 +11,8 @@ from headrace.contracts.settings import Setting, Settings
 from headrace.sources.locations import fetch, fetch_folder, is_url, without_secrets
 from headrace.sources.secure_mode import check_model
 
-DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime")
-JVM_ENGINES = ("pytorch", "rust", "tensorflow", "tflite", "tensorrt", "tritonserver", "xgboost", "lightgbm", "mxnet")
+DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime", "rust")
+JVM_ENGINES = ("pytorch", "tensorflow", "tflite", "tensorrt", "tritonserver", "xgboost", "lightgbm", "mxnet")
 
 _MODEL_ID = "option.model_id"
 _ZOO = re.compile(r"djl://ai\.djl\.huggingface\.\w+/([^/?]+(?:/[^/?\d][^/?]*)?).*")  # DJL's zoo mirrors the Hub.

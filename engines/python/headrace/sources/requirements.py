@@ -36,7 +36,7 @@ def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
     (next(folder.glob("lib/*/site-packages")) / "zz-server.pth").write_text("".join(lines))
     command = [sys.executable, "-P", "-m", "pip", "--python", str(folder), "install", "--no-input"]
     command += [
-        "--quiet",
+        "--progress-bar=off",
         "--disable-pip-version-check",
         "--requirement",
         str(file),
@@ -46,8 +46,29 @@ def _install(model_dir: Path, base: Interpreter, folder: Path) -> None:
         command.append("--no-index")
     result = subprocess.run(command, cwd=model_dir, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     if result.returncode:
-        ending = result.stdout.decode(errors="replace").strip().splitlines()[-_NUM_QUOTED_LINES:]
-        raise ConfigError("\n  ".join([f"{file}: pip could not install it:", *ending]))
+        output = result.stdout.decode(errors="replace").strip()
+        ending = output.splitlines()[-_NUM_QUOTED_LINES:]
+        raise ConfigError("\n  ".join([f"{file}: pip could not install it:", *ending, *_advice(file, output)]))
+
+
+def _advice(file: Path, output: str) -> Iterator[str]:
+    """Names the pin that pip found no wheel for, or could not build."""
+    blamed = re.findall(r"(?:No matching distribution found for|Failed to build|wheel for) '?([\w.-]+)", output)
+    if "subprocess-exited-with-error" in output or "Traceback" in output:
+        blamed += re.findall(r"(?m)^Collecting ([\w.-]+)", output)[-1:]
+    for name in blamed[-1:] + blamed[:1]:
+        # For a dependency pip says "Collecting it (from parent->-r requirements.txt (line 3))".
+        parents = re.findall(rf"(?m)^Collecting {re.escape(name)}\b.*\(from (?:.*->)?([\w.-]+)[^>]*->-r ", output)
+        wanted = {_normalized(each) for each in (name, *parents)}
+        for line in file.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+            pin = re.match(r"\s*(([\w.-]+)(?:\[.*?\])?)\s*(==|<|~=)[^#]*", line)
+            if pin and _normalized(pin[2]) in wanted:
+                yield f"`{pin[0].strip()}` seems to have no wheel for this Python. Change that line to: {pin[1]}"
+                return
+
+
+def _normalized(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
 
 
 def _local_files(model_dir: Path) -> Iterator[Stamp]:

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from headrace.contracts.errors import ConfigError, NoModelError
+from headrace.contracts.extras import needs
 from headrace.storage.cache_files import download_root
 from headrace.storage.cached_folder import cached_folder
 
@@ -16,7 +17,7 @@ def download_s3(url: str) -> Path:
         import boto3
         from botocore.exceptions import BotoCoreError, ClientError
     except ImportError as error:
-        raise ConfigError(f"{url}: reading from S3 needs boto3: pip install 'headrace[s3]'") from error
+        raise ConfigError(f"{url}: reading from S3 {needs('s3')}") from error
     try:
         return _download(boto3.client("s3"), url)
     except (BotoCoreError, ClientError) as error:

@@ -15,6 +15,7 @@ FRAMINGS = {"json": Framing.JSON, "jsonlines": Framing.LINES, "sse": Framing.EVE
 
 class LmiAnswer(Answer):
     DEFAULTS = Defaults(max_tokens=30, sampling_names=("temperature",))
+    STREAMS_ONLY_ONE = False  # If true, several answers come whole although `stream` is set, and are not refused.
 
     def __init__(self, call: HttpCall, settings: Settings) -> None:
         given = LmiRequest(call.fields, self.DEFAULTS, settings["option.stop_sequence"] or ())
@@ -24,10 +25,11 @@ class LmiAnswer(Answer):
         self._is_tgi = settings["option.tgi_compat"] != "false"
         asks_details = fields.decoder_input_details or fields.top_n_tokens or max(fields.n, fields.best_of) > 1
         self._has_details = bool(self._is_tgi or asks_details if fields.details is None else fields.details)
-        streams = fields.stream or call.asks_to_stream
+        is_one = len(self.request.prompts) * self.request.num_samples == 1
+        streams = (fields.stream or call.asks_to_stream) and (is_one or not self.STREAMS_ONLY_ONE)
         default = ("sse" if self._is_tgi else "jsonlines") if streams else "json"
         self.framing = FRAMINGS.get(fields.output_formatter or settings["option.output_formatter"], FRAMINGS[default])
-        if self.framing is not Framing.JSON and len(self.request.prompts) * self.request.num_samples > 1:
+        if self.framing is not Framing.JSON and not is_one:
             raise InvalidRequestError("A `stream` carries one answer: one of `inputs`, and `n` and `best_of` of 1.")
 
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from headrace.dialects.parameters import UNSUPPORTED, Count, NumTopLogprobs, Parameters, Samples, Stops, listed
@@ -26,6 +27,7 @@ _SYNONYMS = {
     "max_seq_len": "max_length",
     "stop_strings": "stop_sequences",
 }
+_OPENAI_NAMES = {"max_new_tokens": "max_tokens", "stop_sequences": "stop", "eos_token_id": "stop_token_ids"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,7 @@ _PARAMETER_NAMES = [name for name in (*LmiParameters.__struct_fields__, *_SYNONY
 
 class LmiRequest:
     def __init__(self, body: Mapping[str, Any], defaults: Defaults, stops: Sequence[str] = ()) -> None:
-        given = read_fields(body, Body)
+        given = read_fields(body, Body, is_strict=False)
         refuse_unsupported({**body, **given.parameters}, _UNSUPPORTED)
         refuse_misplaced(body, _PARAMETER_NAMES, "put it inside `parameters`")
         self.inputs = given.inputs
@@ -85,9 +87,28 @@ class LmiRequest:
         )
 
 
+def with_parameters_lifted(body: dict[str, Any]) -> dict[str, Any]:
+    """An OpenAI body, from one that has LMI's `parameters` beside its `messages`. Its own fields win."""
+    if not isinstance(parameters := body.get("parameters"), dict):
+        return body
+    refuse_unsupported(parameters, _UNSUPPORTED)
+    given = _under_usual_names(parameters)
+    typed = msgspec.structs.asdict(read_fields(given, LmiParameters, is_strict=False))
+    typed = {name: value for name, value in typed.items() if isinstance(value, int | float)}
+    refuse_misplaced(given, ("max_length", "min_length"), "use `max_new_tokens` and `min_new_tokens`")
+    lifted = {_OPENAI_NAMES.get(name, name): typed.get(name, value) for name, value in given.items()}
+    lifted |= {"temperature": 0} if lifted.get("do_sample") is False else {}
+    lifted |= {"stop_token_ids": listed(lifted["stop_token_ids"])} if "stop_token_ids" in lifted else {}
+    return lifted | {name: value for name, value in body.items() if name != "parameters" and value is not None}
+
+
+def _under_usual_names(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {_SYNONYMS.get(name, name): value for name, value in parameters.items() if value is not None}
+
+
 def _read_parameters(parameters: dict[str, Any], defaults: Defaults, stops: Sequence[str]) -> LmiParameters:
-    given = {_SYNONYMS.get(name, name): value for name, value in parameters.items() if value is not None}
-    fields = read_fields(given, LmiParameters)
+    given = _under_usual_names(parameters)
+    fields = read_fields(given, LmiParameters, is_strict=False)
     if not (given.keys() & defaults.sampling_names if fields.do_sample is None else fields.do_sample):
         fields.temperature = 0.0
     fields.stop = [*listed(fields.stop), *listed(fields.stop_sequences), *stops]

@@ -11,6 +11,7 @@ from headrace.dialects.djl.lmi_request import Defaults, LmiRequest
 from headrace.text.request import TextRequest
 from headrace.text.transcript import Choice, Transcript
 
+OUTPUTS = "outputs"  # As `option.output_formatter`: what LMI 0.23 sent under rolling batch.
 STEP_DEFAULTS = Defaults(max_tokens=50, sampling_names=("temperature", "top_p", "top_k", "typical_p"))
 GENERATE_DEFAULTS = Defaults(max_tokens=50, sampling_names=())
 
@@ -25,10 +26,13 @@ _TEXT_KEYS = {
 
 def answer_in_expected_format(call: HttpCall, settings: Settings) -> Answer:
     """A model's settings show which of DJL's response formats its clients were written for."""
+    if settings["option.output_formatter"] == OUTPUTS:
+        return _StepLines(call, settings, LmiAnswer.DEFAULTS)
     if asks_for_rolling_batch(settings) or settings["option.async_mode"] or settings["option.tgi_compat"] != "false":
         return LmiAnswer(call, settings)
     if settings["option.enable_streaming"] != "false":
-        return _StepLines(call, settings)
+        is_generate = settings["option.enable_streaming"] == "huggingface"
+        return _StepLines(call, settings, GENERATE_DEFAULTS if is_generate else STEP_DEFAULTS, echoes=is_generate)
     if _text_key(settings):
         return _TextToText(call, settings)
     model_id = settings.entries.get("option.model_id")
@@ -56,9 +60,10 @@ def outputs_line(item: Any) -> bytes:
 
 
 class _PipelineList(LmiAnswer):
-    """Answers with a `transformers` pipeline's list. A request for a stream still gets the rolling-batch format."""
+    """Answers with a `transformers` pipeline's list. A request to stream one answer gets the rolling-batch format."""
 
     DEFAULTS = Defaults(max_tokens=30, sampling_names=())
+    STREAMS_ONLY_ONE = True  # DJL's pipelines ignore `stream`.
 
     def __init__(self, call: HttpCall, settings: Settings) -> None:
         super().__init__(call, settings)
@@ -87,9 +92,8 @@ class _TextToText(_PipelineList):
 class _StepLines(Answer):
     framing = Framing.LINES
 
-    def __init__(self, call: HttpCall, settings: Settings) -> None:
-        self._echoes = settings["option.enable_streaming"] == "huggingface"
-        defaults = GENERATE_DEFAULTS if self._echoes else STEP_DEFAULTS
+    def __init__(self, call: HttpCall, settings: Settings, defaults: Defaults, echoes: bool = False) -> None:
+        self._echoes = echoes
         self.request = step_request(call.fields, defaults, settings["option.stop_sequence"] or [])
 
     def progress(self, choice: Choice, transcript: Transcript) -> bytes:

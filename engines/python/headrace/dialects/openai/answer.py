@@ -48,7 +48,7 @@ class Envelope:
         self, call: HttpCall, fields: Fields, settings: Settings, id_prefix: str, kinds: tuple[str, str]
     ) -> None:
         """`kinds` are the `object` of a whole answer and of a chunk."""
-        refuse_misplaced(call.fields, ["parameters", "max_new_tokens"], "use top-level fields, such as `max_tokens`")
+        refuse_misplaced(call.fields, ["max_new_tokens"], "use top-level fields, such as `max_tokens`")
         self.framing = _framing(call, settings) if fields.stream or call.asks_to_stream else Framing.JSON
         self.num_samples = fields.best_of or fields.n
         self.ranks_samples = self.num_samples > fields.n

@@ -6,11 +6,12 @@ from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.events import Finish
 from headrace.contracts.settings import Settings
 from headrace.dialects.call import Answer, Framing, HttpCall
+from headrace.dialects.djl.lmi_request import with_parameters_lifted
 from headrace.dialects.messages import read_chat
 from headrace.dialects.openai import answer as openai
 from headrace.dialects.openai.answer import Envelope, logprob_entries
 from headrace.dialects.parameters import UNSUPPORTED, NumTopLogprobs
-from headrace.dialects.parsing import read_fields, refuse_unsupported
+from headrace.dialects.parsing import read_fields, refuse_misplaced, refuse_unsupported
 from headrace.dialects.tools import segment_id
 from headrace.text.tool_calls.segments import Delta, Kind, Segment
 from headrace.text.transcript import Choice, Piece, Transcript
@@ -31,7 +32,8 @@ class Fields(openai.Fields):
 
 class ChatAnswer(Answer):
     def __init__(self, call: HttpCall, settings: Settings) -> None:
-        body = call.fields
+        body = with_parameters_lifted(call.fields)
+        refuse_misplaced(body, ["parameters"], "it must be an object")
         refuse_unsupported(body, _UNSUPPORTED)
         self._fields = fields = read_fields(body, Fields)
         if fields.top_logprobs and not fields.logprobs:

@@ -25,6 +25,7 @@ class TextAnswer(Answer):
     def __init__(self, call: HttpCall, settings: Settings) -> None:
         body = call.fields
         refuse_unsupported(body, UNSUPPORTED)
+        refuse_misplaced(body, ["parameters"], "use top-level fields, such as `max_tokens`")
         refuse_misplaced(body, ["messages"], "send it to /v1/chat/completions")
         # Clients that share code with chat send `logprobs: false`.
         self._fields = fields = read_fields(

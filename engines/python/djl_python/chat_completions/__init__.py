@@ -1,0 +1,1 @@
+"""For a `parse_input` that renders chats itself."""
