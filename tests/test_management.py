@@ -106,7 +106,7 @@ def test_a_model_that_loads_in_the_background_leaves_the_ping_alone(server, tmp_
             500,
             "option.model_loading_timeout",
         ),
-        (["required_memory_mb=99999999"], saying(""), 507, "required_memory_mb is 99999999"),
+        (["required_memory_mb=99999999"], saying(""), 507, "99999999"),
         (["engine=PyTorch"], None, 500, "inside DJL's JVM"),
     ],
 )

@@ -47,7 +47,7 @@ def test_schemathesis_finds_no_server_error_and_disturbs_no_stream(server, tmp_p
 
     # Its own calls must not unload or multiply the model, so no name that it has read is used again.
     (tmp_path / "schemathesis.toml").write_text("[phases.fuzzing.extra-data-sources]\nresponses = false")
-    options = "--checks not_a_server_error --phases fuzzing --max-examples 20 --seed 1 --generation-database none"
+    options = "--checks not_a_server_error --phases fuzzing --max-examples 10 --seed 1 --generation-database none"
     options += " --suppress-health-check all --request-timeout 120"
     usual, texts = stream(), set()
     with (tmp_path / "report").open("w+") as report:

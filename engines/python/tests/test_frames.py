@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from headrace.contracts.plan import Device, ModelPlan, PoolPlan
+from headrace.contracts.plan import Device, MemoryPlan, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.worker.protocol import frames
@@ -32,12 +32,13 @@ SUBMIT = frames.Submit(
     b"h",
 )
 FRAMES = [
-    frames.Prepare(8, "tiny", "s3://models/tiny", SETTINGS, [], 3),
-    frames.Load(8, "tiny", None, PLAN, DEVICE, 2, 1, 4096),
+    frames.Prepare(9, "tiny", "s3://models/tiny", SETTINGS, [], 3),
+    frames.Load(9, "tiny", None, PLAN, DEVICE, 2, 1, 4096, 5_000_000_000),
     SUBMIT,
     frames.Batch([SUBMIT]),
     frames.Cancel(7),
     frames.ChangeAdapter("UPDATE", "a", "/adapters/a", {"pin": "true"}),
+    frames.LimitCache(5_000_000_000),
     frames.Prepared(
         PLAN,
         PoolPlan(
@@ -60,14 +61,16 @@ FRAMES = [
             ["/embed"],
             True,
             {"max_best_of": 2},
+            True,
+            MemoryPlan(-1, 2, 3),
         ),
     ),
-    frames.Ready(32, None, 4, True, True, False, 4321, "10.0.0.2"),
+    frames.Ready(32, None, 4, True, True, False, 4321, "10.0.0.2", 5_000_000_000, 6),
     frames.LoadFailed("No such 🦒", "MISSING"),
     frames.Head(7, 200, "Fine", {"content-type": "text/event-stream"}, True, b"lost\n", b":\n\n"),
     frames.BodyPart(7, b"\x00\xff", b"p", 1, b"h"),
     frames.End(7, 300, 256, Phases(0.25, 1.5, 3.0, 0.125), 424),
-    frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7),
+    frames.Heartbeat(5_000_000_000, 1, 2, 3, 4, 5, 6, 7, 8),
     frames.AdapterChanged(424, "No such weights"),
 ]
 ANY_FRAME = frames.ToWorker | frames.FromWorker

@@ -70,7 +70,7 @@ def test_punctuation_inside_strings_does_not_count():
 
 def test_a_csv_and_compressed_tensors_have_limits_too():
     with pytest.raises(InvalidRequestError, match="line breaks"):
-        read_csv_inputs(b"inputs\n" + b"a\n" * FOR_TEXT.num_containers)
+        read_csv_inputs(b"inputs\n" + b"a\n" * FOR_TEXT.num_containers, FOR_TEXT, None)
     np.savez_compressed(packed := io.BytesIO(), np.zeros(70 << 20, np.uint8))
     with pytest.raises(ValueError, match="unpack to more"):
         read_payload(packed.getvalue(), "tensor/npz", FOR_MEDIA)

@@ -63,7 +63,7 @@ def test_one_process_with_several_gpus_gets_a_backend_that_can_spread_over_them(
 
 @pytest.mark.parametrize(("degree", "gpus", "num_ranks"), [("", [(0, 1, 2)], 3), ("1", [(0,), (1,), (2,)], None)])
 def test_gpus_get_the_native_backend_with_a_rank_on_each(tiny_llama, monkeypatch, degree, gpus, num_ranks):
-    monkeypatch.setattr(preparing, "count_gpus", lambda: 3)
+    monkeypatch.setattr(preparing, "count_gpus", lambda _: 3)
     plan, pool = preparing.prepare(str(tiny_llama), [], [Setting("option.tensor_parallel_degree", degree, "test")], 1)
     assert Settings(plan.settings)["option.engine"] == "native"
     assert ([device.ids for device in pool.devices], plan.num_ranks) == (gpus, num_ranks)
@@ -92,7 +92,7 @@ def test_tasks(tmp_path, config, lines, task):
         ("workflow.yml", "", "workflows are not supported"),
         ("MAR-INF/MANIFEST.json", "", "TorchServe archives are not supported"),
         ("saved_model.pb", "", "TensorFlow engine, and engines that run inside DJL's JVM"),
-        ("serving.properties", "engine=Rust", "engine=Rust: engines that run inside DJL's JVM"),
+        ("serving.properties", "engine=MXNet", "engine=MXNet: engines that run inside DJL's JVM"),
         ("serving.properties", "option.entryPoint=djl_python.stable-diffusion", "no such built-in handler"),
         ("serving.properties", "option.entryPoint=absent.py", "there is no .*absent.py"),
         ("serving.properties", "option.entryPoint=a\nminWorkers=3\nmaxWorkers=2", "less than minWorkers"),

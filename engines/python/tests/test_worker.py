@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -14,6 +14,7 @@ import pytest
 
 from headrace.contracts.plan import Device
 from headrace.contracts.stopwatch import Phases
+from headrace.planning.memory import PROCESS_BYTES
 from headrace.worker.protocol import frames
 from headrace.worker.protocol.frames import (
     PROTOCOL_VERSION,
@@ -76,7 +77,9 @@ def load_frame(tiny_llama):
 @pytest.fixture(scope="module")
 def frontend(load_frame):
     with a_worker(load_frame) as frontend:
-        assert frontend.receive() == Ready(capacity=32, max_model_len=256, repeats=True, beats=True, pid=ANY)
+        assert frontend.receive() == Ready(
+            capacity=32, max_model_len=256, repeats=True, beats=True, pid=ANY, resident_bytes=ANY, cache_bytes=ANY
+        )
         yield frontend
 
 
@@ -114,15 +117,15 @@ def test_an_adapter_change_gets_one_answer(frontend, tmp_path):
     assert frontend.receive() == AdapterChanged(200, "")
 
 
-def test_a_worker_with_less_memory_has_the_context_of_its_siblings(load_frame):
-    plan = replace(load_frame.plan, memory_bytes=3_330_000)
+def test_a_worker_with_less_memory_has_the_context_of_its_siblings_or_asks_for_more(load_frame):
+    def context(granted_bytes, siblings_length):
+        frame = Load(PROTOCOL_VERSION, "tiny", None, load_frame.plan, Device(), 1, 0, siblings_length, granted_bytes)
+        with a_worker(frame) as worker:
+            return getattr(answer := worker.receive(), "max_model_len", None) or answer.cause
 
-    def context(num_workers, siblings_length):
-        with a_worker(Load(PROTOCOL_VERSION, "tiny", None, plan, Device(), num_workers, 0, siblings_length)) as worker:
-            return worker.receive().max_model_len
-
-    assert context(3, None) < 256
-    assert context(3, 256) == 256
+    assert context(PROCESS_BYTES + 1_000_000, None) < 256
+    assert context(PROCESS_BYTES + 1_000_000, 256) == "MEMORY"
+    assert context(PROCESS_BYTES + 1_110_000, 200) == 200
 
 
 def test_the_native_worker_does_without_pytorch(frontend):

@@ -25,3 +25,14 @@ class Footprint(NamedTuple):
 class PoolSize(NamedTuple):
     num_blocks: int = 0
     max_idle_blocks: int = 0  # With this many idle cached blocks, the pool evicts before it touches new memory.
+
+
+class CacheSize(NamedTuple):
+    """What a cache takes of the main memory. The full group's blocks take none until they are first used."""
+
+    block_bytes: int = 0
+    least_blocks: int = 0  # For one sequence of the longest length, or as many as the settings ask for.
+    other_bytes: int = 0  # The window and recurrent groups.
+
+    def bytes_with(self, num_blocks: int) -> int:
+        return self.other_bytes + num_blocks * self.block_bytes

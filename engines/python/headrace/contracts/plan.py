@@ -1,8 +1,10 @@
 """What is decided about a model before it is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.contracts.settings import Setting
+
+_LEAST_CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,15 @@ class ModelPlan:
     num_models: int  # On this server.
     num_ranks: int | None  # The processes of one worker under tensor parallelism, or None without it.
     worker_address: str | None = None  # If set, a standalone worker on this socket has loaded the model.
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryPlan:
+    """Main memory. All 0 for workers that the frontend does not start itself."""
+
+    budget_bytes: int = 0  # For all models' workers together.
+    worker_bytes: int = 0  # About what one of this model's workers takes, without its KV cache.
+    cache_bytes: int = 0  # The smallest KV cache that it should start with.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +59,8 @@ class PoolPlan:
     routes: list[str]  # Those that are its task's own, on which a request need not name it. Empty for a handler.
     speaks_tgi: bool  # On /invocations.
     info: dict[str, str | int | None]  # For TGI's /info.
+    chats: bool = False
+    memory: MemoryPlan = field(default_factory=MemoryPlan)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +74,20 @@ class Share:
     cores: tuple[int, ...] = ()  # If the threads are pinned: a CPU for each thread.
     num_ranks: int = 1  # The tensor parallel degree. This process is one of the ranks.
     num_models: int = 1  # On this server.
+    granted_bytes: int | None = None  # What other models' workers leave of the main memory. None if there are none.
+
+    def spare_bytes(self, weight_bytes: int) -> int:
+        return min(self.memory_bytes, self.granted_bytes or self.memory_bytes) - weight_bytes
+
+    def cache_bytes(self, weight_bytes: int) -> int:
+        """The KV cache's usual size. It has a floor, since of a great many models only a few are loaded at a time."""
+        equal_share = (self.memory_bytes - weight_bytes) * self.cache_share
+        usual = max(equal_share, min(equal_share * self.num_models, least_cache_bytes(weight_bytes)))
+        return int(min(usual, self.spare_bytes(weight_bytes)))
+
+
+def least_cache_bytes(weight_bytes: int) -> int:
+    return max(_LEAST_CACHE_BYTES, weight_bytes // 4)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contracts.adapter import Adapter
-from headrace.contracts.cache import PoolSize
+from headrace.contracts.cache import CacheSize, PoolSize
 from headrace.contracts.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
@@ -17,6 +17,7 @@ Logits = NDArray[np.float32]
 MAX_LOGIT_ROWS = 64
 """Rows in one slice of logits, unless a GPU batch has more sequences. A whole prompt's logits would take gigabytes."""
 
+_NO_BYTES = CacheSize()
 _NO_BLOCKS = PoolSize()
 
 
@@ -79,6 +80,7 @@ class Capabilities:
     window: int = 0  # The sliding window, if some layers have one.
     window_blocks: PoolSize = _NO_BLOCKS
     states: PoolSize = _NO_BLOCKS  # The pool of recurrent states, if some layers are recurrent.
+    cache_size: CacheSize = _NO_BYTES
     chunks_prefill: bool = True  # Chunked prefill.
     mixes_prefill_with_decode: bool = True  # Prefill and decode may share a batch.
     scores_prompts: bool = True  # Prompt logprobs.

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from importlib.resources import files
 from typing import Any
 
@@ -18,6 +19,8 @@ DECLARATIONS: Declarations = json.loads(files(__package__).joinpath("settings.js
 # Java's syntax has neither quotes nor comments after a value, but people write both.
 _DECORATED = re.compile(r"""(?:"(.*?)"|'(.*?)'|\u201c(.*?)\u201d|(.*?))(?:(?:^|\s+)#.*)?""", re.DOTALL)
 _GUARDS = ("api_key", "api_keys", "management_key", "allowed_model_sources")  # Server-wide, never per model.
+_BOOLEANS = dict.fromkeys(("1", "yes", "on"), "true") | dict.fromkeys(("0", "no", "off"), "false")
+_MULTIPLIERS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # As in vLLM.
 _AS_WRITTEN = ("verbatim", "list")
 
 
@@ -130,12 +133,17 @@ class Settings:
             if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", word):
                 raise self.error(key, "expected a number such as 0.5")
             return float(word)
-        if kind in ("count", "amount"):
-            least = int(kind == "count")
+        if kind == "tokens" and word in ("auto", "-1"):
+            return None
+        if kind == "tokens" and (parts := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])", text)):
+            word = str(int(Decimal(parts[1]) * _MULTIPLIERS[parts[2]]))
+        if kind in ("count", "amount", "tokens"):
+            least = int(kind != "amount")
             if not re.fullmatch(r"0*[0-9]{1,9}", word) or int(word) < least:
                 raise self.error(key, f"expected a whole number from {least} to 999999999")
             return int(word)
         choices = declaration.get("choices", ["true", "false"])
+        word = _BOOLEANS.get(word, word)
         word = declaration.get("synonyms", {}).get(word, word)
         if word not in choices:
             raise self.error(key, f"expected one of {', '.join(choices)}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from headrace.contracts.cache import CacheSize
 from headrace.contracts.errors import HeadraceError
 from headrace.contracts.events import Event, Finish, PrefillDone, RequestFailed, ScoredToken, TokenSampled
 from headrace.contracts.request import Request
@@ -26,6 +27,7 @@ class EngineLoad:
     num_preemptions: int
     num_draft_tokens: int
     num_accepted_tokens: int
+    cache_bytes: int
 
 
 class Engine:
@@ -36,6 +38,8 @@ class Engine:
         self.sampler = _sampler_for(runner)
         proposer = DraftProposer(draft, self.sampler, runner.vocab_size) if draft else None
         self._scheduler = Scheduler(runner.capabilities, proposer)
+        draft_size = draft.runner.capabilities.cache_size if draft else CacheSize()
+        self._draft_cache_bytes = draft_size.bytes_with(draft_size.least_blocks)
         self._disk = files and DiskCache(files, runner, self._scheduler.cache)
         self._live: dict[int, dict[int, Sequence]] = {}  # By request, then by choice.
         self._num_steps = self._num_draft_tokens = self._num_accepted_tokens = 0
@@ -50,7 +54,12 @@ class Engine:
         queues = len(scheduler.running), len(scheduler.waiting) + (self._disk.num_restoring if self._disk else 0)
         blocks = pool.num_used_blocks, pool.num_blocks
         drafts = self._num_draft_tokens, self._num_accepted_tokens
-        return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *drafts)
+        cache_bytes = scheduler.cache.least_bytes + self._draft_cache_bytes
+        return EngineLoad(self._num_steps, *queues, *blocks, scheduler.num_preemptions, *drafts, cache_bytes)
+
+    def limit_cache(self, num_bytes: int) -> int:
+        """Returns the most that the KV cache may now take."""
+        return self._scheduler.cache.limit(num_bytes - self._draft_cache_bytes)
 
     def add(self, request: Request, outputs: Mapping[int, list[int]] | None = None, ended: Container[int] = ()) -> None:
         """The caller guarantees known token ids, and that each prompt with its answer fits the context.

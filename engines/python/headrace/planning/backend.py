@@ -26,11 +26,9 @@ _BY_DJL_NAME = {
 
 
 def fit_backend(name: str, weights: Path, settings: Settings, share: Share, notes: Notes) -> LoadPlan:
-    """Checks the named backend against this Python, the device and the settings, and picks the quantisation."""
+    """Checks the named backend against the device and the settings, and picks the quantisation."""
     if name == "native" and share.device == "auto" and settings[_ENGINE] == "auto":
         name = _fallback(weights)  # The native backend cannot spread one process over several GPUs.
-    if not BACKENDS[name].is_installed:
-        raise settings.error(_ENGINE, f"the {name} backend needs a library: {BACKENDS[name].install}")
     if scales_rope(settings) and not BACKENDS[name].scales_rope:
         raise settings.error("option.rope_factor", f"the {name} backend does not support RoPE scaling")
     for key in (

@@ -11,6 +11,7 @@ from headrace.backends.catalog import other_python
 from headrace.backends.sizing import paged_capabilities
 from headrace.checkpoints.pretrained_tokenizer import configured_template
 from headrace.checkpoints.vision import max_images, processor_options
+from headrace.contracts import extras
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import ModelPlan, PoolPlan, Share
 from headrace.contracts.settings import Setting, Settings
@@ -104,6 +105,8 @@ def _examine_built_in(
     if model.generates and takes_images(plan.load.backend, model.weights, settings):
         processor_options(settings)
         facts["Images"] = f"up to {max_images(settings)} in a request"
+        if not extras.has_pytorch():
+            facts["Images"] = f"none: that {extras.needs('torch')}"
     if (defaults := plan.sampling_defaults) is not None:
         listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
         facts["Sampling defaults"] = listed or "none of its own"

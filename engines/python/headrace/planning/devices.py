@@ -3,7 +3,12 @@
 import os
 import re
 import shutil
+import subprocess
+import warnings
+from pathlib import Path
 
+from headrace.contracts.errors import ConfigError
+from headrace.contracts.extras import has_pytorch, needs
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
@@ -12,12 +17,35 @@ _DEVICES = "load_on_devices"
 _DEGREE = "option.tensor_parallel_degree"
 
 
-def count_gpus() -> int:
-    if not shutil.which("nvidia-smi"):  # A machine without GPUs need not import PyTorch.
+def count_gpus(settings: Settings) -> int:
+    """Raises ConfigError if the machine has a GPU that cannot be used, unless the settings ask for the CPU."""
+    if not _named_gpus(settings, 1) or not _has_gpu():  # Then PyTorch need not be imported.
         return 0
+    otherwise = f"To run on the CPU, set {_DEVICES}=cpu."
+    if not has_pytorch():
+        raise ConfigError(f"This machine has a GPU. {otherwise} The GPU {needs('torch')}")
     import torch
 
-    return torch.cuda.device_count()
+    with warnings.catch_warnings(record=True) as caught:  # PyTorch gives the cause only as a warning.
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    if not torch.version.cuda:
+        raise ConfigError(f"This machine has a GPU, but PyTorch is a build without CUDA. Install another. {otherwise}")
+    cause = " ".join(str(warning.message) for warning in caught) or "The driver may be too old for it."
+    raise ConfigError(
+        f"This machine has a GPU that PyTorch for CUDA {torch.version.cuda} cannot use. {cause} {otherwise}"
+    )
+
+
+def _has_gpu() -> bool:
+    """The device files are there even if the driver is broken. Under WSL only nvidia-smi tells."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return False
+    if any(Path("/dev").glob("nvidia[0-9]*")):
+        return True
+    program = shutil.which("nvidia-smi")
+    return bool(program) and subprocess.run([str(program), "-L"], capture_output=True).stdout.startswith(b"GPU ")
 
 
 def choose_devices(settings: Settings, num_gpus: int, prefers_all: bool, notes: Notes | None = None) -> list[Device]:

@@ -1,11 +1,17 @@
 """Builds a model's fields for TGI's /info. The frontend adds what only a loaded model knows."""
 
 import re
+from contextlib import suppress
 from importlib.metadata import version
 
+from headrace.checkpoints.files import read_config
+from headrace.checkpoints.gguf.header import read_header
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Device
 from headrace.contracts.settings import Settings
 from headrace.dialects.parameters import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
+from headrace.planning.planner import ResolvedModel
+from headrace.sources.entry_point import Entry, may_chat
 from headrace.sources.locations import without_secrets
 from headrace.text.request import MAX_CHOICES
 
@@ -35,3 +41,16 @@ def describe_model(named_id: str | None, settings: Settings, device: Device) -> 
         "sha": None,
         "docker_label": None,
     }
+
+
+def chats(model: ResolvedModel | None, entry: Entry | None) -> bool:
+    """Whether the console offers it for a chat. Of a handler that is a guess."""
+    if model is None:
+        return entry is not None and may_chat(entry)
+    if not model.generates or model.settings["option.chat_template"]:
+        return model.generates
+    if model.weights.is_file():
+        with suppress(ConfigError):  # The backend reports a fault.
+            return "tokenizer.chat_template" in read_header(model.weights).metadata
+    is_stored = "chat_template" in read_config(model.weights, "tokenizer_config.json")
+    return is_stored or any(model.weights.glob("chat_template.*"))

@@ -1,19 +1,24 @@
-"""Finds the CPUs and memory that this process is allowed, control groups included."""
+"""Finds the CPUs and memory that this process is allowed, control groups and `ulimit -v` included."""
 
 import math
 import os
 import re
+import resource
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
+from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import Share
 from headrace.contracts.settings import Settings
 from headrace.planning.notes import Notes
 
 _CACHE_SHARE = 0.5  # For all models' caches together. The rest is for activations, and for other processes.
+_MAPPED_BYTES = 1536 << 20  # A worker's libraries and its threads' stacks, which `ulimit -v` counts in full.
 _NO_LIMIT = ("max", "-1")
 
 
@@ -29,6 +34,7 @@ def share_out(
     num_threads = settings["option.num_cores"] or max(1, num_cpus // num_workers)
     (notes or Notes()).info(f"{num_threads} compute threads in each worker, {num_cpus} CPUs allowed")
     own_bytes = (memory_bytes or available_memory_bytes()) // num_workers
+    own_bytes = max(1, min(own_bytes, _address_space() - _MAPPED_BYTES))
     return Share(num_threads, own_bytes, _CACHE_SHARE / num_models, num_models=num_models)
 
 
@@ -60,7 +66,29 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             usage = dict(zip(stat[::2], stat[1::2], strict=True))
             # The page cache counts towards the limit too, but the kernel reclaims it.
             amounts.append(int(words[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    amounts.append(_address_space() - psutil.Process().memory_info().vms)
     return max(0, min(amounts))
+
+
+def resident_bytes() -> int:
+    """Of this process and its children. A page that several processes share is divided among them."""
+    total, own = 0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+def _address_space() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def check_address_space() -> None:
+    """With too little of it, libraries fail or hang as they load."""
+    if (limit := _address_space()) <= _MAPPED_BYTES:
+        needed = f"A worker maps {_MAPPED_BYTES >> 20} MiB beside its weights and its cache"
+        raise ConfigError(f"{needed}, and `ulimit -v` allows {limit >> 20} MiB.")
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

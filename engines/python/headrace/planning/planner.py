@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from headrace.backends.catalog import BACKENDS
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.contracts.tasks import ENCODER_TASKS, TENSORS
@@ -65,7 +66,13 @@ def resolve_model(model_dir: Path | None, settings: Settings, notes: Notes) -> R
     return ResolvedModel(weights, task, backend, settings.with_value("option.task", task), notes, draft)
 
 
+def check_installed(model: ResolvedModel) -> None:
+    if not (backend := BACKENDS[model.backend]).is_installed:
+        raise model.settings.error("option.engine", f"the {model.backend} backend needs a library: {backend.install}")
+
+
 def plan_load(model: ResolvedModel, share: Share) -> Plan:
+    check_installed(model)
     if model.task in ENCODER_TASKS:
         load = fit_encoder(model.backend, model.task, model.weights, model.settings, share, model.notes)
         return Plan(model.task, load, None, model.notes)

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.backends.catalog import BACKENDS
+from headrace.backends.catalog import BACKENDS, other_python
 from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.dialects.djl.lmi import FRAMINGS
+from headrace.dialects.djl.older_forms import OUTPUTS
 from headrace.planning.devices import choose_devices, count_gpus
-from headrace.planning.info import describe_model
-from headrace.planning.machine import available_memory_bytes
+from headrace.planning.info import chats, describe_model
+from headrace.planning.machine import available_memory_bytes, check_address_space
+from headrace.planning.needs import plan_memory
 from headrace.planning.notes import Notes
 from headrace.planning.parallel import backends_ranks, handlers_ranks
-from headrace.planning.planner import ResolvedModel, resolve_model
+from headrace.planning.planner import ResolvedModel, check_installed, resolve_model
 from headrace.planning.task import routes_of
 from headrace.sources.adapters import find_adapters
 from headrace.sources.entry_point import find_entry, unused_code, with_entry_fetched
 from headrace.sources.interpreter import find_interpreter
 from headrace.sources.model_dir import open_model
 from headrace.sources.requirements import python_for
+
+_FORMATS = (*FRAMINGS, OUTPUTS)
 
 
 def prepare(
@@ -42,10 +46,15 @@ def plan_workers(
     has_handler = entry is not None and entry.handles
     for warning in (*settings.warnings(has_handler=entry is not None), *unused_code(model_dir, settings, entry)):
         notes.warn(warning)
-    if not has_handler and settings["option.output_formatter"] not in (None, *FRAMINGS):
-        notes.warn(str(settings.error("option.output_formatter", f"ignored; expected one of {', '.join(FRAMINGS)}")))
+    if not has_handler and settings["option.output_formatter"] not in (None, *_FORMATS):
+        notes.warn(str(settings.error("option.output_formatter", f"ignored; expected one of {', '.join(_FORMATS)}")))
     model = None if has_handler else resolve_model(model_dir, settings, notes)
-    devices = choose_devices(settings, count_gpus(), prefers_all=bool(model and model.generates), notes=notes)
+    if model:
+        check_address_space()
+        has_requirements = model_dir and (model_dir / "requirements.txt").exists()
+        if not (other_python(settings) or settings["option.env"] or has_requirements):  # Those may bring the library.
+            check_installed(model)  # Now, since with minWorkers=0 a worker would find it only at a request.
+    devices = choose_devices(settings, count_gpus(settings), prefers_all=bool(model and model.generates), notes=notes)
     if model:
         settings, num_ranks = model.pinned_settings(), backends_ranks(model, devices[0]) if model.generates else None
     else:
@@ -60,6 +69,7 @@ def plan_workers(
         raise settings.error("option.engine", "that backend takes no adapters; use native or transformers")
     python = python_for(model_dir, interpreter) if installs else interpreter.python
     pool = _pool(settings.on(devices[0].kind), python, environment, devices, adapters, given["option.model_id"])
+    pool = replace(pool, memory=plan_memory(model_dir, model, settings, devices[0]), chats=chats(model, entry))
     pool = replace(pool, routes=routes_of(model.task, model.weights)) if model else pool
     folder = str(model_dir) if model_dir else None
     plan = ModelPlan(folder, [*settings.entries.values()], available_memory_bytes(), num_models, num_ranks)
@@ -76,7 +86,8 @@ def _plan_elsewhere(
         settings = settings.with_value("minWorkers", "1").with_value("maxWorkers", "1")
     else:
         plan = ModelPlan(str(model_dir) if model_dir else None, [*settings.entries.values()], 0, num_models, None)
-    return plan, _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
+    pool = _pool(settings, sys.executable, {}, [Device()], adapters, settings["option.model_id"])
+    return plan, replace(pool, chats=True)  # For all that is known here.
 
 
 def _environment(settings: Settings) -> dict[str, str]:

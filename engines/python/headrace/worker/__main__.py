@@ -8,11 +8,22 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from headrace.contracts.errors import ConfigError, NoModelError, is_out_of_memory
+from headrace.contracts.extras import describe
 from headrace.contracts.settings import Settings
 from headrace.worker.context import WorkerContext, enter_context
 from headrace.worker.logs import configure_log
 from headrace.worker.protocol.channel import Channel, connect, start_vital_thread
-from headrace.worker.protocol.frames import PROTOCOL_VERSION, Follow, Load, LoadFailed, Order, Prepare, Prepared, Work
+from headrace.worker.protocol.frames import (
+    PROTOCOL_VERSION,
+    Follow,
+    LimitCache,
+    Load,
+    LoadFailed,
+    Order,
+    Prepare,
+    Prepared,
+    Work,
+)
 from headrace.worker.remote.attach import attach
 from headrace.worker.tether import tether
 
@@ -64,7 +75,7 @@ class Worker:
     def _read(self) -> NoReturn:
         while True:
             frame = self._channel.receive()
-            if not (self._service and isinstance(frame, Work | Order)):
+            if not (self._service and isinstance(frame, Work | LimitCache | Order)):
                 raise RuntimeError(f"The frontend sent {type(frame).__name__} out of turn")
             self._service.accept(frame)
 
@@ -82,7 +93,7 @@ def _load(context: WorkerContext) -> "Service":
 def _describe(error: Exception) -> LoadFailed:
     if not isinstance(error, ConfigError):
         log.error("The model failed to load", exc_info=error)
-    message = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+    message = str(error) if isinstance(error, ConfigError) else describe(error)
     cause = "MEMORY" if is_out_of_memory(error) else "MISSING" if isinstance(error, NoModelError) else "OTHER"
     return LoadFailed(message.encode(errors="replace").decode(), cause)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from headrace.contracts.plan import Device, Share
 from headrace.contracts.settings import Settings
 from headrace.planning.devices import show_only
-from headrace.planning.machine import pinned, share_out
-from headrace.planning.memory import check_memory
+from headrace.planning.machine import available_memory_bytes, pinned, share_out
+from headrace.planning.memory import PROCESS_BYTES, check_memory
 from headrace.sources.entry_point import Entry, find_entry
 from headrace.worker.protocol.channel import Channel
 from headrace.worker.protocol.frames import Load
@@ -37,7 +37,8 @@ def enter_context(frame: Load, rank: int, frontend: Channel) -> WorkerContext:
     if frame.max_model_len:
         settings = settings.with_value("option.max_model_len", str(frame.max_model_len))
     entry = find_entry(model_dir, settings)
-    share = replace(share_out(settings, frame.num_workers * count, plan.num_models, plan.memory_bytes), num_ranks=count)
+    memory_bytes = max(plan.memory_bytes, available_memory_bytes())  # Other models may have stopped since the plan.
+    share = replace(share_out(settings, frame.num_workers * count, plan.num_models, memory_bytes), num_ranks=count)
     if settings["option.thread_pinning"] == "core":
         share = pinned(share, frame.place * count + rank)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -49,6 +50,8 @@ def enter_context(frame: Load, rank: int, frontend: Channel) -> WorkerContext:
         show_only(device)
         gpus = [rank] if ranks and device.ids else list(range(len(device.ids)))
     share = replace(share, device="auto" if gpus[1:] else f"cuda:{gpus[0]}" if gpus else "cpu")
+    if frame.granted_bytes and not gpus:
+        share = replace(share, granted_bytes=max(1, (frame.granted_bytes - PROCESS_BYTES) // count))
     check_memory(model_dir, settings, gpus)
     if model_dir:
         os.chdir(model_dir)

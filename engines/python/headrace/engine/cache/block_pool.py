@@ -12,7 +12,7 @@ class BlockPool:
         self.num_blocks, self._max_idle_blocks = size
         self._num_references: dict[int, int] = {}
         self._blank: list[int] = []  # Used before, and taken first, so that memory is touched only as needed.
-        self._num_touched = 0
+        self.num_touched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # Free but findable, oldest first.
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
@@ -30,9 +30,9 @@ class BlockPool:
         """The caller has checked that a block is free."""
         if self._blank:
             block_id = self._blank.pop()
-        elif self._num_touched < self.num_blocks and len(self._idle) <= self._max_idle_blocks:
-            block_id = self._num_touched
-            self._num_touched += 1
+        elif self.num_touched < self.num_blocks and len(self._idle) <= self._max_idle_blocks:
+            block_id = self.num_touched
+            self.num_touched += 1
         else:
             block_id, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(block_id)]

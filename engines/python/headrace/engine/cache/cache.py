@@ -25,6 +25,7 @@ class Cache:
     def __init__(self, capabilities: Capabilities) -> None:
         self._block_size = size = capabilities.block_size
         self._shares_blocks = capabilities.shares_blocks
+        self._size, self._most_blocks = capabilities.cache_size, capabilities.num_blocks
         self.full = PagedGroup(PoolSize(capabilities.num_blocks, capabilities.max_idle_blocks), size)
         self._window = self._recurrent = None
         if capabilities.window:
@@ -34,6 +35,22 @@ class Cache:
         if capabilities.states.num_blocks:
             self._recurrent = RecurrentGroup(capabilities.states, size, capabilities.shares_blocks)
         self.groups = [group for group in (self.full, self._window, self._recurrent) if group]
+
+    @property
+    def least_bytes(self) -> int:
+        """What it cannot give up to other models."""
+        return self._size.bytes_with(self._least_blocks)
+
+    def limit(self, num_bytes: int) -> int:
+        """Keeps the cache from growing past that size. Returns the most that it may now take."""
+        block_bytes, _, other_bytes = self._size
+        allowed = (num_bytes - other_bytes) // block_bytes if block_bytes else self._most_blocks
+        self.full.pool.num_blocks = min(self._most_blocks, max(self._least_blocks, allowed))
+        return self._size.bytes_with(self.full.pool.num_blocks)
+
+    @property
+    def _least_blocks(self) -> int:
+        return max(self._size.least_blocks, self.full.pool.num_touched)
 
     def begin_step(self, running: Iterable[Sequence]) -> None:
         """Frees what the last step has left behind."""

@@ -9,8 +9,9 @@ from headrace.contracts.plan import Device, ModelPlan, PoolPlan
 from headrace.contracts.settings import Setting
 from headrace.contracts.stopwatch import Phases
 from headrace.dialects.call import HttpCall
+from headrace.planning.machine import resident_bytes
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 HEARTBEAT_SECONDS = 0.25
 NODE_VARIABLE = "HEADRACE_NODE"  # Set for a worker on a cluster.
 
@@ -41,6 +42,7 @@ class Load(Frame, frozen=True):
     num_workers: int  # The model's maximum number of workers.
     place: int  # This worker's index, from 0, unique among the model's running workers.
     max_model_len: int | None = None  # The context length of the model's running workers, which must be matched.
+    granted_bytes: int | None = None  # What other models' workers leave of the main memory. None if there are none.
 
 
 class Submit(Frame, frozen=True):
@@ -84,6 +86,12 @@ class ChangeAdapter(Frame, frozen=True):
     options: dict[str, str]  # The management request's other parameters, which only a handler reads.
 
 
+class LimitCache(Frame, frozen=True):
+    """Only for a worker that reports `cache_bytes`. Its KV cache must not grow past this size."""
+
+    num_bytes: int
+
+
 class Prepared(Frame, frozen=True):
     plan: ModelPlan
     pool: PoolPlan
@@ -98,6 +106,8 @@ class Ready(Frame, frozen=True):
     beats: bool = False  # The worker sends Heartbeats even while busy, so silence means that it is frozen.
     pid: int = msgspec.field(default_factory=os.getpid)
     node: str | None = os.environ.get(NODE_VARIABLE)
+    resident_bytes: int = msgspec.field(default_factory=resident_bytes)
+    cache_bytes: int = 0  # As in a Heartbeat.
 
 
 class LoadFailed(Frame, frozen=True):
@@ -144,6 +154,7 @@ class Heartbeat(Frame, frozen=True):
     num_preemptions: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    cache_bytes: int = 0  # The main memory that the KV cache cannot give up.
 
 
 class AdapterChanged(Frame, frozen=True):
@@ -197,7 +208,7 @@ class OrderDone(Frame, frozen=True):
 Order = RunBatch | Invoke | Advance
 FromRank = Ready | LoadFailed | OrderDone
 Work = Submit | Batch | Cancel | ChangeAdapter
-ToWorker = Prepare | Load | Work
+ToWorker = Prepare | Load | Work | LimitCache
 FromWorker = Prepared | Ready | LoadFailed | Head | BodyPart | End | Heartbeat | AdapterChanged
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.extras import needs
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.devices import choose_devices
 from headrace.worker.protocol.channel import Channel
@@ -84,7 +85,7 @@ def _join(settings: Settings) -> None:
     if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2] or 0) > 65535:
         raise settings.error(_KEY, "expected HOST:PORT or auto")
     if not find_spec("ray"):
-        raise settings.error(_KEY, "that needs a library: pip install 'headrace[ray]'")
+        raise settings.error(_KEY, f"that {needs('ray')}")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 

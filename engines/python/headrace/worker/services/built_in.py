@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -85,5 +86,6 @@ def load_model(
 def _hide_optional_libraries() -> None:
     """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
     for name in ("torch", "scipy"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+        if name not in sys.modules and find_spec(name):
+            sys.modules[name] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -8,7 +8,10 @@ from dataclasses import asdict
 from queue import SimpleQueue
 from typing import NoReturn
 
+import msgspec
+
 from headrace.contracts.turns import Cancelled, Turns
+from headrace.dialects.body_limits import most_unzipped_bytes
 from headrace.worker.protocol.channel import Channel, start_vital_thread, vital
 from headrace.worker.protocol.frames import (
     HEARTBEAT_SECONDS,
@@ -16,6 +19,7 @@ from headrace.worker.protocol.frames import (
     ChangeAdapter,
     FromWorker,
     Heartbeat,
+    LimitCache,
     Ready,
     Submit,
     Work,
@@ -38,10 +42,12 @@ class GenerationService:
         self._turns = Turns()  # Large bodies take turns, so that the step competes with only one thread for the GIL.
         self._parsing: dict[int, Future[None]] = {}
         self._cancelled: set[int] = set()  # The ids of requests that were cancelled while being parsed.
-        self._inbox: SimpleQueue[list[Parsed] | Cancel] = SimpleQueue()
+        self._inbox: SimpleQueue[list[Parsed] | Cancel | LimitCache] = SimpleQueue()
 
-    def accept(self, frame: Work) -> None:
-        if isinstance(frame, ChangeAdapter):
+    def accept(self, frame: Work | LimitCache) -> None:
+        if isinstance(frame, LimitCache):
+            self._inbox.put(frame)
+        elif isinstance(frame, ChangeAdapter):
             self._side_threads.submit(self._send_result, lambda: [self._jobs.change_adapter(frame)])
         elif not isinstance(frame, Cancel):
             request_ids = [submit.request_id for submit in frame.submits]
@@ -62,12 +68,18 @@ class GenerationService:
         gathers = self._batch_size > 1 and bool(capabilities.decoder_prompt)
         capacity, batch_size = (self._batch_size,) * 2 if gathers else (capabilities.max_sequences, 1)
         repeats = bool(jobs.model_identity)
-        channel.send([Ready(capacity, capabilities.max_model_len, batch_size, gathers, repeats, beats=True)])
+        ready = Ready(capacity, capabilities.max_model_len, batch_size, gathers, repeats, beats=True)
+        channel.send([msgspec.structs.replace(ready, cache_bytes=jobs.load().cache_bytes)])
         start_vital_thread("heartbeat", lambda: self._beat(channel))
         while True:
             while jobs.is_idle or not self._inbox.empty():
                 message = self._inbox.get()
-                channel.send(jobs.cancel(message.request_id) if isinstance(message, Cancel) else jobs.start(message))
+                if isinstance(message, LimitCache):
+                    jobs.limit_cache(message.num_bytes)
+                elif isinstance(message, Cancel):
+                    channel.send(jobs.cancel(message.request_id))
+                else:
+                    channel.send(jobs.start(message))
             channel.send(jobs.step(lambda finish: self._side_threads.submit(self._send_result, finish)))
 
     @vital("parser")
@@ -75,7 +87,7 @@ class GenerationService:
         self._inbox.put([self._parse(submit) for submit in submits])
 
     def _parse(self, submit: Submit) -> Parsed:
-        num_bytes = len(submit.body) + len(submit.progress) + len(submit.history)
+        num_bytes = most_unzipped_bytes(submit.body) + len(submit.progress) + len(submit.history)
         turns = (
             self._turns if num_bytes > _SMALL_BODY_BYTES else Turns()
         )  # Then it waits for none, but can be cancelled.

@@ -1,18 +1,24 @@
 """Turns generation requests into frames, a step at a time."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from headrace.contracts.errors import InvalidRequestError
 from headrace.contracts.events import RequestFailed
 from headrace.contracts.settings import Settings
 from headrace.contracts.stopwatch import Phase
 from headrace.contracts.tasks import GENERATION, wrong_route
 from headrace.dialects.body_limits import FOR_IMAGES
-from headrace.dialects.call import Framing
+from headrace.dialects.call import Framing, HttpCall
+from headrace.dialects.djl.sessions import answer_session_request
 from headrace.dialects.routing import adapters_of, dialect_of
 from headrace.dialects.tokenizing import TokenCounter
 from headrace.engine.engine import EngineLoad
+from headrace.storage.sessions import Sessions
 from headrace.text.generator import Generator
 from headrace.text.images import PromptImages
 from headrace.worker.protocol.frames import AdapterChanged, ChangeAdapter, FromWorker, Submit
@@ -21,6 +27,8 @@ from headrace.worker.protocol.reply import Reply
 from headrace.worker.services.adapters import change_adapter
 from headrace.worker.services.formatting import Formatter, unformatted
 from headrace.worker.services.job import Job, refusal, reportable
+
+log = logging.getLogger(__name__)
 
 Parsed = Job | list[FromWorker]
 """A request that can run, or the frames that answer it at once."""
@@ -50,6 +58,9 @@ class Jobs:
         self._model_name = model_name
         self._settings = settings
         self._formatter = formatter
+        self._adapters_formatters: dict[str, Formatter] = {}
+        self._sessions = Sessions(settings) if settings["option.enable_stateful_sessions"] else None
+        self._logged_cache_bytes = generator.engine.limit_cache(sys.maxsize)
 
     @property
     def is_idle(self) -> bool:
@@ -58,14 +69,26 @@ class Jobs:
     def load(self) -> EngineLoad:
         return self._generator.load()
 
+    def limit_cache(self, num_bytes: int) -> None:
+        most_bytes = self._generator.engine.limit_cache(num_bytes)
+        if abs(most_bytes - self._logged_cache_bytes) > self._logged_cache_bytes / 8:
+            log.info("Beside the other models, the KV cache takes up to %d MiB", most_bytes >> 20)
+            self._logged_cache_bytes = most_bytes
+
     def change_adapter(self, change: ChangeAdapter) -> AdapterChanged:
-        return change_adapter(change, self._generator)
+        return change_adapter(change, self._generator, self._adapters_formatters, self._formatter, self._settings)
 
     def parse(self, submit: Submit) -> Parsed:
         call, reply = submit.call(self._model_name), Reply(submit.request_id)
         call = replace(call, limits=FOR_IMAGES) if self._generator.vision else call
         try:
-            formatting = self._formatter(call, self.tokenizer)
+            if session := answer_session_request(call, self._sessions):
+                return (
+                    reply.whole(200, Framing.JSON.headers | session.headers, Framing.JSON.frame(session.body))
+                    + reply.end()
+                )
+            formatter, its_adapters = self._formatter_for(call)
+            formatting = formatter(call, self.tokenizer)
             call = formatting.call
             dialect = dialect_of(call, self._settings)
             if dialect.look_up:
@@ -73,7 +96,7 @@ class Jobs:
                 return reply.whole(200, Framing.JSON.headers, body) + reply.end()
             if not dialect.parse:
                 raise wrong_route(call.model_name, GENERATION)
-            if len(adapters := adapters_of(call, self._generator.adapters)) == 1 and adapters[0]:
+            if len(adapters := its_adapters or adapters_of(call, self._generator.adapters)) == 1 and adapters[0]:
                 call = replace(call, model_name=adapters[0])
             answer = formatting.answer(dialect.parse(call, self._settings))
             transcript = self._generator.prepare(
@@ -118,6 +141,14 @@ class Jobs:
                 frames += job.finish(change)
         return frames
 
+    def _formatter_for(self, call: HttpCall) -> tuple[Formatter, list[str]]:
+        """An adapter's own, with that adapter's name, or else the model's."""
+        with suppress(InvalidRequestError):  # The model's input formatter may read the body in its own way.
+            names = adapters_of(call, self._generator.adapters) if self._adapters_formatters else []
+            if len({*names}) == 1 and (formatter := self._adapters_formatters.get(names[0])):
+                return formatter, names
+        return self._formatter, []
+
     def _counter(self, submit: Submit) -> TokenCounter:
         tokenizer = self._runner.tokenizer
         images = PromptImages(self._generator.vision, tokenizer, "messages", repr((submit.key_name, "")))
@@ -125,4 +156,5 @@ class Jobs:
 
     def _is_slow_to_end(self, job: Job) -> bool:
         """A user's output formatter may not expect a second thread."""
-        return job.is_whole and self._formatter is unformatted and job.transcript.num_reported_tokens > _MANY_TOKENS
+        is_plain = self._formatter is unformatted and not self._adapters_formatters
+        return job.is_whole and is_plain and job.transcript.num_reported_tokens > _MANY_TOKENS

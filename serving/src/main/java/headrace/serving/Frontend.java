@@ -21,7 +21,6 @@ import io.vertx.core.VerticleBase;
 import java.net.URLEncoder;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.List;
 import java.util.Optional;
 import java.util.concurrent.TimeUnit;
@@ -52,11 +51,9 @@ final class Frontend extends VerticleBase {
         registry = new Registry(new Host(WorkerProcess.launcher(vertx), clock, config.python()), this::onFailedModel);
         Optional<ModelStore> store = Optional.ofNullable(config.store()).map(folder ->
                 new ModelStore(Path.of(folder), registry, clock, url -> config.source(url, null, null, List.of())));
-        List<ModelSource> sources = new ArrayList<>(config.models());
-        store.ifPresent(models -> sources.addAll(models.open()));
-        if (sources.isEmpty() && config.fallback() != null) {
-            sources.add(config.fallback());
-        }
+        List<ModelSource> stored = store.map(ModelStore::open).orElse(List.of());
+        boolean fallsBack = config.models().isEmpty() && stored.isEmpty() && config.fallback() != null;
+        List<ModelSource> named = fallsBack ? List.of(config.fallback()) : config.models();
         HeapWatcher.watch(vertx);
         clients = new ClientLimits(vertx, config);
         telemetry = new Telemetry(config.reports(), registry);
@@ -71,7 +68,7 @@ final class Frontend extends VerticleBase {
                         vertx, config.inference(), config.tls(), routes.create(true, config.sharesAddress()), clients))
                 .map(url -> {
                     LOG.info("Listening on {}", url);
-                    ready = registry.loadAtStartup(sources).map(ignored -> {
+                    ready = registry.loadAtStartup(named, stored).map(ignored -> {
                         store.ifPresent(models -> models.watch(vertx));
                         announce(url);
                         return url;
@@ -125,7 +122,7 @@ final class Frontend extends VerticleBase {
     }
 
     private String example(String url) {
-        Optional<Model> first = registry.listed().findFirst();
+        Optional<Model> first = registry.listed().filter(Model::canAnswer).findFirst();
         if (first.isEmpty()) {
             String where = config.store() == null ? "" : "put a model's directory into " + config.store() + ", or ";
             return "  It has no models: %sPOST /models?url=MODEL%n%n".formatted(where);
@@ -140,6 +137,6 @@ final class Frontend extends VerticleBase {
                 url.replaceFirst("^unix:(.*)", "--unix-socket $1 localhost"),
                 registry.names().size() == 1 ? "/invocations" : "/predictions/" + name,
                 "The capital of France is",
-                first.get().maxModelLen().isPresent() ? ", \"stream\": true" : "");
+                first.get().plan().orElseThrow().routes().contains("/generate") ? ", \"stream\": true" : "");
     }
 }

@@ -43,7 +43,8 @@ public final class Job {
         QUEUE_FULL,
         WORKER_LOST,
         TIMED_OUT,
-        MODEL_UNAVAILABLE
+        MODEL_UNAVAILABLE,
+        NO_MEMORY
     }
 
     private static final int CRASHES_UNTIL_SUSPECT = 2;

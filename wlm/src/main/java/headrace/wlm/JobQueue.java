@@ -74,6 +74,12 @@ final class JobQueue {
         return taken;
     }
 
+    List<Job> takeOlderThan(long millis) {
+        List<Job> old = waiting.values().stream().filter(entry -> entry.since() < millis).map(Waiting::job).toList();
+        old.forEach(this::remove);
+        return old;
+    }
+
     /** Makes room in a full queue: removes the last job of the key that has the most, if the newcomer's has fewer. */
     Optional<Job> evictFor(Job newcomer, Stream<Job> running) {
         Map<String, Long> numJobs = countByKey(Stream.concat(jobs(), running));

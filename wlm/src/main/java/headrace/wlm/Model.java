@@ -84,6 +84,11 @@ public final class Model {
         return stopped.future();
     }
 
+    /** Empty unless it has failed to start. */
+    Optional<Throwable> startFailure() {
+        return Optional.ofNullable(started.future().cause());
+    }
+
     /** Completes if the model fails for good, after it has started. */
     Future<Void> failed() {
         return failed.future();
@@ -201,6 +206,10 @@ public final class Model {
         } else if (!isStopped) {
             dispatch(); // A silent worker may have spoken again.
             pool.adjust(hasBacklog());
+            if (pool.isShortOfMemory()) {
+                queue.takeOlderThan(host.clock().millis() - 1000L * pool.plan().predictSeconds())
+                        .forEach(job -> job.listener().onFailure(Job.Failure.NO_MEMORY));
+            }
             host.clock().after(TICK_MILLIS, this::tick);
         }
     }

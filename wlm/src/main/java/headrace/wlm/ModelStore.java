@@ -1,5 +1,6 @@
 package headrace.wlm;
 
+import headrace.wlm.frames.FromWorker.Cause;
 import io.vertx.core.Future;
 import io.vertx.core.Vertx;
 import java.nio.file.Path;
@@ -16,6 +17,7 @@ public final class ModelStore {
     private static final Logger LOG = LoggerFactory.getLogger(ModelStore.class);
     private static final int POLL_MILLIS = 500;
     private static final int QUIET_MILLIS = 2000;
+    private static final int MEMORY_RETRY_MILLIS = 60_000;
 
     private final Path folder;
     private final Registry registry;
@@ -39,6 +41,7 @@ public final class ModelStore {
             entry.changes.startLoad();
             entry.changes.endLoad(true);
             entry.hasServed = true;
+            entry.isFromStartup = true;
             entry.changedAt = clock.millis();
             entries.put(path, entry);
         });
@@ -67,12 +70,18 @@ public final class ModelStore {
         private long changedAt;
         private boolean isLoading;
         private boolean hasServed;
+        private boolean isFromStartup;
+        private long retryAt = Long.MAX_VALUE;
 
         Entry(Path path) {
             this.path = path;
         }
 
         void update(Map<Path, String> files) {
+            if (isFromStartup) {
+                isFromStartup = false;
+                models().stream().flatMap(model -> model.startFailure().stream()).findFirst().ifPresent(this::endLoad);
+            }
             if (changes.see(files)) {
                 changedAt = clock.millis();
             }
@@ -87,24 +96,33 @@ public final class ModelStore {
                 entries.remove(path);
                 LOG.info("{} has left the store, and stops once its requests are answered", path);
                 models().forEach(registry::unload);
-            } else if (changes.isPending()) {
+            } else if (changes.isPending() || clock.millis() >= retryAt) {
                 load();
             }
         }
 
         private void load() {
             isLoading = true;
+            retryAt = Long.MAX_VALUE;
             changes.startLoad();
             Future.succeededFuture().compose(ignored -> replace(sourceOf.apply(path.toString()))).onComplete(result -> {
                 isLoading = false;
                 hasServed |= result.succeeded();
-                changes.endLoad(result.succeeded());
+                endLoad(result.cause());
                 if (result.failed()) {
                     boolean hasOld = models().stream().anyMatch(Model::canAnswer);
                     String outcome = hasOld ? "keeps its old version" : "is not served";
                     LOG.error("{} {}: {}", path, outcome, result.cause().getMessage());
                 }
             });
+        }
+
+        /** {@code failure} is null if it has loaded. */
+        private void endLoad(Throwable failure) {
+            changes.endLoad(failure == null);
+            if (failure instanceof LoadException known && known.kind() == Cause.MEMORY) {
+                retryAt = clock.millis() + MEMORY_RETRY_MILLIS;
+            }
         }
 
         private Future<Void> replace(ModelSource source) {

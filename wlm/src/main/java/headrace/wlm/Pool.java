@@ -3,6 +3,8 @@ package headrace.wlm;
 import static java.util.Comparator.comparingInt;
 
 import headrace.wlm.WorkerGroup.Limits;
+import headrace.wlm.frames.Device;
+import headrace.wlm.frames.FromWorker.Cause;
 import headrace.wlm.frames.FromWorker.LoadFailed;
 import headrace.wlm.frames.FromWorker.Prepared;
 import headrace.wlm.frames.FromWorker.Ready;
@@ -40,6 +42,7 @@ final class Pool implements Worker.Owner {
     private Promise<Void> resized = started;
     private Integer maxModelLen;
     private int lastWorkerId;
+    private long lastClaimedBytes;
     private boolean isStopped;
 
     Pool(ModelSource source, Prepared prepared, Host host, Totals totals, Runnable onRoom, Consumer<Job> onSurvivor) {
@@ -56,9 +59,10 @@ final class Pool implements Worker.Owner {
         this.groups = plan.devices().stream().map(device -> new WorkerGroup(device, limits)).toList();
     }
 
-    /** Even with a minimum of zero a worker is started, to show that the model loads. */
+    /** With a minimum of zero it completes at once. */
     Future<Void> start() {
-        adjust(true);
+        host.memory().join(this);
+        adjust(false);
         return started.future();
     }
 
@@ -70,7 +74,9 @@ final class Pool implements Worker.Owner {
     Future<?> stop() {
         isStopped = true;
         resized.tryFail(new LoadException(source.label() + " was stopped while it loaded."));
-        return Future.all(workers().toList().stream().map(Worker::kill).toList());
+        host.memory().stopWaiting(this);
+        return Future.all(workers().toList().stream().map(Worker::kill).toList())
+                .onComplete(ignored -> host.memory().leave(this));
     }
 
     /** Completes when the minimum is running. If a new worker does not load, the old limits return. */
@@ -94,20 +100,84 @@ final class Pool implements Worker.Owner {
         }
         groups.forEach(group -> group.shrink(plan.idleSeconds()));
         workers().toList().forEach(Worker::watch);
-        if (restarts.allowsStart(host.clock().millis())) {
-            for (WorkerGroup group : groups) {
-                if (group.size() < group.limits.min() && group.count(Worker.State.LOADING) == 0) {
-                    add(group);
-                }
-            }
-            if (hasBacklog && count(Worker.State.LOADING) == 0) {
-                Stream<WorkerGroup> open = groups.stream().filter(group -> group.size() < group.limits.max());
-                open.min(comparingInt(WorkerGroup::size)).ifPresent(this::add);
-            }
+        if (workers().anyMatch(worker -> worker.cacheBytes() > 0)) {
+            Optional<Long> surplus = host.memory().surplusFor(this);
+            workers().forEach(worker -> worker.limitCache(surplus));
         }
-        if (isWhole() && (resized != started || count(Worker.State.READY) > 0)) {
+        if (!restarts.allowsStart(host.clock().millis()) || !grow(hasBacklog)) {
+            host.memory().stopWaiting(this);
+        }
+        if (isWhole()) {
             resized.tryComplete();
         }
+    }
+
+    /** True if a worker waits for memory. A lost worker's replacement takes its place without asking. */
+    private boolean grow(boolean hasBacklog) {
+        boolean waits = false;
+        for (WorkerGroup group : groups) {
+            boolean lacksOne = group.size() < group.limits.min() && group.count(Worker.State.LOADING) == 0;
+            if (lacksOne && !isStopped && resized.future().isComplete()) {
+                add(group);
+            } else if (lacksOne && !isStopped) {
+                waits |= addInTurn(group);
+            }
+        }
+        Optional<WorkerGroup> smallest =
+                groups.stream().filter(group -> group.size() < group.limits.max()).min(comparingInt(WorkerGroup::size));
+        if (waits || isStopped || !hasBacklog || count(Worker.State.LOADING) > 0 || smallest.isEmpty()) {
+            return waits;
+        }
+        if (count(Worker.State.READY) == 0) {
+            return addInTurn(smallest.get());
+        }
+        smallest.filter(ignored -> host.memory().hasRoomFor(this)).ifPresent(this::add);
+        return false;
+    }
+
+    /** True if it has to wait. */
+    private boolean addInTurn(WorkerGroup group) {
+        MemoryBudget.Verdict verdict = host.memory().ask(this);
+        if (verdict == MemoryBudget.Verdict.NOW) {
+            add(group);
+        } else if (verdict == MemoryBudget.Verdict.NO) {
+            long free = Math.max(0, host.memory().freeFor(this).orElseThrow());
+            onShortage(new LoadFailed("There is too little memory: a worker needs %d MiB, and the others leave %d MiB."
+                    .formatted(neededBytes() >> 20, free >> 20), Cause.MEMORY));
+        }
+        return verdict == MemoryBudget.Verdict.SOON;
+    }
+
+    /** It may pass, so it fails only a load or a resize that somebody waits for. */
+    private void onShortage(LoadFailed failure) {
+        if (!resized.tryFail(new LoadException(failure))) {
+            LOG.warn("{}: {} Its requests wait.", source.label(), failure.message());
+            restarts.recordShortage(host.clock().millis());
+        }
+    }
+
+    /** No worker runs or loads, because the last try found too little memory. */
+    boolean isShortOfMemory() {
+        return restarts.isShortOfMemory() && workers().findAny().isEmpty();
+    }
+
+    String label() {
+        return source.label();
+    }
+
+    /** For one more worker. */
+    long neededBytes() {
+        return Math.max(plan.memory().workerBytes() + plan.memory().cacheBytes(), lastClaimedBytes);
+    }
+
+    /** A lost worker's memory stays the model's while its replacement waits to start. */
+    long heldForReplacements() {
+        int numLost = groups.stream().mapToInt(group -> Math.max(0, group.limits.min() - group.size())).sum();
+        return resized.future().isComplete() && !isStopped ? numLost * neededBytes() : 0;
+    }
+
+    Stream<Worker> spareWorkers() {
+        return groups.stream().flatMap(WorkerGroup::spareWorkers);
     }
 
     boolean isWhole() {
@@ -151,6 +221,7 @@ final class Pool implements Worker.Owner {
     @Override
     public void onLoaded(Worker worker, Ready ready) {
         maxModelLen = ready.maxModelLen();
+        lastClaimedBytes = worker.claimedBytes();
         String where = ready.node() == null ? "" : " on " + ready.node();
         LOG.info("{}: worker {} has loaded, with pid {}{}", source.label(), worker.id(), ready.pid(), where);
         Runnable open = () -> {
@@ -176,7 +247,14 @@ final class Pool implements Worker.Owner {
         if (failure == null || isStopped) {
             return;
         }
-        if (!resized.future().isComplete() && (resized == started || !worker.hasLoaded())) {
+        if (failure.cause() == Cause.MEMORY) { // The budget knows neither a GPU's memory nor other programs.
+            Device device = worker.device();
+            if (host.memory().evict(this, other -> other.isIdle() && other.device().sharesMemoryWith(device))) {
+                restarts.recordShortage(now);
+            } else {
+                onShortage(failure);
+            }
+        } else if (!resized.future().isComplete() && (resized == started || !worker.hasLoaded())) {
             resized.fail(new LoadException(failure));
         } else if (worker.hasLoaded()
                 ? restarts.survivesCrash(now)
@@ -201,8 +279,9 @@ final class Pool implements Worker.Owner {
         // A larger maximum gives each new worker less memory, and a request must fit whichever worker takes it.
         Integer siblingsLength = workers().anyMatch(Worker::hasLoaded) ? maxModelLen : null;
         ToWorker.Load load = new ToWorker.Load(ToWorker.PROTOCOL_VERSION, source.name(), source.version(),
-                prepared.plan(), group.device(), most, place, siblingsLength);
-        group.workers.add(new Worker(++lastWorkerId, load, plan, host, totals, this));
+                prepared.plan(), group.device(), most, place, siblingsLength,
+                host.memory().freeFor(this).map(free -> Math.max(free, neededBytes())).orElse(null));
+        group.workers.add(new Worker(++lastWorkerId, load, neededBytes(), plan, host, totals, this));
     }
 
     private int count(Worker.State state) {

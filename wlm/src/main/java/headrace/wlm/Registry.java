@@ -11,6 +11,8 @@ import java.util.Objects;
 import java.util.Optional;
 import java.util.Set;
 import java.util.stream.Stream;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /** Knows which models requests can reach, by name and version. */
 public final class Registry {
@@ -21,11 +23,14 @@ public final class Registry {
         private int turn;
     }
 
+    private static final Logger LOG = LoggerFactory.getLogger(Registry.class);
+
     private final Host host;
     private final Runnable onFailedModel;
     private final Map<String, Family> families = new LinkedHashMap<>();
     private final Set<Model> unlisted = new HashSet<>(); // Replacements that are loading, and draining models.
     private final Set<String> startupNames = new HashSet<>();
+    private final Set<String> storedUrls = new HashSet<>();
     private boolean hasStarted;
 
     public Registry(Host host, Runnable onFailedModel) {
@@ -33,17 +38,34 @@ public final class Registry {
         this.onFailedModel = onFailedModel;
     }
 
-    /** Lists all the models at once, but loads them in turn, so that each sees the memory that is left. */
-    public Future<Void> loadAtStartup(List<ModelSource> sources) {
-        List<Model> models = sources.stream().map(this::list).toList();
+    /**
+     * Lists all the models at once, but loads them in turn, so that each sees the memory that is left. It fails if a
+     * {@code named} one does, or if all do. A {@code stored} one that fails stays listed, so that no other takes its
+     * requests.
+     */
+    public Future<Void> loadAtStartup(List<ModelSource> named, List<ModelSource> stored) {
+        List<Model> models = Stream.concat(named.stream(), stored.stream()).map(this::list).toList();
         models.forEach(model -> startupNames.add(model.name()));
+        stored.forEach(source -> storedUrls.add(source.url()));
         Future<Void> loaded = Future.succeededFuture();
         for (Model model : models) {
-            // A model that has been unloaded meanwhile is no failure.
-            loaded = loaded.compose(ignored -> start(model).recover(error ->
-                    listed().anyMatch(model::equals) ? Future.failedFuture(error) : Future.succeededFuture()));
+            loaded = loaded.compose(ignored -> start(model).recover(error -> {
+                boolean isListed = listed().anyMatch(model::equals); // It may have been unloaded meanwhile.
+                if (isListed && hasFailed()) {
+                    return Future.failedFuture(error);
+                }
+                LOG.error("{} is not served: {}", model.source().label(), error.getMessage());
+                return Future.succeededFuture();
+            }));
         }
         return loaded.onSuccess(ignored -> hasStarted = true);
+    }
+
+    /** True if a model has failed for good, unless it is the store's and another has not. */
+    public boolean hasFailed() {
+        List<Model> failed = listed().filter(model -> model.state() == Model.State.FAILED).toList();
+        return failed.stream().anyMatch(model -> !storedUrls.contains(model.source().url()))
+                || (!failed.isEmpty() && failed.size() == listed().count());
     }
 
     public boolean hasStarted() {
@@ -56,11 +78,12 @@ public final class Registry {
         return start(model).onFailure(ignored -> unload(model));
     }
 
-    /** The model of the same name and version, if any, serves until this one can, and stays if this one cannot. */
+    /** For the store. Any model of that name and version serves until this one can, and stays if this one cannot. */
     public Future<Void> replace(ModelSource source) {
         Totals totals = families.containsKey(source.name()) ? totals(source.name()) : new Totals();
         Model model = new Model(source, host, totals);
         unlisted.add(model);
+        storedUrls.add(source.url());
         return start(model).onFailure(ignored -> unload(model)).onSuccess(ignored -> {
             Optional<Model> old = exactly(source);
             unlisted.remove(model);
@@ -168,7 +191,11 @@ public final class Registry {
     }
 
     private Future<Void> start(Model model) {
-        model.failed().onSuccess(ignored -> onFailedModel.run());
+        model.failed().onSuccess(ignored -> {
+            if (hasFailed()) {
+                onFailedModel.run();
+            }
+        });
         return model.start((int) Math.max(1, listed().count()));
     }
 

@@ -9,11 +9,13 @@ import java.util.List;
 final class RestartPolicy {
     private static final int MAX_FAILED_LOADS = 3;
     private static final int MAX_DELAY_SECONDS = 60;
+    private static final int MAX_SHORTAGE_DELAY_SECONDS = 10;
     private static final Duration WINDOW = Duration.ofHours(1);
 
     private final int threshold;
     private final Deque<Long> crashes = new ArrayDeque<>();
     private int numFailedLoads;
+    private int numShortages;
     private long pausedUntil = Long.MIN_VALUE;
 
     RestartPolicy(int threshold) {
@@ -26,6 +28,16 @@ final class RestartPolicy {
 
     void recordLoad() {
         numFailedLoads = 0;
+        numShortages = 0;
+    }
+
+    /** A load that found too little memory is tried again for ever. */
+    void recordShortage(long now) {
+        pausedUntil = now + 1000L * Math.min(++numShortages, MAX_SHORTAGE_DELAY_SECONDS);
+    }
+
+    boolean isShortOfMemory() {
+        return numShortages > 0;
     }
 
     /** False if the model has failed. */

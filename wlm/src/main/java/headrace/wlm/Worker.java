@@ -1,5 +1,6 @@
 package headrace.wlm;
 
+import headrace.wlm.frames.Device;
 import headrace.wlm.frames.FromWorker;
 import headrace.wlm.frames.FromWorker.AdapterChanged;
 import headrace.wlm.frames.FromWorker.BodyPart;
@@ -13,6 +14,7 @@ import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker.Batch;
 import headrace.wlm.frames.ToWorker.Cancel;
 import headrace.wlm.frames.ToWorker.ChangeAdapter;
+import headrace.wlm.frames.ToWorker.LimitCache;
 import headrace.wlm.frames.ToWorker.Load;
 import io.vertx.core.Future;
 import io.vertx.core.Promise;
@@ -22,6 +24,8 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.stream.Stream;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /** Tracks the jobs that one worker holds. A job counts until its End, even after it is cancelled. */
 public final class Worker {
@@ -42,13 +46,17 @@ public final class Worker {
         void onExit(Worker worker, LoadFailed failure, List<Job> survivors, List<Long> culpritsCrashes, long now);
     }
 
+    private static final Logger LOG = LoggerFactory.getLogger(Worker.class);
+    private static final long CACHE_STEP_BYTES = 8 << 20;
     private static final int SILENT_MILLIS = 5000; // Python may hold up its own heartbeat for a second or two.
     private static final int STUCK_SECONDS = 60;
     private static final int FROZEN_SECONDS = 30;
     private static final String STOPPED = "The worker stopped before it answered.";
 
     private final int id;
-    private final int place;
+    private final Load firstFrame;
+    private final long neededBytes;
+    private final long launchedMillis;
     private final Instant startTime = Instant.now();
     private final PoolPlan plan;
     private final Clock clock;
@@ -60,21 +68,25 @@ public final class Worker {
     private Ready ready;
     private LoadFailed failure;
     private Job.Failure jobFailure = Job.Failure.WORKER_LOST;
-    private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0);
+    private Heartbeat load = new Heartbeat(0, 0, 0, 0, 0, 0, 0, 0, 0);
     private Future<Void> client = Future.succeededFuture();
     private Promise<AdapterChanged> adapterChange; // Null unless a ChangeAdapter awaits its answer.
     private boolean isRetired;
     private long lastProgress;
     private long lastFrame;
+    private long openedMillis;
+    private long cacheLimit = Long.MAX_VALUE;
 
-    Worker(int id, Load firstFrame, PoolPlan plan, Host host, Totals totals, Owner owner) {
+    Worker(int id, Load firstFrame, long neededBytes, PoolPlan plan, Host host, Totals totals, Owner owner) {
         this.id = id;
-        this.place = firstFrame.place();
+        this.firstFrame = firstFrame;
+        this.neededBytes = neededBytes;
         this.plan = plan;
         this.clock = host.clock();
         this.totals = totals;
         this.owner = owner;
-        this.lastProgress = clock.millis();
+        this.launchedMillis = clock.millis();
+        this.lastProgress = launchedMillis;
         this.link = host.launcher().launch(plan.python(), plan.environment(), firstFrame, this::onFrame, this::onExit);
     }
 
@@ -113,7 +125,47 @@ public final class Worker {
     }
 
     int place() {
-        return place;
+        return firstFrame.place();
+    }
+
+    Device device() {
+        return firstFrame.device();
+    }
+
+    /** The main memory that it cannot give up. */
+    long claimedBytes() {
+        return hasLoaded() ? Math.max(plan.memory().workerBytes(), ready.residentBytes()) + cacheBytes() : neededBytes;
+    }
+
+    long cacheBytes() {
+        return hasLoaded() ? Math.max(ready.cacheBytes(), load.cacheBytes()) : 0;
+    }
+
+    long lastUsedMillis() {
+        return lastProgress;
+    }
+
+    boolean isIdle() {
+        return state == State.READY && !isBusy();
+    }
+
+    /** It has served for as long as it took to load, so that models which take turns spend half their time serving. */
+    boolean hasHadItsTurn() {
+        return state == State.READY && clock.millis() - openedMillis >= openedMillis - launchedMillis;
+    }
+
+    void makeRoomFor(String other) {
+        LOG.info("{}: worker {} stops, to leave its memory to {}", firstFrame.modelName(), id, other);
+        retire();
+    }
+
+    /** Lets its KV cache grow by that much, or if it is empty, to its full size. */
+    void limitCache(Optional<Long> surplusBytes) {
+        long limit = surplusBytes.map(surplus -> cacheBytes() + surplus).orElse(Long.MAX_VALUE);
+        if (cacheBytes() > 0 && state == State.READY && Math.abs(limit - cacheLimit) > CACHE_STEP_BYTES) {
+            cacheLimit = limit;
+            link.send(new LimitCache(limit));
+        }
     }
 
     boolean hasLoaded() {
@@ -144,7 +196,7 @@ public final class Worker {
     }
 
     boolean isIdleFor(int seconds) {
-        return state == State.READY && !isBusy() && isSilentFor(seconds);
+        return isIdle() && isSilentFor(seconds);
     }
 
     void submit(List<Job> batch) {
@@ -173,6 +225,7 @@ public final class Worker {
     }
 
     void open() {
+        openedMillis = clock.millis();
         state = state == State.LOADING ? State.READY : state;
     }
 

@@ -1,10 +1,12 @@
 package headrace.wlm;
 
+import static java.util.Comparator.comparing;
 import static java.util.Comparator.comparingInt;
 
 import headrace.wlm.frames.Device;
 import java.util.ArrayList;
 import java.util.List;
+import java.util.stream.Stream;
 
 /** A model's workers on one device, with the limits on their number. */
 public final class WorkerGroup {
@@ -39,6 +41,13 @@ public final class WorkerGroup {
     /** The number of workers that are loading or ready. */
     int size() {
         return workers.size() - count(Worker.State.UNLOADING);
+    }
+
+    /** As many as are above the minimum: idle ones first, and of those the ones that were used longest ago. */
+    Stream<Worker> spareWorkers() {
+        return workers.stream().filter(worker -> worker.state() != Worker.State.UNLOADING)
+                .sorted(comparing((Worker worker) -> !worker.isIdle()).thenComparingLong(Worker::lastUsedMillis))
+                .limit(Math.max(0, size() - limits.min()));
     }
 
     /** Retires the workers above the maximum, and of the idle ones above the minimum. */

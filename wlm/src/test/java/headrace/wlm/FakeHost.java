@@ -4,6 +4,7 @@ import static java.util.stream.Collectors.joining;
 
 import headrace.wlm.frames.Device;
 import headrace.wlm.frames.FromWorker;
+import headrace.wlm.frames.MemoryPlan;
 import headrace.wlm.frames.ModelPlan;
 import headrace.wlm.frames.PoolPlan;
 import headrace.wlm.frames.ToWorker;
@@ -34,6 +35,7 @@ final class FakeHost implements Clock {
     final Map<Long, String> bodies = new HashMap<>();
     final Host host = new Host(this::launch, this, "python");
     Map<String, String> adapters;
+    MemoryPlan memory = new MemoryPlan(0, 0, 0);
     int retryThreshold = RETRY_THRESHOLD;
     private final PriorityQueue<Timer> timers = new PriorityQueue<>(Comparator.comparingLong(Timer::due));
     private Process preparation;
@@ -67,11 +69,11 @@ final class FakeHost implements Clock {
         List<Device> places = devices.length == 0 ? List.of(CPU) : List.of(devices);
         PoolPlan pool = new PoolPlan("python", Map.of(), places, min, max,
                 4, null, 1, BATCH_DELAY_MILLIS, IDLE_SECONDS, PREDICT_SECONDS, LOAD_SECONDS, retryThreshold, null,
-                List.of(), adapters, List.of(), false, Map.of());
+                List.of(), adapters, List.of(), false, Map.of(), false, memory);
         ModelPlan plan = new ModelPlan("/tiny", List.of(), 1, 1, null, null);
         preparation.onFrame.accept(new FromWorker.Prepared(plan, pool));
         preparation.exit();
-        return last();
+        return workers.isEmpty() ? null : last();
     }
 
     Process last() {
@@ -143,11 +145,11 @@ final class FakeHost implements Clock {
         }
 
         void ready(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, false, false, 1, null));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, false, false, 1, null, 0, 0));
         }
 
         void readyToGenerate(int capacity) {
-            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, true, true, 1, null));
+            onFrame.accept(new FromWorker.Ready(capacity, 128, 1, false, true, true, 1, null, 0, 0));
         }
 
         void bodyPart(long id, int number) {
@@ -176,6 +178,8 @@ final class FakeHost implements Clock {
                 held.put(submit.requestId(), submit.progress().length);
             } else if (frame instanceof ToWorker.ChangeAdapter change) {
                 sent.add(change.action() + " " + change.name() + " " + change.src());
+            } else if (frame instanceof ToWorker.LimitCache limit) {
+                sent.add("LimitCache " + (limit.numBytes() >> 20));
             } else {
                 sent.add("Cancel " + ((ToWorker.Cancel) frame).requestId());
             }

@@ -66,7 +66,7 @@ class ModelTest {
     void aWorkerIsAddedWhenJobsWaitInsideTheOthers() {
         fake.prepare(1, 2).ready(8);
         submit(1, 2);
-        fake.last().onFrame.accept(new FromWorker.Heartbeat(1, 1, 1, 0, 0, 0, 0, 0));
+        fake.last().onFrame.accept(new FromWorker.Heartbeat(1, 1, 1, 0, 0, 0, 0, 0, 0));
         fake.pass(100);
         assertThat(fake.workers).hasSize(2);
     }
@@ -106,7 +106,7 @@ class ModelTest {
 
     @Test
     void aBatchGoesWhenItIsFullOrItsFirstJobHasWaitedAndTheWorkerIsIdle() {
-        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, 3, true, false, false, 1, null));
+        fake.prepare(1, 1).onFrame.accept(new FromWorker.Ready(3, null, 3, true, false, false, 1, null, 0, 0));
         submit(1);
         fake.pass(FakeHost.BATCH_DELAY_MILLIS - 1);
         submit(2);
@@ -139,8 +139,9 @@ class ModelTest {
     }
 
     @Test
-    void withAMinimumOfNoneARequestBringsAWorkerBack() {
-        fake.prepare(0, 1).ready(1);
+    void withAMinimumOfNoneARequestStartsAWorker() {
+        fake.prepare(0, 1);
+        assertThat(model.state()).isEqualTo(Model.State.READY);
         fake.pass(FakeHost.IDLE_SECONDS * 1000 + 500);
         assertThat(model.workers()).isEmpty();
         submit(1);
@@ -193,7 +194,7 @@ class ModelTest {
         submit(1);
         for (int steps : new int[] {1, 2, 3, 3}) {
             assertThat(fake.heard).isEmpty();
-            fake.workers.get(0).onFrame.accept(new FromWorker.Heartbeat(steps, 0, 0, 0, 0, 0, 0, 0));
+            fake.workers.get(0).onFrame.accept(new FromWorker.Heartbeat(steps, 0, 0, 0, 0, 0, 0, 0, 0));
             fake.pass(FakeHost.PREDICT_SECONDS * 600);
         }
         assertThat(fake.heard).containsExactly("1 TIMED_OUT");

@@ -169,7 +169,7 @@ class RecoveryTest {
         if (random.nextInt(150) == 0 || (isPoison(id) && worker.held.get(id) == 2)) {
             worker.exit();
         } else if (id < 0) {
-            worker.onFrame.accept(new FromWorker.Heartbeat(0, 0, 0, 0, 0, 0, 0, 0));
+            worker.onFrame.accept(new FromWorker.Heartbeat(0, 0, 0, 0, 0, 0, 0, 0, 0));
         } else if (worker.held.get(id) == NUM_CHUNKS || worker.sent.contains("Cancel " + id)) {
             worker.end(id);
         } else {

@@ -43,7 +43,7 @@ class RegistryTest {
 
     @Test
     void unloadingAStartupModelWhileItLoadsDoesNotFailTheStart() {
-        registry.loadAtStartup(List.of(source("slow", null), source("m", null)));
+        registry.loadAtStartup(List.of(source("slow", null), source("m", null)), List.of());
         registry.unload(registry.pick("slow").orElseThrow());
         fake.prepare(1, 1).ready(1);
         assertThat(registry.hasStarted()).isTrue();

@@ -23,6 +23,7 @@ import java.util.stream.Stream;
 public final class AccessControl {
     private static final Pattern PUBLIC_PATHS = Pattern.compile("/(health|info|(server/)?metrics|v2/health/\\w+)?");
     private static final String KEY_NAME = "keyName";
+    private static final String IS_STRANGER = "isStranger";
     private static final Pattern PATH_TRAVERSAL = Pattern.compile("(?i)(\\.|%2e){2}|\\\\|%25");
 
     private final ServerConfig config;
@@ -82,6 +83,8 @@ public final class AccessControl {
                     + " The console, under a name other than localhost, needs a management_key.");
         } else if (config.managementKey() != null && !hasKey(request, config.managementKey())) {
             refuseKey(context, "management");
+        } else if (!allowsRemote && !isLocal && config.adapterFolder() != null && isAdapterRoute(context)) {
+            context.put(IS_STRANGER, true).next();
         } else if (!allowsRemote && (isLocal ? isRebound : request.method() != HttpMethod.GET)) {
             throw ApiError.FORBIDDEN.because((isLocal ? "Under a name other than localhost" : "Off loopback")
                     + " this route needs a management_key, or allow_remote_management=true.");
@@ -97,6 +100,20 @@ public final class AccessControl {
             throw ApiError.FORBIDDEN.because(
                     "That source is not among allowed_model_sources. A path must be absolute.");
         }
+    }
+
+    /** Off loopback and without a key, only adapters that lie in open_adapter_folder may be added or changed. */
+    public void checkAdapter(RoutingContext context, String source) {
+        boolean isOpen = config.adapterFolder() != null && isUnder(source, config.adapterFolder())
+                && (config.store() == null || !isUnder(source, config.store()));
+        if (context.get(IS_STRANGER, false) && !isOpen) {
+            throw ApiError.FORBIDDEN.because("Off loopback an adapter outside open_adapter_folder, or in the store,"
+                    + " needs a management_key, or allow_remote_management=true.");
+        }
+    }
+
+    private static boolean isAdapterRoute(RoutingContext context) {
+        return context.normalizedPath().matches("/adapters(/.*)?");
     }
 
     private static boolean isPublic(RoutingContext context) {

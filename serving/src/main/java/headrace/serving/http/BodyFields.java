@@ -4,11 +4,13 @@ import com.fasterxml.jackson.core.JsonFactory;
 import com.fasterxml.jackson.core.JsonParser;
 import com.fasterxml.jackson.core.JsonToken;
 import com.fasterxml.jackson.core.StreamReadConstraints;
+import java.io.ByteArrayInputStream;
 import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.util.Optional;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
+import java.util.zip.GZIPInputStream;
 
 /** The few body fields that decide a request's model, queue priority, worker affinity, history and error format. */
 public record BodyFields(
@@ -20,6 +22,8 @@ public record BodyFields(
             .streamReadConstraints(StreamReadConstraints.builder().maxTokenCount(5_000_000).build())
             .build();
 
+    private static final long MAX_GZIP_RATIO = 50;
+    private static final int MAX_UNZIPPED_BYTES = 12 << 20;
     private static final String FORM_FIELD =
             "%1$s(?:(?<=(?:^|&)%1$s)=([\\w.-]{1,256})(?:&|$)"
                     + "|(?<=; name=\"%1$s)\"\r\n(?:.{1,256}\r\n){0,4}\r\n(.{1,256})\r\n)";
@@ -36,7 +40,7 @@ public record BodyFields(
         Optional<Integer> cacheKey = Optional.empty();
         String previous = "";
         boolean isOpenAi = false;
-        try (JsonParser parser = JSON.createParser(body)) {
+        try (JsonParser parser = JSON.createParser(unzipped(body))) {
             parser.nextToken();
             for (String key = parser.nextFieldName(); key != null; key = parser.nextFieldName()) {
                 JsonToken value = parser.nextToken();
@@ -61,6 +65,15 @@ public record BodyFields(
             return new BodyFields(model, priority, cacheKey, previous, isOpenAi); // The worker reports malformed JSON.
         }
         return new BodyFields(model, priority, cacheKey, previous, isOpenAi);
+    }
+
+    /** The worker refuses a body that unpacks to more: see body_limits.py. */
+    private static byte[] unzipped(byte[] body) throws IOException {
+        if (body.length < 2 || body[0] != 0x1f || body[1] != (byte) 0x8b) {
+            return body;
+        }
+        int most = (int) Math.min(MAX_UNZIPPED_BYTES, Math.max(1 << 20, MAX_GZIP_RATIO * body.length));
+        return new GZIPInputStream(new ByteArrayInputStream(body)).readNBytes(most);
     }
 
     private static Optional<Integer> cacheKeyAt(JsonParser parser, Optional<Integer> otherwise) throws IOException {

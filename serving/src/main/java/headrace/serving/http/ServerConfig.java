@@ -20,6 +20,7 @@ public record ServerConfig(
         boolean sharesAddress,
         Tls tls,
         boolean allowsRemoteManagement,
+        String adapterFolder,
         int maxBodyBytes,
         String requestIdHeader,
         Map<String, String> apiKeys,

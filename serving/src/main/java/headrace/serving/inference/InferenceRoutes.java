@@ -1,7 +1,5 @@
 package headrace.serving.inference;
 
-import static java.nio.charset.StandardCharsets.ISO_8859_1;
-
 import headrace.serving.http.AccessControl;
 import headrace.serving.http.ApiError;
 import headrace.serving.http.BodyFields;
@@ -30,8 +28,7 @@ public final class InferenceRoutes {
     private static final List<String> PLACEHOLDERS = List.of("", "tgi", "dummy"); // What TGI's clients send as `model`.
     private static final List<String> RETRIEVAL_ROUTES = List.of("/embed", "/rerank", "/score", "/v2/rerank");
     private static final Pattern PAGING = Pattern.compile("(?i)x-starting-token|x-synchronous\\s*=\\s*false");
-    private static final Pattern SESSION = Pattern.compile("\"requestType\"\\s*:\\s*\"NEW_SESSION\"");
-    private static final int MAX_SESSION_REQUEST_BYTES = 64;
+    private static final String SESSION_HEADER = "x-amzn-sagemaker-session-id";
     private static final long MAX_STORED_BYTES = Math.min(64 << 20, Runtime.getRuntime().maxMemory() / 8);
 
     private final ServerConfig config;
@@ -68,10 +65,9 @@ public final class InferenceRoutes {
         String version = parameter(context, "version", "model_version").map("/"::concat).orElse("");
         Optional<String> path = name.map(base -> base + version);
         Optional<Model> model = path.flatMap(registry::pick);
-        Optional<String> unsupported = unsupported(context.request(), body);
         model.flatMap(Model::plan).ifPresent(plan -> context.put(ApiError.SPEAKS_TGI, plan.speaksTgi()));
-        if (unsupported.isPresent()) {
-            ApiError.BAD_REQUEST.send(context, body, unsupported.get());
+        if (asksForPages(context.request())) {
+            ApiError.BAD_REQUEST.send(context, body, "Paginated results are not supported. Ask for a stream instead.");
         } else if (name.isEmpty()) {
             String advice = "Parameter model_name is required, or `model` in the body. ";
             ApiError.BAD_REQUEST.send(context, body, advice + ApiError.knownModels(registry.names()));
@@ -83,8 +79,9 @@ public final class InferenceRoutes {
         } else {
             Optional<String> lora = adapter.filter(model.get().adapterNames()::contains);
             long priority = isOpenAi ? fields.priority() : 0; // On other routes a handler may own this field.
-            Optional<Integer> cacheKey =
-                    fields.cacheKey().map(key -> Objects.hash(key, AccessControl.keyName(context)));
+            Optional<Integer> cacheKey = Optional.ofNullable(context.request().getHeader(SESSION_HEADER))
+                    .map(String::hashCode).or(fields::cacheKey)
+                    .map(key -> Objects.hash(key, AccessControl.keyName(context)));
             Submit submit = submit(context, route, body, lora, fields.previousResponseId());
             new ResponseRelay(context, model.get(), submit, priority, cacheKey, responses).start();
         }
@@ -137,17 +134,10 @@ public final class InferenceRoutes {
                 .filter(value -> !value.isEmpty());
     }
 
-    /** The error for a request for pagination or a session, whose client would misread an ordinary response. */
-    private static Optional<String> unsupported(HttpServerRequest request, byte[] body) {
-        if (request.headers().contains("x-synchronous", "false", true)
+    /** Such a client would misread an ordinary response. */
+    private static boolean asksForPages(HttpServerRequest request) {
+        return request.headers().contains("x-synchronous", "false", true)
                 || request.headers().contains("x-starting-token")
-                || request.headers().getAll(CUSTOM_ATTRIBUTES).stream().anyMatch(PAGING.asPredicate())) {
-            return Optional.of("Paginated results are not supported. Ask for a stream instead.");
-        }
-        if (request.headers().contains("x-amzn-sagemaker-session-id")
-                || (body.length <= MAX_SESSION_REQUEST_BYTES && SESSION.matcher(new String(body, ISO_8859_1)).find())) {
-            return Optional.of("Sticky sessions are not supported.");
-        }
-        return Optional.empty();
+                || request.headers().getAll(CUSTOM_ATTRIBUTES).stream().anyMatch(PAGING.asPredicate());
     }
 }

@@ -157,6 +157,7 @@ final class ResponseRelay implements Job.Listener {
             case QUEUE_FULL -> "The queue of " + model.name() + " is full. Try again shortly.";
             case WORKER_LOST -> "The worker stopped before the answer was complete.";
             case TIMED_OUT -> "The worker did not answer within option.predict_timeout.";
+            case NO_MEMORY -> "There has been too little memory to load " + model.name() + ". Try again later.";
             case MODEL_UNAVAILABLE -> model.name() + " has failed, or is being shut down. The server's log says which.";
         };
         ApiError error = failure == Job.Failure.QUEUE_FULL ? ApiError.OVERLOADED : ApiError.UNAVAILABLE;

@@ -3,6 +3,7 @@ package headrace.serving.management;
 import headrace.serving.http.ApiError;
 import headrace.wlm.Model;
 import headrace.wlm.Registry;
+import headrace.wlm.frames.PoolPlan;
 import io.vertx.core.json.JsonObject;
 import io.vertx.ext.web.RoutingContext;
 import java.time.Instant;
@@ -102,8 +103,7 @@ public final class HealthAndInfoRoutes {
 
     /** A model that is added later does not make the server unready while it loads. */
     private boolean isReady() {
-        return registry.hasStarted()
-                && (ignoresFailedModels || registry.listed().noneMatch(model -> model.state() == Model.State.FAILED));
+        return registry.hasStarted() && (ignoresFailedModels || !registry.hasFailed());
     }
 
     /** True if the server is ready and no request would have to wait for a crashed worker's replacement. */
@@ -122,6 +122,7 @@ public final class HealthAndInfoRoutes {
     private JsonObject entry(Model model) {
         return JsonObject.of("id", model.servedName(), "object", "model", "created", created, "owned_by", "headrace")
                 .put("max_model_len", model.maxModelLen().orElse(null))
+                .put("chats", model.plan().filter(PoolPlan::chats).isPresent() && model.state() != Model.State.FAILED)
                 .put("type", "model") // These three are Anthropic's.
                 .put("display_name", model.servedName())
                 .put("created_at", Instant.ofEpochSecond(created).toString());

@@ -64,11 +64,11 @@ public final class ModelAdmin {
     }
 
     public void resize(RoutingContext context, RequestParams given) {
-        sendStatus(context, scale(ModelQueries.named(context, registry), given));
+        sendStatus(context, scale(chosen(context, given), given));
     }
 
     public void unregister(RoutingContext context, RequestParams given) {
-        sendStatus(context, unload(ModelQueries.named(context, registry)));
+        sendStatus(context, unload(chosen(context, given)));
     }
 
     public void setLogLevel(RoutingContext context, RequestParams given) {
@@ -111,6 +111,17 @@ public final class ModelAdmin {
                 .timeout(DRAIN_SECONDS, TimeUnit.SECONDS)
                 .otherwiseEmpty()
                 .map("Model or workflow \"" + models.get(0).name() + "\" unregistered");
+    }
+
+    /** A path with no version means all versions, or with {@code unversioned=true} only the one that has none. */
+    private List<Model> chosen(RoutingContext context, RequestParams given) {
+        boolean isUnversioned = given.text("unversioned").filter("true"::equalsIgnoreCase).isPresent();
+        List<Model> models = ModelQueries.named(context, registry).stream()
+                .filter(model -> !isUnversioned || model.source().version() == null).toList();
+        if (models.isEmpty()) {
+            throw ApiError.NO_MODEL.because("Every model of that name has a version.");
+        }
+        return models;
     }
 
     static void checkReady(List<Model> models) {

@@ -22,7 +22,9 @@ public sealed interface FromWorker {
             boolean repeats,
             boolean beats,
             int pid,
-            String node)
+            String node,
+            long residentBytes,
+            long cacheBytes)
             implements FromWorker {}
 
     /** Answers Prepare or Load. */
@@ -66,7 +68,10 @@ public sealed interface FromWorker {
     /** Where a request's time in a worker went. For the rest of its time it waited. */
     record Phases(double preprocessSeconds, double promptSeconds, double decodeSeconds, double postprocessSeconds) {}
 
-    /** The engine's load, a few times a second. While the steps rise, the worker is not stuck. */
+    /**
+     * The engine's load, a few times a second. While the steps rise, the worker is not stuck. {@code cacheBytes} is the
+     * main memory that its KV cache cannot give up.
+     */
     record Heartbeat(
             long numSteps,
             int numRunning,
@@ -75,7 +80,8 @@ public sealed interface FromWorker {
             int numBlocks,
             long numPreemptions,
             long numDraftTokens,
-            long numAcceptedTokens)
+            long numAcceptedTokens,
+            long cacheBytes)
             implements FromWorker {}
 
     /** Answers ChangeAdapter. An HTTP {@code status} of 300 or more means that the change was refused. */

@@ -23,4 +23,6 @@ public record PoolPlan(
         Map<String, String> adapters,
         List<String> routes,
         boolean speaksTgi,
-        Map<String, Object> info) {}
+        Map<String, Object> info,
+        boolean chats,
+        MemoryPlan memory) {}

@@ -7,7 +7,7 @@ import java.util.Map;
 /** The messages that a worker receives. */
 @JsonTypeInfo(use = JsonTypeInfo.Id.SIMPLE_NAME, property = "type")
 public sealed interface ToWorker {
-    int PROTOCOL_VERSION = 8;
+    int PROTOCOL_VERSION = 9;
 
     /** Asks a short-lived process for the plans. serving.properties overrides only {@code defaults}. */
     record Prepare(
@@ -21,7 +21,8 @@ public sealed interface ToWorker {
 
     /**
      * A worker's first frame. {@code numWorkers} is the model's maximum, and {@code place} this worker's index.
-     * {@code maxModelLen} is the running workers' context length, or null.
+     * {@code maxModelLen} is the running workers' context length, or null. {@code grantedBytes} is what other models
+     * leave of the main memory, or null if there are none.
      */
     record Load(
             int protocolVersion,
@@ -31,7 +32,8 @@ public sealed interface ToWorker {
             Device device,
             int numWorkers,
             int place,
-            Integer maxModelLen)
+            Integer maxModelLen,
+            Long grantedBytes)
             implements ToWorker {}
 
     /**
@@ -68,6 +70,9 @@ public sealed interface ToWorker {
      * folder, and {@code options} are the management request's other parameters, which only a handler reads.
      */
     record ChangeAdapter(Action action, String name, String src, Map<String, String> options) implements ToWorker {}
+
+    /** Only for a worker that reports {@code cacheBytes}. Its KV cache must not grow past this size. */
+    record LimitCache(long numBytes) implements ToWorker {}
 
     /** What to do with a LoRA adapter. */
     enum Action {

@@ -29,23 +29,24 @@ class FrameCodecTest {
             new byte[] {'p'}, "alice", new byte[] {'h'});
     private static final List<ToWorker> SENT = List.of(
             new ToWorker.Prepare(ToWorker.PROTOCOL_VERSION, "tiny", "s3://models/tiny", SETTINGS, List.of(), 3),
-            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1, 4096),
+            new ToWorker.Load(ToWorker.PROTOCOL_VERSION, "tiny", null, PLAN, DEVICE, 2, 1, 4096, 5_000_000_000L),
             SUBMIT,
             new ToWorker.Batch(List.of(SUBMIT)),
             new ToWorker.Cancel(7),
-            new ToWorker.ChangeAdapter(ToWorker.Action.UPDATE, "a", "/adapters/a", Map.of("pin", "true")));
+            new ToWorker.ChangeAdapter(ToWorker.Action.UPDATE, "a", "/adapters/a", Map.of("pin", "true")),
+            new ToWorker.LimitCache(5_000_000_000L));
     private static final List<FromWorker> RECEIVED = List.of(
             new FromWorker.Prepared(
                     PLAN, new PoolPlan("python", Map.of("A", "1"), List.of(DEVICE), 1, 2, 3, null, 4, 5, 6, 7, 8, 9,
                             null, List.of("b"), Map.of("a", "/adapters/a"), List.of("/embed"), true,
-                            Map.of("max_best_of", 2))),
-            new FromWorker.Ready(32, null, 4, true, true, false, 4321, "10.0.0.2"),
+                            Map.of("max_best_of", 2), true, new MemoryPlan(-1, 2, 3))),
+            new FromWorker.Ready(32, null, 4, true, true, false, 4321, "10.0.0.2", 5_000_000_000L, 6),
             new FromWorker.LoadFailed("No such 🦒", FromWorker.Cause.MISSING),
             new FromWorker.Head(7, 200, "Fine", Map.of("content-type", "text/event-stream"), true,
                     "lost\n".getBytes(UTF_8), ":\n\n".getBytes(UTF_8)),
             new FromWorker.BodyPart(7, new byte[] {0, -1}, new byte[] {'p'}, 1, new byte[] {'h'}),
             new FromWorker.End(7, 300, 256, new FromWorker.Phases(0.25, 1.5, 3, 0.125), 424),
-            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7),
+            new FromWorker.Heartbeat(5_000_000_000L, 1, 2, 3, 4, 5, 6, 7, 8),
             new FromWorker.AdapterChanged(424, "No such weights"));
 
     @Test
