@@ -5,6 +5,8 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 LOCK := requirements-dev.txt
 INSTALLED := .venv/installed
+RUNNABLE := .venv/installed-to-run
+RUN_EXTRAS = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo '[torch]')
 SLOW_BACKENDS := .venv/installed-gguf .tools/xla/installed
 JAR := engines/python/headrace/headrace.jar
 JAR_SOURCES := $(shell find serving/src/main wlm/src/main) $(wildcard *.kts */*.kts gradle/*.toml)
@@ -15,7 +17,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 setup: $(INSTALLED) $(if $(filter 1,$(HEADRACE_SKIP_FRONTEND)),,$(JAR))
 
-run: setup
+run:
+	@$(MAKE) --no-print-directory --silent --jobs 2 $(RUNNABLE) $(JAR)
 	exec $(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: lint .tools/llama.cpp/unpacked
@@ -79,6 +82,11 @@ $(UV):
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
+$(RUNNABLE): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(UV)
+	@echo "Installing into .venv"
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraint $(LOCK) --editable 'engines/python$(RUN_EXTRAS)'
+	touch $@
+
 $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(UV)
 	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraint $(LOCK) --editable 'engines/python[dev]'
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps text-generation==0.7.0 # It pins a huggingface_hub that it can do without.
@@ -99,7 +107,7 @@ $(INSTALLED): engines/python/pyproject.toml engines/python/setup.py $(LOCK) | $(
 .tools/xla/installed: engines/python/pyproject.toml | $(INSTALLED)
 	$(UV) venv --quiet --clear --python $(BIN)/python .tools/xla
 	$(UV) pip install --quiet --compile-bytecode --python .tools/xla/bin/python 'torch==2.9.*' 'torch-xla==2.9.*' \
-		'transformers>=5.27,<6' accelerate filelock httpx2 javaproperties llguidance msgspec numba psutil xxhash
+		'transformers>=5.27,<6' accelerate filelock gguf httpx2 javaproperties llguidance msgspec numba psutil xxhash
 	touch $@
 
 # These need Node.js, and take about a gigabyte.

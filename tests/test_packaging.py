@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
 
+from gguf_models import convert, save_for_gguf
 from harness import ROOT, TEXT, Server
+from tiny_models import SMOLLM2
 
 pytestmark = pytest.mark.slow_install
 
@@ -45,40 +46,35 @@ def dist(checkout, with_gradle):
 
 
 def install(requirement, folder, environment):
-    """The dependencies are borrowed from this environment, since PyTorch alone is gigabytes."""
     venv.create(folder, symlinks=True)
-    python = folder / "bin/python"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        "--no-cache-dir",
-        requirement,
-        env=environment,
-    )
-    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python, uv = folder / "bin/python", Path(sys.executable).with_name("uv")
+    run(uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python, requirement, env=environment)
     assert Path(run(python, "-c", "import djl_python; print(djl_python.__file__)", cwd=folder)).is_relative_to(folder)
+    assert sum(file.lstat().st_size for file in folder.rglob("*")) < 10**9
     return folder / "bin/headrace"
 
 
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    (file,) = convert("q8_0", save_for_gguf(tmp_path_factory.mktemp("gguf") / "tiny", "llama"))
+    return file
+
+
 @pytest.mark.parametrize("form", ["*.whl", "*.tar.gz", "git"])
-def test_an_installed_package_serves(form, request, checkout, with_gradle, tiny_dir, tmp_path):
+def test_an_installed_package_serves(form, request, checkout, with_gradle, gguf, tmp_path):
     if form == "git":
         command = install(f"git+file://{checkout}#subdirectory=engines/python", tmp_path, with_gradle)
     else:  # These two need no JDK.
         command = install(
             next(request.getfixturevalue("dist").glob(form)), tmp_path, {**os.environ, "JAVA_HOME": "/none"}
         )
-    with Server([tiny_dir], command=[command, "serve"], cwd=tmp_path) as server:
-        assert server.ready().json(TEXT, prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
+    with Server([f"a={SMOLLM2}", f"b={gguf}"], command=[command, "serve"], cwd=tmp_path) as server:
+        assert server.ready().text("The capital of France is", model="a").startswith(" Paris")
+        assert server.json(TEXT, model="b", prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
 def test_the_python_side_installs_alone_and_says_what_it_lacks(checkout, tiny_dir, tmp_path):
-    environment = {**os.environ, "JAVA_HOME": "/none", "HEADRACE_SKIP_FRONTEND": "1"}
+    environment = {**os.environ, "JAVA_HOME": "/none", "HEADRACE_SKIP_FRONTEND": "1", "UV_NO_CACHE": "1"}
     command = install(f"git+file://{checkout}#subdirectory=engines/python", tmp_path, environment)
     with Server([tiny_dir], command=[command, "serve"], cwd=tmp_path) as server:
         assert server.process.wait() == 1

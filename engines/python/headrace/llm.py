@@ -57,7 +57,8 @@ class LLM:
         settings.check()
         if entry := find_entry(model_dir, settings):
             raise ConfigError(f"{entry.target}: a handler runs only in the server")
-        gpus = choose_devices(settings.with_value("option.tensor_parallel_degree", "1"), count_gpus(), False)[0].ids
+        on_one_gpu = settings.with_value("option.tensor_parallel_degree", "1")
+        gpus = choose_devices(on_one_gpu, count_gpus(settings), prefers_all=False)[0].ids
         share = replace(share_out(settings), device=f"cuda:{gpus[0]}" if gpus else "cpu")
         if not settings["option.task"]:  # Even if its files say that it was tuned for embeddings.
             settings = settings.with_value("option.task", "text-generation")

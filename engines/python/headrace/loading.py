@@ -56,7 +56,8 @@ def _load_draft(model: ResolvedModel, large: LoadPlan) -> tuple[DraftModel, Load
     draft = plan_draft(model.draft_weights, large, model.settings)
     log.info("Loading the draft model %s", model.draft_weights)
     cost = draft.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
-    share = replace(large.share, memory_bytes=large.share.memory_bytes - draft.num_bytes)
+    granted = large.share.granted_bytes and max(1, large.share.granted_bytes - draft.num_bytes)
+    share = replace(large.share, memory_bytes=large.share.memory_bytes - draft.num_bytes, granted_bytes=granted)
     if cost > _MOST_DRAFT_COST:
         log.warning("The draft model has %.0f%% of this model's size, which is too much to save time", 100 * cost)
     runner = load_runner(draft.load, draft.settings)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.contracts.errors import GPU_ADVICE, ConfigError, NoMemoryError
+from headrace.contracts.extras import has_pytorch, missing_extra, needs
 from headrace.contracts.plan import EncoderPlan, LoadPlan
 from headrace.contracts.settings import Settings
 
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 # Before any Hugging Face library is imported: no usage reports, and no kernels fetched behind the user's back.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+if not has_pytorch():  # `transformers` would say that no model can run.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def load_runner(plan: LoadPlan, settings: Settings) -> "Runner":
@@ -69,6 +72,8 @@ def blaming(weights_dir: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
+        if extra := missing_extra(error):
+            raise ConfigError(f"{weights_dir}: this model {needs(extra)}") from error
         raise ConfigError(f"{weights_dir}: {' '.join(str(error).split())}") from error
     except RuntimeError as error:
         if "out of memory" not in str(error):

@@ -1,8 +1,10 @@
 """The backends that `option.engine` can name. `load_runner` imports their loaders."""
 
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from headrace.contracts.extras import install_command
 from headrace.contracts.settings import Settings
 
 
@@ -20,7 +22,7 @@ class Backend:
 
     @property
     def is_installed(self) -> bool:
-        return self.library is None or find_spec(self.library) is not None
+        return self.library is None or self.library in sys.modules or find_spec(self.library) is not None
 
 
 def other_python(settings: Settings) -> str | None:
@@ -35,18 +37,28 @@ BACKENDS = {
     "native": Backend(
         quantizes=("int8", "int4"), adapts=True, needs_pytorch=False, scales_rope=True, takes_images=True
     ),
-    "transformers": Backend(shards=True, adapts=True, runs_encoders=True, scales_rope=True, takes_images=True),
-    "accelerate": Backend(adapts=True, runs_encoders=True, scales_rope=True, takes_images=True),
+    "transformers": Backend(
+        "torch",
+        install_command("torch"),
+        shards=True,
+        adapts=True,
+        runs_encoders=True,
+        scales_rope=True,
+        takes_images=True,
+    ),
+    "accelerate": Backend(
+        "accelerate", install_command("torch"), adapts=True, runs_encoders=True, scales_rope=True, takes_images=True
+    ),
     "deepspeed": Backend(
         "deepspeed",
-        "pip install 'headrace[deepspeed]'",
+        install_command("deepspeed"),
         shards=True,
         adapts=True,
         runs_encoders=True,
         scales_rope=True,
     ),
-    "llama.cpp": Backend("llama_cpp", "pip install 'headrace[gguf]'", needs_pytorch=False),
-    "onnxruntime": Backend("onnxruntime", "pip install 'headrace[onnx]'", quantizes=("int8",), needs_pytorch=False),
+    "llama.cpp": Backend("llama_cpp", install_command("gguf"), needs_pytorch=False),
+    "onnxruntime": Backend("onnxruntime", install_command("onnx"), quantizes=("int8",), needs_pytorch=False),
     "xla": Backend("torch_xla", f"pip install torch_xla with the torch of its version, {_OWN_ENVIRONMENT}"),
     "transformers-neuronx": Backend(
         "transformers_neuronx", f"install transformers-neuronx from AWS's Neuron index, {_OWN_ENVIRONMENT}"

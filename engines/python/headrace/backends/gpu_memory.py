@@ -46,7 +46,7 @@ def gpu_capabilities(
     largest = Footprint(*(-size for size in negated))
     if room < largest.sequence_bytes(BLOCK_SIZE) + largest.state_bytes:
         raise NoMemoryError(f"The GPU has no memory left for a KV cache. Raise {_UTILIZATION}. {GPU_ADVICE}")
-    own = replace(share, memory_bytes=room, cache_share=1)
+    own = replace(share, memory_bytes=room, cache_share=1, num_models=1, granted_bytes=None)
     return sizing.paged_capabilities(own, settings, max_model_len, BLOCK_SIZE, largest, weight_bytes=0)
 
 

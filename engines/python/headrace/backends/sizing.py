@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.backends.cache_groups import CacheGroups
-from headrace.contracts.cache import Footprint, PoolSize
+from headrace.contracts.cache import CacheSize, Footprint, PoolSize
 from headrace.contracts.errors import NoMemoryError
 from headrace.contracts.plan import Share
 from headrace.contracts.runner import Capabilities
@@ -84,7 +84,9 @@ def affordable_slots(share: Share, settings: Settings, max_model_len: int, token
     num_slots = min(room.max_sequences, room.num_blocks // room.max_model_len)
     if num_slots < room.max_sequences:
         log.info("%d requests run at a time. A lower %s would allow more", num_slots, _LENGTH)
-    return replace(slot_capabilities(settings, room.max_model_len), max_sequences=num_slots, num_blocks=num_slots)
+    size = CacheSize(room.cache_size.block_bytes * room.max_model_len, least_blocks=1)
+    slots = slot_capabilities(settings, room.max_model_len)
+    return replace(slots, max_sequences=num_slots, num_blocks=num_slots, cache_size=size)
 
 
 def fixed_capabilities(config: Any, settings: Settings) -> Capabilities:
@@ -107,11 +109,14 @@ def paged_capabilities(
     most_tokens: int | None = None,
 ) -> Capabilities:
     """Divides one budget among the cache groups. `most_tokens` bounds the size that is chosen if none is set."""
-    spare_bytes, max_sequences = share.memory_bytes - weight_bytes, settings["option.max_rolling_batch_size"]
+    spare_bytes, max_sequences = share.spare_bytes(weight_bytes), settings["option.max_rolling_batch_size"]
     wanted, whole_context = settings[_TOTAL_TOKENS], -(-max_model_len // block_size) * block_size
     most_tokens = wanted or min(most_tokens or sys.maxsize, max_sequences * whole_context)
     groups = CacheGroups(footprint, block_size, step_budget(settings, share), max_sequences, max_model_len, most_tokens)
-    budget, most_bytes = int(spare_bytes * share.cache_share), int(spare_bytes * _MOST_FOR_ONE_CONTEXT)
+    budget, most_bytes = share.cache_bytes(weight_bytes), int(spare_bytes * _MOST_FOR_ONE_CONTEXT)
+    stated, most_alone = wanted or settings[_LENGTH], (share.memory_bytes - weight_bytes) * _MOST_FOR_ONE_CONTEXT
+    if stated and most_bytes < groups.bytes_for(stated) < most_alone:
+        raise NoMemoryError(f"Other models leave too little memory for a KV cache of {stated} tokens.")
     if wanted and (needed := groups.bytes_for(wanted)) > spare_bytes:
         problem = f"that takes {needed >> 20} MiB, and the weights leave {max(0, spare_bytes) >> 20} MiB"
         raise settings.error(_TOTAL_TOKENS, problem)
@@ -148,4 +153,10 @@ def paged_capabilities(
         window=footprint.window,
         window_blocks=window,
         states=states,
+        cache_size=_cache_size(groups, counts, wanted or length) if share.device == "cpu" else CacheSize(),
     )
+
+
+def _cache_size(groups: CacheGroups, counts: list[int], length: int) -> CacheSize:
+    other_bytes = sum(map(operator.mul, counts[1:], groups.block_bytes[1:]))
+    return CacheSize(groups.block_bytes[0], -(-length // groups.block_size), other_bytes)

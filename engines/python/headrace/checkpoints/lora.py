@@ -15,6 +15,7 @@ import numpy as np
 from headrace.checkpoints.safetensors import Checkpoint
 from headrace.contracts.adapter import Adaptable, Adapter, Tuning
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.extras import has_pytorch, needs
 from headrace.kernels.bfloat16 import to_float32
 from headrace.storage.cache_files import cache_dir
 from headrace.storage.cached_folder import cached_folder
@@ -55,8 +56,6 @@ _PLAIN_VALUES: dict[str, list[Any]] = {
 def load_adapter(folder: Path, runner: object) -> Adapter:
     if not isinstance(runner, Adaptable):
         raise ConfigError("Adapters need the native or the transformers backend.")
-    if (folder / "model.py").exists():
-        raise ConfigError(f"{folder}: an adapter's model.py is not supported; move its formatters to the model's")
     try:
         tuning = read_tuning(folder)
         packed = runner.pack_adapter(tuning)
@@ -140,6 +139,8 @@ def _as_safetensors(folder: Path) -> Path:
         raise ConfigError(f"{folder}: there is no adapter_model.safetensors or adapter_model.bin")
 
     def convert(target: Path) -> None:
+        if not has_pytorch():
+            raise ConfigError(f"reading {pickle.name} {needs('torch')}")
         command = [sys.executable, "-P", "-m", "headrace.checkpoints.conversion", str(pickle), str(target)]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise ConfigError(done.stderr.strip().rpartition("\n")[2])

@@ -15,6 +15,7 @@ import typer
 from headrace.client import workload
 from headrace.client.openai_api import Client
 from headrace.contracts.errors import ConfigError
+from headrace.contracts.extras import needs
 from headrace.launch.options import ApiKey, ServedModel
 from headrace.launch.output import as_text, exiting_on_error, warn
 
@@ -94,7 +95,7 @@ def _check_outputs(json_file: Path | None, chart: Path | None) -> None:
     if chart and chart.suffix.lower() not in _CHART_FORMATS:
         raise ConfigError(f"{chart}: expected a name that ends in {', '.join(_CHART_FORMATS)}")
     if chart and not find_spec("matplotlib"):
-        raise ConfigError("--chart needs a library: pip install 'headrace[chart]'")
+        raise ConfigError(f"--chart {needs('chart')}")
 
 
 def _write(results: dict[str, Any], json_file: Path | None, chart: Path | None) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from headrace.contracts.errors import ConfigError
-from headrace.contracts.settings import Setting
+from headrace.contracts.settings import Setting, Settings
 from headrace.launch import tgi
 from headrace.launch.options import JsonOutput, LoggerLevel, Options, read_flags
 from headrace.launch.output import exiting_on_error
@@ -43,12 +43,13 @@ def worker(
     with exiting_on_error():
         ranked, name = rank_settings([], flags, tgi.read_variables(), context.obj), Path(model).resolve().name
         configure_log(name)
-        plan, pool = prepare(model, [*(_sharding() if sharded else ()), *ranked.defaults], ranked.overrides, 1)
+        sharding = _sharding(Settings([*ranked.defaults, *ranked.overrides])) if sharded else []
+        plan, pool = prepare(model, [*sharding, *ranked.defaults], ranked.overrides, 1)
         serve_alone(Load(PROTOCOL_VERSION, name, None, plan, pool.devices[0], 1, 0), pool, uds_path)
 
 
-def _sharding() -> list[Setting]:
+def _sharding(settings: Settings) -> list[Setting]:
     if os.environ.get("RANK", "0") != "0":
         raise ConfigError("One `headrace worker --sharded` starts all the ranks. Run it once, with RANK unset or 0.")
     degree = Setting("option.tensor_parallel_degree", os.environ.pop("WORLD_SIZE", "max"), "--sharded")
-    return [degree] if count_gpus() else [degree, Setting("option.engine", "transformers", "--sharded")]
+    return [degree] if count_gpus(settings) else [degree, Setting("option.engine", "transformers", "--sharded")]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.contracts.errors import ConfigError, GenerationError, InvalidRequestError
+from headrace.contracts.extras import has_pytorch, needs
 from headrace.contracts.image import PromptImage
 from headrace.contracts.tokenizer import Message, Tokenizer
 from headrace.text.chat import render_chat
@@ -108,7 +109,8 @@ class PromptImages:
         try:
             self._vision.start()
         except ConfigError as error:
-            raise ImageError("this model takes only text, since its vision tower cannot be loaded") from error
+            cause = "cannot be loaded" if has_pytorch() else needs("torch")
+            raise ImageError(f"this model takes only text, since its vision tower {cause}") from error
         self._vision.describe(file)
 
     def _expanded(self, rendered: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from headrace.contracts.errors import ConfigError, GenerationError
+from headrace.contracts.extras import has_pytorch, needs
 from headrace.vision.files import ImageError
 from headrace.vision.messages import Describe, Described, Encoded, Refused, Start, Started
 
@@ -48,6 +49,8 @@ class VisionProcess:
         raise GenerationError("the vision process stopped twice, perhaps for lack of memory")
 
     def _launch(self) -> None:
+        if not has_pytorch():
+            raise ConfigError(f"its vision tower {needs('torch')}")
         log.info("Loading the vision tower")
         own, other = socket.socketpair()
         with own, other:

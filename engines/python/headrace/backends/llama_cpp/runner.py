@@ -14,7 +14,7 @@ import numpy as np
 
 from headrace.backends import sizing
 from headrace.backends.llama_cpp.tokenizer import GgufTokenizer
-from headrace.contracts.cache import Footprint
+from headrace.contracts.cache import CacheSize, Footprint
 from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.runner import Capabilities, Chunk, Logits, Runner, bounded_batches
@@ -78,7 +78,8 @@ def _capabilities(model: Any, plan: LoadPlan, settings: Settings, value_bytes: i
     token_bytes = num_heads * (_head_size(model, "key") + _head_size(model, "value")) * value_bytes
     most = max(_USUAL_CACHE_TOKENS, settings["option.max_model_len"] or 0)
     sizes = (Footprint(token_bytes), llama.llama_model_size(model), most)
-    return replace(sizing.paged_capabilities(plan.share, settings, length, _BLOCK_SIZE, *sizes), shares_blocks=False)
+    paged = sizing.paged_capabilities(plan.share, settings, length, _BLOCK_SIZE, *sizes)
+    return replace(paged, shares_blocks=False, cache_size=CacheSize())  # The library takes all its memory at once.
 
 
 def _head_size(model: Any, kind: str) -> int:

@@ -2,6 +2,10 @@
 
 import os
 
+from headrace.storage.cache_files import cache_dir
+
+os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir("triton")))
+
 
 def uses_triton(device: str) -> bool:
     """TRITON_INTERPRET=1 also sends a CPU down the GPU path, so that the path can be tested without a GPU."""
