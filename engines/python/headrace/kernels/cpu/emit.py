@@ -68,9 +68,9 @@ def store(b: Builder, value: Value, address: Value, displacement: int = 0) -> No
     b.store(value, _pointer(b, value.type, address, displacement), align=1)
 
 
-def prefetch(b: Builder, address: Value) -> None:
-    read, every_level, data = I32(0), I32(3), I32(1)
-    call(b, "llvm.prefetch.p0", ir.VoidType(), _pointer(b, I8, address, 0), read, every_level, data)
+def prefetch(b: Builder, address: Value, cache_level: int = 1) -> None:
+    read, locality, data = I32(0), I32(4 - cache_level), I32(1)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), _pointer(b, I8, address, 0), read, locality, data)
 
 
 def pick(b: Builder, value: Value, lanes: Iterable[int], more: Value | None = None) -> Value:

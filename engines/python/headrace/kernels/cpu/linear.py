@@ -1,7 +1,7 @@
 """Linear layers: the loops around the matmul microkernel, which split it over threads and block it for L1 and L2.
 
 A task takes a range of panels, two at a time. It multiplies them slab by slab (see `matrix.SLAB_BYTES`), and prefetches
-the next slabs meanwhile.
+the next slabs meanwhile. For a few rows, on a CPU whose own prefetcher does better, it reads whole panels in order.
 """
 
 from collections.abc import Sequence
@@ -164,16 +164,8 @@ def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
     elif number:
         num_rows = 0
     first, end = base + as_longs(op.bounds)[part], base + as_longs(op.bounds)[part + (num_rows > 0)]
-    work = _Work(
-        first,
-        end,
-        base,
-        row,
-        num_rows,
-        2 if op.widener and num_rows < op.many_rows else 1,
-        scratch,
-        op.next_slabs + 24 * part,
-    )
+    reach = op.num_slabs if num_rows <= op.in_order_rows else 2 if op.widener and num_rows < op.many_rows else 1
+    work = _Work(first, end, base, row, num_rows, reach, scratch, op.next_slabs + 24 * part)
     fetch(scratch, _aim_streams(op, work, first, 0))
     return work
 
@@ -181,6 +173,8 @@ def _begin_task(op: Any, task: int, num_rows: int, scratch: int) -> _Work:
 @helper
 def _aim_streams(op: Any, work: _Work, panel: int, slab: int) -> int:
     """Points the prefetch streams at a pair of panels, or past the last at the next task. Returns their length."""
+    if work.num_rows <= op.in_order_rows:
+        return 0
     if panel >= work.end:
         following = as_longs(work.next_slabs)
         return split(work.scratch, following[0], following[1], following[2])

@@ -15,15 +15,16 @@ from numba.extending import intrinsic
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, I64, Builder, Value
-from headrace.kernels.cpu.formats.base import FORMATS, TURN_STEPS, VECTOR_BYTES, Cursor, Sums, WeightFormat
+from headrace.kernels.cpu.formats.base import FORMATS, SQUARE, TURN_STEPS, VECTOR_BYTES, Cursor, Sums, WeightFormat
 from headrace.kernels.cpu.isa import ISA
 from headrace.kernels.cpu.jit import callback
 from headrace.kernels.cpu.streams import LINE_BYTES, NUM_STREAMS
 from headrace.kernels.cpu.vectors import instruction
 
-TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "tile_rows", "group_bytes")
+TILE_FIELDS = ("tile", "pair_tile", "widener", "many_rows", "in_order_rows", "tile_rows", "group_bytes")
 _FEW_TILES = 6  # Up to this many row tiles a matmul is memory-bound, and widening the weights first would not pay.
 _FEW_TILES_ON_AVX2 = 2  # For packed integers: its tiles are short, so each pays more for unpacking them.
+_IN_ORDER_PACKED_ROWS = 3  # For weights of less than a byte.
 
 
 class Operands(NamedTuple):
@@ -39,7 +40,7 @@ class Operands(NamedTuple):
     out_stride: Value
     streams: Value  # The table of prefetch streams.
     ahead: Value  # The byte offset in each stream at which prefetching starts.
-    pace: Value  # Bytes of each stream to prefetch for each group of inputs.
+    pace: Value  # Bytes of each stream to prefetch for each group of inputs. 0 leaves it to the hardware.
 
 
 class Second(NamedTuple):
@@ -68,7 +69,14 @@ def tile_arguments(form: WeightFormat) -> dict[str, int]:
     many_rows = (_FEW_TILES_ON_AVX2 if unpacks_slowly else _FEW_TILES) * form.tile_rows + 1
     widener = 0 if form is form.widened else _widener(form.name).address
     values = _tile(form.name).address, _pair_tile(form.widened.name).address, widener, many_rows
-    return dict(zip(TILE_FIELDS, (*values, form.tile_rows, form.group_bytes), strict=True))
+    return dict(zip(TILE_FIELDS, (*values, _in_order_rows(form), form.tile_rows, form.group_bytes), strict=True))
+
+
+def _in_order_rows(form: WeightFormat) -> int:
+    """Up to this many rows the arithmetic keeps up with memory, so prefetching can be left to the hardware."""
+    if not ISA.prefetches_in_order:
+        return 0
+    return form.tile_rows if form.square_bytes >= SQUARE else _IN_ORDER_PACKED_ROWS
 
 
 @cache
@@ -124,8 +132,13 @@ def emit_multiply(b: Builder, form: WeightFormat, *operands: Value) -> None:
         case = b.append_basic_block()
         switch.add_case(I64(num_rows), case)
         b.position_at_end(case)
+        if not more and num_rows <= _in_order_rows(form):
+            with b.if_then(b.icmp_unsigned("==", given.pace, I64(0))):
+                _multiply(b, form, given, None, range(num_rows), range(2), prefetches=False)
+                b.branch(end)
         for rows, halves in _passes(form, num_rows, is_pair=bool(more)):
-            _multiply(b, form, given, Second(*more) if more else None, rows, halves)
+            is_first = rows[0] == halves[0] == 0
+            _multiply(b, form, given, Second(*more) if more else None, rows, halves, prefetches=is_first)
         b.branch(end)
     b.position_at_end(end)
 
@@ -141,7 +154,7 @@ def _passes(form: WeightFormat, num_rows: int, is_pair: bool) -> Iterator[tuple[
 
 
 def _multiply(
-    b: Builder, form: WeightFormat, given: Operands, second: Second | None, rows: range, halves: range
+    b: Builder, form: WeightFormat, given: Operands, second: Second | None, rows: range, halves: range, prefetches: bool
 ) -> None:
     def place(first: Value, stride: Value, row: int, half: int) -> Value:
         own = emit.offset(b, first, half // 2, second.out if second else 0)
@@ -152,7 +165,7 @@ def _multiply(
         for cell in itertools.product(rows, halves)
     }
     cursor = Cursor(b, given.panel, halves, second.panel if second else 0)
-    on_step = _Prefetcher(b, form, given, is_pair_tile=bool(second)).step if (0, 0) in sums else lambda _: None
+    on_step = _Prefetcher(b, form, given, len(rows), bool(second)).step if prefetches else lambda _: None
     with cgutils.for_range(b, given.num_groups) as group:
         inputs = emit.offset(b, given.inputs, group.index, form.tile_rows * form.group_bytes)
         form.emit_multiply(cursor, group.index, inputs, sums, on_step)
@@ -163,8 +176,10 @@ def _multiply(
 class _Prefetcher:
     """Prefetches from one stream in each step, so that no burst of prefetches stalls the arithmetic."""
 
-    def __init__(self, b: Builder, form: WeightFormat, given: Operands, is_pair_tile: bool) -> None:
+    def __init__(self, b: Builder, form: WeightFormat, given: Operands, num_rows: int, is_pair_tile: bool) -> None:
         self._b = b
+        # On Zen 4 a batch's weights come a tenth faster by way of L2. One stream's keys and values do not.
+        self._cache_level = 2 if ISA.prefetches_in_order and num_rows == form.tile_rows else 1
         self._streams = [emit.load(b, I64, given.streams, 8 * stream) for stream in range(NUM_STREAMS)]
         lines = form.square_bytes / LINE_BYTES / form.num_turns / TURN_STEPS
         self._num_lines = 1 if is_pair_tile else round(lines + 0.35)
@@ -176,6 +191,6 @@ class _Prefetcher:
         if self._num_lines > 1:  # Without a fence LLVM would group the prefetches, and so many at once would stall.
             b.fence("seq_cst", "singlethread")
         for line in range(self._num_lines):
-            emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride))
+            emit.prefetch(b, emit.offset(b, b.add(self._streams[number], ahead), line, self._stride), self._cache_level)
         if number == TURN_STEPS - 1:
             b.store(emit.offset(b, ahead, self._num_lines, self._stride), self._ahead)

@@ -191,13 +191,13 @@ class IntegerFormat(base.WeightFormat):
         return b.fmul(b.sitofp(cursor.load(I8, square, half, place), FLOATS), ISA.widen_half(b, factors))
 
     def _steps(self, cursor: Cursor, square: Value) -> Iterator[InputStep]:
+        shifts = {half: self._shifts(cursor, square, half) for half in cursor.halves}
         for number in range(TURN_STEPS):
-            yield InputStep(
-                I64(0), number, {half: self._column(cursor, square, half, number) for half in cursor.halves}
-            )
+            columns = {half: self._column(cursor, square, half, number, shift) for half, shift in shifts.items()}
+            yield InputStep(I64(0), number, columns)
         cursor.skip(self._square.itemsize)
 
-    def _column(self, cursor: Cursor, square: Value, half: int, step: int) -> Value:
+    def _column(self, cursor: Cursor, square: Value, half: int, step: int, shifts: Value) -> Value:
         b, scheme = cursor.b, self.scheme
         if scheme.bits == 8:
             return cursor.load(I32, square, half, self._place("values") + step * _ROW_BYTES)
@@ -210,12 +210,14 @@ class IntegerFormat(base.WeightFormat):
             high = cursor.load(I32, square, half, self._place("high") + word * _ROW_BYTES)
             high = b.shl(high, constant(INTS, 4 - bit)) if bit < 4 else b.lshr(high, constant(INTS, bit - 4))
             values = b.or_(values, b.and_(high, constant(INTS, 0x10101010 * (2**count - 1))))
-        if scheme.has_zero_points:
-            offsets = cursor.load(I8, square, half, self._place("offsets"))
-            shift = emit.pick(b, offsets, (byte // 4 for byte in range(base.VECTOR_BYTES)))
-        else:
-            shift = constant(BYTES, self._shift)
-        return b.bitcast(b.add(b.bitcast(values, BYTES), shift), INTS)
+        return b.bitcast(b.add(b.bitcast(values, BYTES), shifts), INTS)
+
+    def _shifts(self, cursor: Cursor, square: Value, half: int) -> Value:
+        """What is added to each unpacked byte."""
+        if not self.scheme.has_zero_points:
+            return constant(BYTES, self._shift)
+        offsets = cursor.load(I8, square, half, self._place("offsets"))
+        return emit.pick(cursor.b, offsets, (byte // 4 for byte in range(base.VECTOR_BYTES)))
 
     @property
     def _shift(self) -> int:

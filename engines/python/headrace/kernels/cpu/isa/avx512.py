@@ -29,6 +29,7 @@ class Avx512(Avx2):
     def __init__(self, features: frozenset[str]) -> None:
         self.has_bfloat16_dot = "avx512bf16" in features
         self.expands_bytes = "avx512vbmi2" in features
+        self.prefetches_in_order = "sse4a" in features  # Only AMD has it, so this is Zen 4 or later.
 
     def dot_int8(self, b: Builder, weights: Value, inputs: Value, total: Value) -> Value:
         operands = b.bitcast(weights, BYTES), b.bitcast(inputs, BYTES)

@@ -22,6 +22,7 @@ class Portable:
     has_fma = False  # Whether `multiply_add` is sure to round only once.
     has_bfloat16_dot = False
     expands_bytes = False  # Whether `emit.load_expanded` is one instruction.
+    prefetches_in_order = False  # Whether the hardware prefetcher reads one stream faster than software reads eight.
 
     def __init__(self, features: frozenset[str]) -> None:
         """`features` are LLVM's names for what the CPU has."""
