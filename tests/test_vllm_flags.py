@@ -31,6 +31,8 @@ def test_a_vllm_command_line_serves(tiny_dir, tmp_path):
     [
         ("m -p 80 -pp=2", "-o option.pipeline_parallel_degree=2 m -p 80"),
         ("--device cuda --chat-template .", f"-o option.chat_template={Path.cwd()} -o load_on_devices=*"),
+        ("--speculative-model .", f"-o option.speculative_draft_model={Path.cwd()}"),
+        ("--download-dir hub", "--huggingface-hub-cache hub"),
         ("--max-model-len -1", "-o option.max_model_len=-1"),
         ("""--lora-modules '{"name": "a", "path": "/a"}' b=/b""", "-o option.lora_adapters=a=/a,b=/b"),
         ("""--allowed-origins '["https://a", "https://b"]'""", "-o cors_allowed_origin=https://a,https://b"),
@@ -53,5 +55,5 @@ def test_an_unknown_flag_gets_no_hint_at_an_unrelated_one(flag, advice):
 
 
 def test_a_second_key_is_not_taken_for_a_model():
-    done = subprocess.run([HEADRACE, "serve", "m", "--api-key", "one", "secret"], capture_output=True, text=True)
-    assert (done.returncode, "secret" in done.stdout + done.stderr) == (2, False)
+    done = subprocess.run([HEADRACE, "serve", "m", "--api-key", "one", "se/cret"], capture_output=True, text=True)
+    assert (done.returncode, "cret" in done.stdout + done.stderr) == (2, False)

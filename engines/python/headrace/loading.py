@@ -4,12 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
-from pathlib import Path
 
 from headrace.backends import load_runner
 from headrace.contracts.plan import LoadPlan, Share
-from headrace.contracts.runner import CopiesBlocks, Runner
+from headrace.contracts.runner import Runner
 from headrace.contracts.settings import Settings
 from headrace.engine.engine import Engine
 from headrace.engine.speculation.draft_model import DraftModel
@@ -17,9 +15,7 @@ from headrace.planning.backend import takes_images
 from headrace.planning.draft import DRAFT_KEY, plan_draft
 from headrace.planning.estimate import estimate
 from headrace.planning.planner import ResolvedModel, plan_load
-from headrace.planning.prefix_folder import FOLDER_KEY, prefix_folder
-from headrace.storage.block_files import BlockFolder
-from headrace.storage.cache_files import source_digest
+from headrace.planning.prefix_folder import open_prefix_files, prefix_folder
 from headrace.storage.identity import check_unchanged, model_identity
 from headrace.text.generator import Generator
 
@@ -34,7 +30,8 @@ def load_generator(
     """Also returns the identity of the model's files. Raises ConfigError if they change during the load."""
     identity = model_identity(model.weights)
     plan = plan_load(model, share)
-    settings, vision, is_native = model.settings, None, plan.load.backend == "native"
+    settings, vision = model.settings, None
+    is_native = plan.load.backend == "native"  # The plan may differ from `model.backend`, on several GPUs.
     folder = prefix_folder(settings, share) if is_native else None
     if takes_images(plan.load.backend, model.weights, settings):
         from headrace.vision.vision import Vision  # Other models need no Pillow.
@@ -44,7 +41,7 @@ def load_generator(
     runner = load(own_plan, settings)
     if draft:
         _check_vocabularies(draft.runner, runner, settings)
-    files = _prefix_files(folder, runner, identity, plan.load, settings) if folder else None
+    files = open_prefix_files(folder, runner, identity, plan.load, settings) if folder else None
     generator = Generator(runner, settings, plan.sampling_defaults or {}, vision, partial(Engine, runner, draft, files))
     check_unchanged(model.weights, identity)
     return generator, identity
@@ -70,16 +67,3 @@ def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> Non
     ids = range(0, min(draft.tokenizer.num_ids, large.tokenizer.num_ids), 7)
     if sum(draft.tokenizer.token_bytes(n, None) != large.tokenizer.token_bytes(n, None) for n in ids) > len(ids) / 20:
         raise settings.error(DRAFT_KEY, "its vocabulary is not this model's")
-
-
-def _prefix_files(folder: Path, runner: Runner, identity: bytes, plan: LoadPlan, settings: Settings) -> BlockFolder:
-    assert isinstance(runner, CopiesBlocks)
-    code = source_digest(Path(__file__).parent), metadata.version("transformers")
-    precision = plan.quantize, settings["option.dtype"], settings["option.kv_cache_dtype"]
-    version = identity, precision, runner.cache_version, code
-    size_mb = settings["option.prefix_cache_size_mb"]
-    log.info("Up to %d MiB of the prefix cache are kept in %s, so it holds what users send", size_mb, folder)
-    try:
-        return BlockFolder(folder, version, size_mb << 20)
-    except OSError as error:
-        raise settings.error(FOLDER_KEY, f"that folder cannot be used: {error}") from error

@@ -19,7 +19,6 @@ _KEYS = {
     "--mm-processor-kwargs": "option.mm_processor_kwargs",
     "--generation-config": "option.generation_config",
     "--override-generation-config": "option.override_generation_config",
-    "--speculative-model": "option.speculative_draft_model",
     "--num-speculative-tokens": "option.speculate",
     "--task": "option.task",
     "--uvicorn-log-level": "logger_level",
@@ -33,26 +32,23 @@ _SWITCHES = {
     "--enable-lora": "option.enable_lora",
 }
 _LISTS = ("--served-model-name", "--lora-modules", "--allowed-media-domains")
-_READ_SEPARATELY = ("--model", "--device", "--chat-template", "--uds", "--allowed-origins", "--speculative-config")
+_PATHS = {"--chat-template": "option.chat_template", "--speculative-model": "option.speculative_draft_model"}
+_READ_SEPARATELY = ("--model", "--device", "--download-dir", "--uds", "--allowed-origins", "--speculative-config")
 # These ask for what Headrace always does, or tune what it does not have. None changes an answer.
 _IDLE_SWITCHES = """--enable-auto-tool-choice --enable-chunked-prefill --enable-reasoning --enable-log-requests
     --disable-log-requests --disable-log-stats --disable-custom-all-reduce --async-scheduling""".split()  # noqa: SIM905
 _IDLE_OPTIONS = """--tool-call-parser --reasoning-parser --guided-decoding-backend --distributed-executor-backend
     --max-loras --max-cpu-loras --max-lora-rank --block-size --swap-space --max-seq-len-to-capture""".split()  # noqa: SIM905
-FLAGS = (*_KEYS, *_SWITCHES, *_LISTS, *_READ_SEPARATELY, *_IDLE_SWITCHES, *_IDLE_OPTIONS)
+FLAGS = (*_KEYS, *_PATHS, *_SWITCHES, *_LISTS, *_READ_SEPARATELY, *_IDLE_SWITCHES, *_IDLE_OPTIONS)
 _HTTPS = "https://127.0.0.1:8080"
 
 
 def rewrite(arguments: list[str], own_flags: Container[str]) -> list[str]:
     """Raises argparse.ArgumentError."""
-    if "--api-key" in arguments and (arguments[0][:1] != "-" or "--model" in arguments):
-        for word in arguments[arguments.index("--api-key") + 2 :][:1]:  # As a model's name it would be logged.
-            if word[:1] != "-" and "/" not in word and not os.path.exists(word):  # noqa: PTH110
-                raise argparse.ArgumentError(None, "--api-key takes one key. For several, set SERVING_API_KEYS.")
+    _refuse_second_key(arguments)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-
     kinds: list[tuple[Iterable[str], dict[str, Any]]] = [
-        ((*_KEYS, *_READ_SEPARATELY, *_IDLE_OPTIONS), {}),
+        ((*_KEYS, *_PATHS, *_READ_SEPARATELY, *_IDLE_OPTIONS), {}),
         ((*_SWITCHES, *_IDLE_SWITCHES), {"action": argparse.BooleanOptionalAction}),
         (_LISTS, {"nargs": "+"}),
     ]
@@ -69,7 +65,18 @@ def rewrite(arguments: list[str], own_flags: Container[str]) -> list[str]:
         raise argparse.ArgumentError(
             None, f"a flag that takes JSON has a value that cannot be used: {error}"
         ) from error
+    if "--download-dir" in given:
+        options += ["--huggingface-hub-cache", given["--download-dir"]]  # TGI's flag, which is read next.
     return [*options, *([given["--model"]] if "--model" in given else []), *rest]
+
+
+def _refuse_second_key(arguments: list[str]) -> None:
+    """vLLM's --api-key takes several. Here the second would be a model's name, and so be logged."""
+    if "--api-key" in arguments and (arguments[0][:1] != "-" or "--model" in arguments):
+        for word in arguments[arguments.index("--api-key") + 2 :][:1]:
+            if word[:1] != "-" and "://" not in word and not os.path.exists(word):  # noqa: PTH110
+                advice = "For several, set SERVING_API_KEYS. If a model follows the key, move it before the flag."
+                raise argparse.ArgumentError(None, f"--api-key takes one key. {advice}")
 
 
 def _settings(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -81,8 +88,7 @@ def _settings(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         pairs = ("{name}={path}".format_map(json.loads(module)) if module[:1] == "{" else module for module in modules)
         named = (pair.partition("=") for pair in pairs)
         yield "option.lora_adapters", ",".join(name + equals + _absolute(path) for name, equals, path in named)
-    if template := given.get("--chat-template"):
-        yield "option.chat_template", _absolute(template)
+    yield from ((key, _absolute(given[flag])) for flag, key in _PATHS.items() if flag in given)
     if device := given.get("--device"):
         yield "load_on_devices", "*" if device in ("auto", "cuda") else device
     if domains := given.get("--allowed-media-domains"):

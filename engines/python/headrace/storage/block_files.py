@@ -16,6 +16,8 @@ from headrace.storage.cache_files import make_private
 
 log = logging.getLogger(__name__)
 
+SUBFOLDER = "prefixes"
+
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")
 _CHECKSUM_BYTES = 16
 _DISK_BLOCK_BYTES = 4096
@@ -26,7 +28,7 @@ _TALLY = "bytes"  # A file with the folder's size, at most. Writers lock it.
 class BlockFolder:
     def __init__(self, folder: Path, version: object, max_bytes: int) -> None:
         """Raises OSError if the folder cannot be made. Only a file of the same `version` is ever found."""
-        self._folder, self._max_bytes = folder / "prefixes", max_bytes
+        self._folder, self._max_bytes = folder / SUBFOLDER, max_bytes
         self._version = hashlib.sha256(repr(version).encode()).digest()
         self._has_warned = False
         self._make_folder()
