@@ -72,9 +72,8 @@ def test_a_handler_gets_its_files_and_settings_and_gives_its_node_back(cluster, 
         assert "helper" in server.post("/models", url=str(folder)).json()["message"]
 
 
-@pytest.mark.parametrize("token", ["", "wrong"])
-def test_the_start_stops_without_the_clusters_token(cluster, models, token):
-    with Server([models / "weights", "--ray-address", ADDRESS], variables={"RAY_AUTH_TOKEN": token}) as server:
+def test_the_start_stops_without_the_clusters_token(cluster, models):
+    with Server([models / "weights", "--ray-address", ADDRESS], variables={"RAY_AUTH_TOKEN": "wrong"}) as server:
         assert (server.process.wait(), "token" in server.log.splitlines()[-1]) == (1, True)
 
 

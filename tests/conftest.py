@@ -6,6 +6,7 @@ import pytest
 from harness import ROOT, Server, model_dir, program
 from headrace.contracts.settings import Settings
 from headrace.sources.hub import download
+from quick_jvm import archive_options
 from tiny_models import GPT2, SMOLLM2, TEMPLATE, save_model, save_sentencepiece_model
 
 BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -18,8 +19,9 @@ STRICT_TEMPLATE = (
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_downloads(tmp_path_factory):
+def servers_environment(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAVA_OPTS", archive_options(pytestconfig.cache.mkdir("jvm")))
         patch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path_factory.mktemp("downloads")))
         yield
 

@@ -19,6 +19,8 @@ import httpx
 import openai
 import psutil
 
+from headrace.storage.cache_files import cache_dir, make_private
+
 ROOT = Path(__file__).parent.parent
 HEADRACE = Path(sys.executable).with_name("headrace")
 PATIENCE_SECONDS = 240  # Only so that a hang ends: no test asserts a speed.
@@ -190,3 +192,11 @@ def assert_refused(response, *words, status=400):
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def own_cache(folder):
+    """A value for XDG_CACHE_HOME under which all is empty but the kernels, which take half a minute to compile."""
+    (folder / "headrace").mkdir(parents=True)
+    make_private(kernels := cache_dir("kernels"))
+    (folder / "headrace/kernels").symlink_to(kernels)
+    return folder

@@ -19,7 +19,7 @@ from sentence_transformers import SentenceTransformer
 import driving
 from benchmarks.gguf_files import save_gguf
 from djl_python.np_util import from_nd_list, to_nd_list
-from harness import CHAT, ROOT, Server, is_gone, model_dir, saying, user, wait_until
+from harness import CHAT, ROOT, Server, is_gone, model_dir, own_cache, saying, user, wait_until
 from headrace.contracts.errors import ConfigError
 from tiny_models import SMOLLM2, mean_kl, save_model
 
@@ -152,7 +152,8 @@ def test_a_neuron_file_of_djls_is_compiled_once_or_without_the_library_runs_else
         tmp_path / "m", *lines, "option.batch_size=3", "option.dtype=fp16", "option.tensor_parallel_degree=8"
     )
     paths = os.pathsep.join(filter(None, [str(ROOT / "tests/stand_ins"), os.environ.get("PYTHONPATH")]))
-    with Server([folder, "-o", "minWorkers=2"], variables={"PYTHONPATH": paths, "XDG_CACHE_HOME": tmp_path}) as neuron:
+    variables = {"PYTHONPATH": paths, "XDG_CACHE_HOME": own_cache(tmp_path)}
+    with Server([folder, "-o", "minWorkers=2"], variables=variables) as neuron:
         assert neuron.ready().text("a")
         assert neuron.log.count("neuronx-cc") == 1
         assert "{'batch_size': 3, 'tp_degree': 8, 'amp': 'f16', 'n_positions': 64}" in neuron.log

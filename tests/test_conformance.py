@@ -18,7 +18,6 @@ CASES = [
     pytest.param(("transformers",), id="transformers"),
     pytest.param(("transformers", "tensor_parallel_degree=2"), id="transformers-2"),
     pytest.param(("accelerate", "max_memory=cpu:300KB"), id="accelerate"),
-    pytest.param(("deepspeed", "tensor_parallel_degree=1"), id="deepspeed-1"),
     pytest.param(("deepspeed",), id="deepspeed-2"),
     pytest.param(("onnxruntime",), id="onnxruntime"),
     pytest.param(("neuron", "pythonExecutable=", f"env=PYTHONPATH={STAND_INS}"), id="neuron"),

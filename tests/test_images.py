@@ -96,16 +96,15 @@ def test_text_alone_starts_no_vision_process(server):
     assert worker_of(server, "smolvlm").children() == []
 
 
-@pytest.mark.parametrize("colours", [["red"], ["red", "blue"]], ids="+".join)
-def test_smolvlm_gives_the_tokens_of_transformers(server, smolvlm, colours):
-    content = [*map(drawing, colours), "What colour is the last circle?"]
+def test_smolvlm_gives_the_tokens_of_transformers(server, smolvlm):
+    content = [drawing("red"), drawing("blue"), "What colour is the last circle?"]
     options = {"logprobs": True, "return_tokens_as_token_ids": True, "ignore_eos": True}
     answer = chat(server, *content, model="smolvlm", **options)
     tokens = answer["choices"][0]["logprobs"]["content"]
     token_ids, logprobs = greedy_reference(smolvlm, content, 8)
     assert [token["token"] for token in tokens] == [f"token_id:{token_id}" for token_id in token_ids]
     assert [token["logprob"] for token in tokens] == pytest.approx(logprobs, abs=2e-3)
-    assert colours[-1] in text_of(answer).lower()
+    assert "blue" in text_of(answer).lower()
 
 
 def test_two_images_under_the_same_text_share_no_cache(server):

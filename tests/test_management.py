@@ -10,7 +10,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from harness import Server, http_site, model_dir, saying, wait_until
+from harness import Server, http_site, model_dir, own_cache, saying, wait_until
 from headrace.planning.machine import allowed_cpus
 
 
@@ -251,7 +251,8 @@ def test_each_models_requirements_go_into_an_environment_of_its_own(tmp_path, ti
     wheel(model_dir(tmp_path / "built-in", f"option.model_id={tiny_dir}") / "requirements", "transformers", "0.1")
     (tmp_path / "built-in/requirements.txt").write_text("transformers==0.1")
     (model_dir(tmp_path / ".broken", code=code) / "requirements.txt").write_text("no-such-package==1")
-    with Server(["-s", tmp_path], variables={"DJL_OFFLINE": "true", "XDG_CACHE_HOME": tmp_path / ".cache"}) as server:
+    variables = {"DJL_OFFLINE": "true", "XDG_CACHE_HOME": own_cache(tmp_path / ".cache")}
+    with Server(["-s", tmp_path], variables=variables) as server:
         assert [server.ready().http.get(f"/predictions/{name}").text for name in ("0.1", "0.2")] == ["0.1", "0.2"]
         assert server.text("a", model="built-in", ignore_eos=True)
         register(server, tmp_path / "0.1", model_name="again")

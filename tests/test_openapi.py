@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jsonschema
@@ -55,6 +56,7 @@ def test_schemathesis_finds_no_server_error_and_disturbs_no_stream(server, tmp_p
         with subprocess.Popen(command, cwd=tmp_path, stdout=report, stderr=report) as fuzzer:
             while fuzzer.poll() is None:
                 texts.add(stream())
+                time.sleep(0.3)  # The fuzzer needs the cores too.
     assert (fuzzer.returncode, texts) == (0, {usual}), (tmp_path / "report").read_text()
     assert server.metric("requests_total", status="200") > 50
     assert ("Traceback" in server.log, server.metric("worker_restarts_total")) == (False, 0)

@@ -39,6 +39,7 @@ def under_load(server, name):
             response = said(server, name)
             assert (response.status_code, server.http.get("/ping").status_code) == (200, 200), response.text
             answers.append(response.text)
+            stop.wait(0.02)  # The new version's load needs the cores too.
 
     with ThreadPoolExecutor(3) as threads:
         clients = [threads.submit(keep_asking) for _ in range(3)]

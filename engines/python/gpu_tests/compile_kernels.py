@@ -30,7 +30,8 @@ for module in checks.MODULES.values():
     import_module(f"headrace.kernels.gpu.{module}").launch = build
 CASES = [(torch.bfloat16, Heads(32, 8, 128, 128), None), (torch.float16, Heads(2, 1, 256, 256), 50.0)]
 CASES += [(torch.bfloat16, Heads(8, 1, 512, 512), None), (torch.bfloat16, Heads(20, 1, 576, 576), None)]
-for dtype, heads, cap in [*CASES, (torch.float32, Heads(6, 2, 12, 12), None)]:
+CASES += [(torch.float32, Heads(6, 2, 12, 12), None)]
+for dtype, heads, cap in CASES if target.arch < 90 else CASES[:2]:  # The rest try the smaller cards' shared memory.
     trials = Trials(torch.device("cpu"), dtype)
     every = {
         "attend": trials.of(

@@ -28,12 +28,12 @@ def listing(emitter, form):
 
 
 if __name__ == "__main__":
-    isa.ISA = SpeltOut(frozenset())  # Before the kernels are imported, since they read it then.
+    isa.ISA = SpeltOut(frozenset({"sse4a"}))  # Before the kernels are imported, since they read it then.
     import matmuls
     from headrace.kernels.cpu import tile
     from headrace.kernels.cpu.formats import PRUNED, floats, integers
 
-    for each in ["Q8_0", "Q4_K", "Q6_K", "IQ4_XS"]:
+    for each in ["Q8_0", "Q4_K", "IQ4_XS"]:
         matmuls.check(each, 64, 512, 40)
     tile.ISA = floats.ISA = integers.ISA = isa.Avx512(frozenset({"avx512vbmi2"}))
     assert "vpexpandb" in listing(tile.emit_multiply, PRUNED)

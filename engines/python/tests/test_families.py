@@ -130,7 +130,7 @@ def test_an_fp8_checkpoint_gives_the_logits_of_the_weights_that_it_stands_for(la
 def test_an_fp8_checkpoint_keeps_its_size_by_default_and_its_shapes_are_checked(tmp_path):
     packed, _ = save_fp8(tmp_path, None)
     assert {matrix.form.name for matrix in load(packed).weights.block_matrices} == {"fp8"}
-    assert {matrix.form.name for matrix in load(packed, quantize="int8").weights.block_matrices} == {"int8"}
+    assert {matrix.form.widened.name for matrix in load(packed, quantize="int8").weights.block_matrices} == {"int8"}
     change_config(packed, intermediate_size=64)
     assert "gate_proj" in examine(str(packed), [], []).errors[0]
 

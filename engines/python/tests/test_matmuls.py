@@ -18,6 +18,12 @@ from headrace.kernels.quantized import as_floats
 from matmuls import FORMS, KINDS, as_stored, check, check_pruned, random_blocks
 from tiny_models import mean_kl, reference_logits, save_model
 
+# All other tests run on this CPU's own instruction set, so these leave that one out.
+NARROWER = [("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"), ("portable", "generic", "")]
+EMULATED = [("Arm", "generic", "", "emulated_arm")]
+EMULATED += [
+    ("AVX-512", "broadwell", "+avx,+avx2,+fma,+f16c", "emulated_avx512")
+]  # Its CPU name keeps its cache apart.
 OTHER_CPU = """
 import runpy, sys; sys.modules["torch"] = None
 import numpy as np
@@ -75,13 +81,7 @@ def test_int4_errs_less_than_q4_0():
     assert np.std(as_stored(INT4, weights)[1] - weights) < 0.9 * np.std(theirs - weights)
 
 
-@pytest.mark.parametrize(
-    ("name", "cpu", "features"),
-    [
-        ("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"),
-        ("portable", "generic", ""),
-    ],
-)
+@pytest.mark.parametrize(("name", "cpu", "features"), [each for each in NARROWER if each[0] != ISA.name])
 def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(name, cpu, features, tmp_path):
     save_model(tmp_path, "qwen3", torch.bfloat16, head_dim=24)
     run_as(cpu, features, "-c", OTHER_CPU, tmp_path)
@@ -95,11 +95,6 @@ def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(na
     ]
 
 
-def test_arms_matmuls_are_right_on_an_emulator():
-    run_as("generic", "", "-m", "emulated_arm")
-
-
-def test_avx512s_packing_and_tiles_are_right_on_a_cpu_without_it():
-    run_as(
-        "broadwell", "+avx,+avx2,+fma,+f16c", "-m", "emulated_avx512"
-    )  # A CPU name of its own keeps its cache apart.
+@pytest.mark.parametrize(("name", "cpu", "features", "script"), [each for each in EMULATED if each[0] != ISA.name])
+def test_the_matmuls_of_other_cpus_are_right_when_emulated(name, cpu, features, script):
+    run_as(cpu, features, "-m", script)

@@ -213,7 +213,7 @@ def test_the_cache_takes_memory_only_as_it_is_used(tiny_llama):
     load(tiny_llama)
     gc.collect()  # Or memory of earlier runners might be freed between the two readings.
     before = process.memory_info()
-    runner = load(tiny_llama, max_batch_total_tokens=2_000_000)
+    runner = load(tiny_llama, max_batch_total_tokens=4_000_000)
     logits_of(runner, IDS)
     after = process.memory_info()
     assert after.vms - before.vms > 900e6

@@ -18,14 +18,14 @@ from headrace.launch.options import ConfigFile, JsonOutput, LoggerLevel, Options
 from headrace.launch.output import exiting_on_error
 from headrace.launch.plan import plan_launch
 
-_JAR = Path(__file__).parent.parent / "headrace.jar"
+JAR = Path(__file__).parent.parent / "headrace.jar"
 _MIN_JAVA = 17
 # The frontend only moves bytes. These options keep its memory and its compiler threads out of the workers' way.
-_JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
-_JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # The JVM would otherwise stay up, and answer nobody.
+JVM_OPTIONS = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms16m", "-XX:-UsePerfData"]
+JVM_OPTIONS += ["-XX:+ExitOnOutOfMemoryError"]  # The JVM would otherwise stay up, and answer nobody.
 # Under `ulimit -v`, address space that is only reserved counts too: by default a gigabyte for the JVM's classes, and
 # 64 MiB for each thread's malloc arena.
-_JVM_OPTIONS += ["-XX:CompressedClassSpaceSize=128m"]
+JVM_OPTIONS += ["-XX:CompressedClassSpaceSize=128m"]
 _FEW_ARENAS = {"MALLOC_ARENA_MAX": "2"}
 _SECRET_VARIABLES = ("SERVING_API_KEY", "SERVING_API_KEYS", "SERVING_MANAGEMENT_KEY", "SERVING_KEYSTORE_PASS")
 _JVM_VARIABLES = ("JAVA_OPTS", "SERVING_OPTS", "SAGEMAKER_MODEL_SERVER_VMARGS")
@@ -76,7 +76,7 @@ def serve(
     named = {"otlp_endpoint": otlp_endpoint, "otlp_service_name": otlp_service_name, "option.ray_address": ray_address}
     flags += [Setting(key, value, "command line") for key, value in named.items() if value]
     flags += read_flags(options, logger_level, json_output)
-    if not _JAR.exists():
+    if not JAR.exists():
         sys.exit("Headrace was installed without its frontend. Install it again without HEADRACE_SKIP_FRONTEND.")
     with exiting_on_error():
         _become_frontend(
@@ -86,7 +86,7 @@ def serve(
 
 def _become_frontend(launch: Any) -> NoReturn:
     """Replacing this process with the JVM saves its memory, and lets signals reach the frontend directly."""
-    java = str(_find_java())
+    java = str(find_java())
     users_options = [word for name in _JVM_VARIABLES for word in shlex.split(os.environ.get(name, ""))]
     # The workers would inherit the secrets.
     environment = {name: value for name, value in os.environ.items() if name.upper() not in _SECRET_VARIABLES}
@@ -94,10 +94,10 @@ def _become_frontend(launch: Any) -> NoReturn:
         environment = _FEW_ARENAS | environment
     # Not an argument, because the plan may hold an API key, and any user can list a process's arguments.
     environment["HEADRACE_LAUNCH"] = json.dumps(msgspec.to_builtins(launch))
-    os.execve(java, [java, *_JVM_OPTIONS, *users_options, "-jar", str(_JAR)], environment)
+    os.execve(java, [java, *JVM_OPTIONS, *users_options, "-jar", str(JAR)], environment)
 
 
-def _find_java() -> Path:
+def find_java() -> Path:
     home = os.environ.get("JAVA_HOME")
     if home and (release := Path(home, "release")).is_file():
         version = re.search(r'JAVA_VERSION="(\d+)', release.read_text())

@@ -1,5 +1,6 @@
 """The optional libraries, and the commands that install them."""
 
+import os
 import shlex
 import sys
 from importlib.util import find_spec
@@ -53,3 +54,13 @@ def describe(error: BaseException) -> str:
     if extra := missing_extra(error):
         return f"This {needs(extra)}"
     return f"{type(error).__name__}: {error}"
+
+
+def hide_optional_libraries() -> None:
+    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
+    if sys.modules.get("torch"):
+        return
+    for name in ("torch", "scipy"):
+        if name not in sys.modules and find_spec(name):
+            sys.modules[name] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

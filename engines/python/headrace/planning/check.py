@@ -9,7 +9,6 @@ from pathlib import Path
 
 from headrace.backends.catalog import other_python
 from headrace.backends.sizing import paged_capabilities
-from headrace.checkpoints.pretrained_tokenizer import configured_template
 from headrace.checkpoints.vision import max_images, processor_options
 from headrace.contracts import extras
 from headrace.contracts.errors import ConfigError
@@ -19,7 +18,6 @@ from headrace.contracts.tasks import ENCODER_TASKS, QUESTIONS, TENSORS
 from headrace.planning.backend import takes_images
 from headrace.planning.draft import DRAFT_KEY, find_draft_with, plan_draft
 from headrace.planning.estimate import estimate
-from headrace.planning.loadable import check_loadable
 from headrace.planning.machine import share_out
 from headrace.planning.memory import check_memory
 from headrace.planning.notes import Notes
@@ -98,6 +96,8 @@ def _examine_built_in(
     workers, pool, model = plan_workers(model_dir, given, 1, notes, installs=False)
     assert model
     settings, gpus = model.pinned_settings(), pool.devices[0].ids
+    if model.generates and model.backend == "native" and not (gpus or settings["option.trust_remote_code"]):
+        extras.hide_optional_libraries()
     share = replace(share_out(settings, pool.max_workers, notes=notes), device="cuda:0" if gpus else "cpu")
     plan = _checked_plan(model_dir, model, share)
     facts["Backend"] = ", ".join(filter(None, [plan.load.backend, plan.load.quantize]))
@@ -112,6 +112,8 @@ def _examine_built_in(
         facts["Sampling defaults"] = listed or "none of its own"
     needs = estimate(plan.load, settings, has_cache=model.generates)
     if model.generates and not other_python(settings):
+        from headrace.planning.loadable import check_loadable  # It imports `transformers`, so PyTorch is hidden first.
+
         check_loadable(plan.load, settings, has_contents)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
     if model.draft_weights:
@@ -144,6 +146,8 @@ def _examine_built_in(
 def _checked_plan(model_dir: Path | None, model: ResolvedModel, share: Share) -> Plan:
     """Also raises the errors that a worker would find only as it loads."""
     if model.generates:
+        from headrace.checkpoints.pretrained_tokenizer import configured_template  # As `check_loadable`.
+
         with chdir(model_dir or "."):  # As a worker does.
             configured_template(model.settings)
             if model.backend == "native":

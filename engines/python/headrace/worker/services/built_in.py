@@ -1,16 +1,14 @@
 """Loads a Hugging Face model into the service that its task calls for."""
 
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from headrace import tasks
 from headrace.backends import load_runner
 from headrace.backends.catalog import BACKENDS
+from headrace.contracts.extras import hide_optional_libraries
 from headrace.contracts.plan import LoadPlan, Share
 from headrace.contracts.settings import Settings
 from headrace.kernels.gpu import uses_triton
@@ -75,17 +73,9 @@ def load_model(
     else:
         needs_pytorch = BACKENDS[model.backend].needs_pytorch
     if not (needs_pytorch or uses_triton(share.device) or formatter or settings["option.trust_remote_code"]):
-        _hide_optional_libraries()
+        hide_optional_libraries()
     if not model.generates:
         return Predictions(tasks.load_task(model, plan), name, formatter or unformatted)
     generator, identity = load_generator(model, share, load)
     generator.warm_up()
     return Jobs(generator, name, settings, formatter or unformatted, identity if is_repeatable else b"")
-
-
-def _hide_optional_libraries() -> None:
-    """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
-    for name in ("torch", "scipy"):
-        if name not in sys.modules and find_spec(name):
-            sys.modules[name] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
