@@ -12,6 +12,7 @@ from benchmarks.in_process import InProcess
 from benchmarks.peer import Peer
 from benchmarks.racing import Row, ratio_row
 from benchmarks.random_models import save_random_model
+from headrace.kernels.cpu.isa import ISA
 
 _LONG, _VERY_LONG, _NUM_NEW_TOKENS = 4000, 16000, 64
 _OPTIONS = "quantize=int8", "speculate=0"
@@ -25,7 +26,7 @@ def main() -> None:
     rows = [*_race(model_dir, peer, gguf, arguments.rounds), _fidelity(model_dir, peer, gguf)]
     text = f"{peer.describe(arguments.rounds)}\n\n{report.table(['', 'Headrace', 'llama.cpp', 'Ratio'], rows)}\n"
     head = [f"Qwen3.5 0.8B, {_VERY_LONG:,} tokens", "Prefill, tokens a second", "Decoding", "The worker's peak MB"]
-    report.publish("long prompts", text + report.table(head, _very_long()), arguments)
+    report.publish(f"long prompts, {ISA.name}", text + report.table(head, _very_long()), arguments)
 
 
 def _rates(server: servers.Server, prompt: list[int]) -> tuple[float, float]:

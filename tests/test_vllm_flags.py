@@ -1,5 +1,6 @@
 """The flags of `vllm serve`."""
 
+import argparse
 import shlex
 import subprocess
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from harness import HEADRACE, Server
-from headrace.launch.vllm import rewrite
+from headrace.launch.options import read_flags
+from headrace.launch.plan import plan_launch
+from headrace.launch.vllm import refuse_second_key, rewrite
 from tiny_models import save_adapter
 
 
@@ -54,6 +57,32 @@ def test_an_unknown_flag_gets_no_hint_at_an_unrelated_one(flag, advice):
     assert (done.returncode, advice in done.stderr) == (2, True)
 
 
-def test_a_second_key_is_not_taken_for_a_model():
-    done = subprocess.run([HEADRACE, "serve", "m", "--api-key", "one", "se/cret"], capture_output=True, text=True)
-    assert (done.returncode, "cret" in done.stdout + done.stderr) == (2, False)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "m --api-key one se/cret",
+        "-p 0 m --api-key=one secret",
+        "--model=m --api-key one secret",
+        "--model-id m --api-key one secret",
+        "--api-key one secret m",
+        "m --api-key one --api-key secret",
+    ],
+)
+def test_a_second_key_is_not_taken_for_a_model(flags):
+    done = subprocess.run([HEADRACE, "serve", *flags.split()], capture_output=True, text=True)
+    assert (done.returncode, "takes one key" in done.stderr) == (2, True)
+    assert "cret" not in done.stdout + done.stderr
+
+
+def test_the_only_model_may_follow_the_key():
+    refuse_second_key(["--api-key", "one", "org/model"], ["org/model"])
+    with pytest.raises(argparse.ArgumentError):
+        refuse_second_key(["--api-key", "one", "org/model"], ["org/model", "another"])
+
+
+def test_a_socket_is_never_exchanged_for_a_port(monkeypatch):
+    with pytest.raises(argparse.ArgumentError, match="--host"):
+        rewrite(["--uds", "socket", "--host=0.0.0.0"], ())
+    monkeypatch.setenv("PORT", "80")
+    flags = read_flags(rewrite(["--uds", "/tmp/socket"], ())[1:], None, False)
+    assert plan_launch([], flags, {}, None, None, None).inference.scheme == "unix"

@@ -33,7 +33,7 @@ if __name__ == "__main__":
     from headrace.kernels.cpu import tile
     from headrace.kernels.cpu.formats import PRUNED, floats, integers
 
-    for each in ["Q8_0", "Q4_K", "IQ4_XS"]:
+    for each in ["Q8_0", "Q4_K", "IQ4_XS", floats.FP16]:
         matmuls.check(each, 64, 512, 40)
     tile.ISA = floats.ISA = integers.ISA = isa.Avx512(frozenset({"avx512vbmi2"}))
     assert "vpexpandb" in listing(tile.emit_multiply, PRUNED)

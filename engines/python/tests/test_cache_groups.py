@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from driving import engine_of, run, tokens_of
-from headrace.contracts.cache import PoolSize
+from driving import engine_of, run, settings_of, tokens_of
+from headrace.backends.sizing import paged_capabilities
+from headrace.contracts.cache import Footprint, PoolSize
 from headrace.contracts.events import PrefillDone
+from headrace.contracts.plan import Share
 from test_scheduler import LONG, FakeRunner, a_request
 
 WINDOWED = replace(LONG, window=10, window_blocks=PoolSize(1000, 1000))
@@ -63,3 +65,11 @@ def test_a_long_sequence_reuses_the_blocks_behind_its_window():
 def test_a_long_answer_keeps_only_its_latest_snapshot():
     run(engine_of(runner := FakeRunner(RECURRENT)), a_request(0, SYSTEM, max_tokens=250))
     assert len(runner.states) <= 4
+
+
+def test_a_replacement_fits_in_what_the_lost_worker_claimed():
+    alone, weight_bytes, settings = Share(1, 8 << 30, 0.01), 1 << 30, settings_of(max_model_len=8192)
+    sizes = settings, 8192, 32, Footprint(full_token_bytes=1 << 17), weight_bytes
+    cache = paged_capabilities(alone, *sizes).cache_size
+    crowded = replace(alone, granted_bytes=weight_bytes + cache.bytes_with(cache.least_blocks))
+    assert paged_capabilities(crowded, *sizes).max_model_len == 8192

@@ -20,10 +20,9 @@ from tiny_models import mean_kl, reference_logits, save_model
 
 # All other tests run on this CPU's own instruction set, so these leave that one out.
 NARROWER = [("AVX2", "haswell", "+avx,+avx2,+fma,+f16c"), ("portable", "generic", "")]
-EMULATED = [("Arm", "generic", "", "emulated_arm")]
-EMULATED += [
-    ("AVX-512", "broadwell", "+avx,+avx2,+fma,+f16c", "emulated_avx512")
-]  # Its CPU name keeps its cache apart.
+EMULATED = {"emulated_arm": ("generic", "")}
+if not ISA.prefetches_in_order:  # That script has Zen 4's kernels. A CPU name of its own keeps its cache apart.
+    EMULATED["emulated_avx512"] = "broadwell", "+avx,+avx2,+fma,+f16c"
 OTHER_CPU = """
 import runpy, sys; sys.modules["torch"] = None
 import numpy as np
@@ -95,6 +94,6 @@ def test_the_narrower_instruction_sets_match_transformers_and_ignore_chunking(na
     ]
 
 
-@pytest.mark.parametrize(("name", "cpu", "features", "script"), [each for each in EMULATED if each[0] != ISA.name])
-def test_the_matmuls_of_other_cpus_are_right_when_emulated(name, cpu, features, script):
-    run_as(cpu, features, "-m", script)
+@pytest.mark.parametrize("script", EMULATED)
+def test_the_matmuls_of_other_cpus_are_right_when_emulated(script):
+    run_as(*EMULATED[script], "-m", script)

@@ -113,8 +113,9 @@ def paged_capabilities(
     wanted, whole_context = settings[_TOTAL_TOKENS], -(-max_model_len // block_size) * block_size
     most_tokens = wanted or min(most_tokens or sys.maxsize, max_sequences * whole_context)
     groups = CacheGroups(footprint, block_size, step_budget(settings, share), max_sequences, max_model_len, most_tokens)
-    budget, most_bytes = share.cache_bytes(weight_bytes), int(spare_bytes * _MOST_FOR_ONE_CONTEXT)
-    stated, most_alone = wanted or settings[_LENGTH], (share.memory_bytes - weight_bytes) * _MOST_FOR_ONE_CONTEXT
+    stated, most_alone = wanted or settings[_LENGTH], int((share.memory_bytes - weight_bytes) * _MOST_FOR_ONE_CONTEXT)
+    # A grant has no margin taken off, since a lost worker's replacement is granted exactly what that one claimed.
+    budget, most_bytes = share.cache_bytes(weight_bytes), min(spare_bytes, most_alone)
     if stated and most_bytes < groups.bytes_for(stated) < most_alone:
         raise NoMemoryError(f"Other models leave too little memory for a KV cache of {stated} tokens.")
     if wanted and (needed := groups.bytes_for(wanted)) > spare_bytes:

@@ -152,6 +152,8 @@ def _addresses(
 ) -> tuple[Address, Address | None]:
     """The inference address, and the management address if that is a separate one."""
     stated = read_address(server, "inference_address")
+    if stated.scheme == "unix" and server.entries["inference_address"].source == "command line":
+        tgi_values = {}  # A PORT that is meant for some other program must not open the server to TCP.
     host = host or (tgi_values["HOSTNAME"].value if "HOSTNAME" in tgi_values else None)
     for name in ("SAGEMAKER_BIND_TO_PORT", *({"PORT"} & tgi_values.keys())):
         if port is None and (text := os.environ.get(name, "").strip()):

@@ -5,8 +5,8 @@ import difflib
 import ipaddress
 import os
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -77,10 +77,8 @@ class TgiCommand(TyperCommand):
                 {"action": "append_const", "const": "true"} if _SWITCHES.fullmatch(name) else {"action": "append"}
             )
             parser.add_argument(_flag(name), dest=name, **options)
-        try:
+        with _as_usage_error(ctx):
             given, rest = parser.parse_known_args(vllm.rewrite(args, own))
-        except argparse.ArgumentError as error:
-            raise typer.BadParameter(str(error), ctx) from error
         known = [*own, *ctx.help_option_names]
         for flag in (word.partition("=")[0] for word in takewhile("--".__ne__, rest) if word.startswith("--")):
             if flag not in known:
@@ -88,7 +86,20 @@ class TgiCommand(TyperCommand):
                 advice = f"Did you mean {near[0]}?" if near else "Set any key of docs/settings.md with -o KEY=VALUE."
                 ctx.fail(f"No such option: {flag}. {advice}")
         ctx.obj = {name: Setting(name, ",".join(texts), _flag(name)) for name, texts in vars(given).items() if texts}
-        return super().parse_args(ctx, rest)
+        rest = super().parse_args(ctx, rest)
+        others = ctx.params.get("model_store"), given.MODEL_ID, os.environ.get("MODEL_ID")
+        models = [*(ctx.params.get("models") or ()), *(ctx.params.get("named_models") or ()), *filter(None, others)]
+        with _as_usage_error(ctx):
+            vllm.refuse_second_key(args, models)
+        return rest
+
+
+@contextmanager
+def _as_usage_error(ctx: Any) -> Iterator[None]:
+    try:
+        yield
+    except argparse.ArgumentError as error:
+        raise typer.BadParameter(str(error), ctx) from error
 
 
 def read_variables() -> dict[str, Setting]:

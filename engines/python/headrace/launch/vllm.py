@@ -40,12 +40,12 @@ _IDLE_SWITCHES = """--enable-auto-tool-choice --enable-chunked-prefill --enable-
 _IDLE_OPTIONS = """--tool-call-parser --reasoning-parser --guided-decoding-backend --distributed-executor-backend
     --max-loras --max-cpu-loras --max-lora-rank --block-size --swap-space --max-seq-len-to-capture""".split()  # noqa: SIM905
 FLAGS = (*_KEYS, *_PATHS, *_SWITCHES, *_LISTS, *_READ_SEPARATELY, *_IDLE_SWITCHES, *_IDLE_OPTIONS)
+_NOT_WITH_UDS = ("--host", "--port", "-p", "--ssl-keyfile", "--ssl-certfile")
 _HTTPS = "https://127.0.0.1:8080"
 
 
 def rewrite(arguments: list[str], own_flags: Container[str]) -> list[str]:
     """Raises argparse.ArgumentError."""
-    _refuse_second_key(arguments)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     kinds: list[tuple[Iterable[str], dict[str, Any]]] = [
         ((*_KEYS, *_PATHS, *_READ_SEPARATELY, *_IDLE_OPTIONS), {}),
@@ -59,6 +59,9 @@ def rewrite(arguments: list[str], own_flags: Container[str]) -> list[str]:
     words = [part for word in arguments for part in (word.split("=", 1) if word[:4] in ("-tp=", "-pp=") else [word])]
     parsed, rest = parser.parse_known_args([_SHORT_FLAGS.get(word, word) for word in words])
     given = {flag: value for flag, value in vars(parsed).items() if value is not None}
+    flags = {word.partition("=")[0] for word in rest} | given.keys()
+    if "--uds" in given and (others := [flag for flag in _NOT_WITH_UDS if flag in flags]):
+        raise argparse.ArgumentError(None, f"--uds cannot be combined with {others[0]}.")
     try:
         options = [word for key, value in _settings(given) for word in ("-o", f"{key}={value}")]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -70,13 +73,14 @@ def rewrite(arguments: list[str], own_flags: Container[str]) -> list[str]:
     return [*options, *([given["--model"]] if "--model" in given else []), *rest]
 
 
-def _refuse_second_key(arguments: list[str]) -> None:
-    """vLLM's --api-key takes several. Here the second would be a model's name, and so be logged."""
-    if "--api-key" in arguments and (arguments[0][:1] != "-" or "--model" in arguments):
-        for word in arguments[arguments.index("--api-key") + 2 :][:1]:
-            if word[:1] != "-" and "://" not in word and not os.path.exists(word):  # noqa: PTH110
-                advice = "For several, set SERVING_API_KEYS. If a model follows the key, move it before the flag."
-                raise argparse.ArgumentError(None, f"--api-key takes one key. {advice}")
+def refuse_second_key(arguments: list[str], models: list[str]) -> None:
+    """vLLM's --api-key takes several. Here a second one would be among the `models`, and so be logged."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--api-key=") else [word])]
+    following = words[words.index("--api-key") + 2 :][:1] if "--api-key" in words else []
+    suspects = [word for word in following if word in models and "://" not in word and not os.path.exists(word)]  # noqa: PTH110
+    if words.count("--api-key") > 1 or (suspects and len(models) > 1):
+        advice = "For several, set SERVING_API_KEYS. If a model follows the key, move it before the flag."
+        raise argparse.ArgumentError(None, f"--api-key takes one key. {advice}")
 
 
 def _settings(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
