@@ -38,7 +38,10 @@ def test_check_counts_a_draft_model_and_refuses_a_folder_without_prefix_caching(
         return done.returncode, done.stdout + done.stderr
 
     code, text = check(f"speculative_draft_model={save_model(tmp_path)}")
-    assert (code, "Draft model" in text) == (0, True)
+    assert (code, "Draft model" in text, "too much to save time" in text) == (0, True, True)
+    (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:20_000])
+    code, text = check(f"speculative_draft_model={tmp_path}")
+    assert (code, f"speculative_draft_model={tmp_path}" in text, "damaged" in text) == (1, True, True)
     assert (
         f"speculative_draft_model={GPT2}: the native backend does not run"
         in check(f"speculative_draft_model={GPT2}")[1]

@@ -86,3 +86,8 @@ def test_a_socket_is_never_exchanged_for_a_port(monkeypatch):
     monkeypatch.setenv("PORT", "80")
     flags = read_flags(rewrite(["--uds", "/tmp/socket"], ())[1:], None, False)
     assert plan_launch([], flags, {}, None, None, None).inference.scheme == "unix"
+
+
+def test_a_model_that_a_list_of_names_has_swallowed_is_pointed_out():
+    done = subprocess.run([HEADRACE, "serve", "--served-model-name", "chat", "org/m"], capture_output=True, text=True)
+    assert (done.returncode, "Name the model before it" in done.stderr) == (2, True)

@@ -13,15 +13,12 @@ from headrace.engine.engine import Engine
 from headrace.engine.speculation.draft_model import DraftModel
 from headrace.planning.backend import takes_images
 from headrace.planning.draft import DRAFT_KEY, plan_draft
-from headrace.planning.estimate import estimate
 from headrace.planning.planner import ResolvedModel, plan_load
 from headrace.planning.prefix_folder import open_prefix_files, prefix_folder
 from headrace.storage.identity import check_unchanged, model_identity
 from headrace.text.generator import Generator
 
 log = logging.getLogger(__name__)
-
-_MOST_DRAFT_COST = 0.5
 
 
 def load_generator(
@@ -50,16 +47,13 @@ def load_generator(
 def _load_draft(model: ResolvedModel, large: LoadPlan) -> tuple[DraftModel, LoadPlan]:
     """It loads first, since a GPU's cache takes all that is left. Also returns the large model's plan for the rest."""
     assert model.draft_weights
-    draft = plan_draft(model.draft_weights, large, model.settings)
+    draft = plan_draft(model.draft_weights, large, model.settings, model.notes)
     log.info("Loading the draft model %s", model.draft_weights)
-    cost = draft.weight_bytes / estimate(large, model.settings, has_cache=True).weight_bytes
     granted = large.share.granted_bytes and max(1, large.share.granted_bytes - draft.num_bytes)
     share = replace(large.share, memory_bytes=large.share.memory_bytes - draft.num_bytes, granted_bytes=granted)
-    if cost > _MOST_DRAFT_COST:
-        log.warning("The draft model has %.0f%% of this model's size, which is too much to save time", 100 * cost)
     runner = load_runner(draft.load, draft.settings)
     log.info("The draft model has loaded; now the model itself")
-    return DraftModel(runner, cost), replace(large, share=share)
+    return DraftModel(runner, draft.cost), replace(large, share=share)
 
 
 def _check_vocabularies(draft: Runner, large: Runner, settings: Settings) -> None:

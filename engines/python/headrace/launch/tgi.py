@@ -87,10 +87,11 @@ class TgiCommand(TyperCommand):
                 ctx.fail(f"No such option: {flag}. {advice}")
         ctx.obj = {name: Setting(name, ",".join(texts), _flag(name)) for name, texts in vars(given).items() if texts}
         rest = super().parse_args(ctx, rest)
-        others = ctx.params.get("model_store"), given.MODEL_ID, os.environ.get("MODEL_ID")
+        others = ctx.params.get("model_store"), given.MODEL_ID, *map(os.environ.get, ("MODEL_ID", "HF_MODEL_ID"))
         models = [*(ctx.params.get("models") or ()), *(ctx.params.get("named_models") or ()), *filter(None, others)]
         with _as_usage_error(ctx):
             vllm.refuse_second_key(args, models)
+            vllm.refuse_swallowed_model(args, models)
         return rest
 
 

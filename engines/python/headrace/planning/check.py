@@ -74,13 +74,14 @@ def _examine_model(findings: Findings, model_dir: Path | None, settings: Setting
     else:
         with tempfile.TemporaryDirectory() as scratch:
             given = _outlined(model_dir, settings, Path(scratch))
-            has_contents = given is settings
+            has_contents, has_draft_contents = given is settings, False
             if settings[DRAFT_KEY]:
                 outlined = partial(_outlined, model_dir, scratch=Path(tempfile.mkdtemp(dir=scratch)))
                 draft = find_draft_with(outlined, settings)
                 given = given.with_value(DRAFT_KEY, draft["option.model_id"])
                 findings.outlines[given[DRAFT_KEY]] = settings[DRAFT_KEY]
-            _examine_built_in(findings.facts, model_dir, given, notes, has_contents)
+                has_draft_contents = given[DRAFT_KEY] == settings[DRAFT_KEY]
+            _examine_built_in(findings.facts, model_dir, given, notes, has_contents, has_draft_contents)
 
 
 def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Settings:
@@ -91,7 +92,12 @@ def _outlined(model_dir: Path | None, settings: Settings, scratch: Path) -> Sett
 
 
 def _examine_built_in(
-    facts: dict[str, str], model_dir: Path | None, given: Settings, notes: Notes, has_contents: bool
+    facts: dict[str, str],
+    model_dir: Path | None,
+    given: Settings,
+    notes: Notes,
+    has_contents: bool,
+    has_draft_contents: bool,
 ) -> None:
     workers, pool, model = plan_workers(model_dir, given, 1, notes, installs=False)
     assert model
@@ -111,15 +117,17 @@ def _examine_built_in(
         listed = ", ".join(f"{name}={'off' if value is None else value}" for name, value in defaults.items())
         facts["Sampling defaults"] = listed or "none of its own"
     needs = estimate(plan.load, settings, has_cache=model.generates)
+    draft = model.draft_weights and plan_draft(model.draft_weights, plan.load, settings, notes)
     if model.generates and not other_python(settings):
         from headrace.planning.loadable import check_loadable  # It imports `transformers`, so PyTorch is hidden first.
 
         check_loadable(plan.load, settings, has_contents)
+        if draft:
+            find_draft_with(lambda _: check_loadable(draft.load, draft.settings, has_draft_contents), settings)
     facts["Weights"] = f"about {_size(needs.weight_bytes)}"
-    if model.draft_weights:
-        draft_bytes = plan_draft(model.draft_weights, plan.load, settings).num_bytes
-        facts["Draft model"] = f"about {_size(draft_bytes)}, with its cache"
-        needs = replace(needs, weight_bytes=needs.weight_bytes + draft_bytes)
+    if draft:
+        facts["Draft model"] = f"about {_size(draft.num_bytes)}, with its cache"
+        needs = replace(needs, weight_bytes=needs.weight_bytes + draft.num_bytes)
     if needs.footprint and needs.max_model_len:
         context = needs.footprint.sequence_bytes(needs.max_model_len)
         token_bytes = needs.footprint.full_token_bytes or needs.footprint.window_token_bytes

@@ -12,12 +12,14 @@ from headrace.contracts.errors import ConfigError
 from headrace.contracts.plan import LoadPlan
 from headrace.contracts.settings import Setting, Settings
 from headrace.planning.estimate import estimate
+from headrace.planning.notes import Notes
 from headrace.sources.weights import find_weights
 
 T = TypeVar("T")
 
 DRAFT_KEY = "option.speculative_draft_model"
 _SHARED_KEYS = ("option.dtype", "option.cache_weights", "option.enforce_eager", "option.enable_prefix_caching")
+_MOST_COST = 0.5
 _MAX_SEQUENCES = 4  # With more there is no room for drafts in a step.
 _MAX_TOKENS = 16384  # In its cache.
 _STATES_PER_SEQUENCE = 6  # With those of its drafts, and snapshots.
@@ -26,7 +28,7 @@ _STATES_PER_SEQUENCE = 6  # With those of its drafts, and snapshots.
 class DraftPlan(NamedTuple):
     load: LoadPlan
     settings: Settings
-    weight_bytes: int
+    cost: float  # Its weights as a share of the large model's, and so about its share of a step's time.
     num_bytes: int  # With its cache.
 
 
@@ -48,7 +50,7 @@ def find_draft(model_dir: Path | None, settings: Settings) -> Path | None:
     return weights
 
 
-def plan_draft(weights: Path, large: LoadPlan, settings: Settings) -> DraftPlan:
+def plan_draft(weights: Path, large: LoadPlan, settings: Settings, notes: Notes) -> DraftPlan:
     """It is quantised as the large model is, and runs whole on the first rank."""
     own = [settings.entries[key] for key in (*_SHARED_KEYS, "option.kv_cache_dtype") if key in settings.entries]
     values = {"option.max_rolling_batch_size": _MAX_SEQUENCES, "option.speculate": 0}
@@ -60,4 +62,7 @@ def plan_draft(weights: Path, large: LoadPlan, settings: Settings) -> DraftPlan:
     assert needs.footprint
     sequence_bytes = needs.footprint.sequence_bytes(num_tokens // _MAX_SEQUENCES)
     cache_bytes = _MAX_SEQUENCES * (sequence_bytes + (_STATES_PER_SEQUENCE - 1) * needs.footprint.state_bytes)
-    return DraftPlan(plan, own_settings, needs.weight_bytes, needs.weight_bytes + cache_bytes)
+    cost = needs.weight_bytes / estimate(large, settings, has_cache=True).weight_bytes
+    if cost > _MOST_COST:
+        notes.warn(f"The draft model has {cost:.0%} of this model's size, which is too much to save time")
+    return DraftPlan(plan, own_settings, cost, needs.weight_bytes + cache_bytes)
