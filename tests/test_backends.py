@@ -111,6 +111,25 @@ def test_a_handler_shards_its_own_model_with_deepspeed_and_streams(server, tiny_
     assert (sharded, plain.count("\n") > 5) == (plain, True)
 
 
+def test_a_handler_gives_deepspeeds_engine_to_a_pipeline(server, tiny_dir, tmp_path):
+    code = f"""
+import deepspeed, torch
+from transformers import pipeline
+from djl_python import Output
+
+plain = pipeline("text-generation", {str(tiny_dir)!r}, device="cpu")
+engine = deepspeed.init_inference(plain.model, dtype=torch.float32)
+wrapped = pipeline("text-generation", engine, tokenizer=plain.tokenizer, device="cpu")
+
+def handle(inputs):
+    return Output().add_as_json([each("The mill", max_new_tokens=4, do_sample=False) for each in (plain, wrapped)])
+"""
+    load(server, model_dir(tmp_path / "m", "engine=Rubikon", "option.output_formatter=mine", code=code))
+    plain, wrapped = server.json("/invocations")
+    assert plain == wrapped
+    assert "output_formatter=mine: ignored unless" in server.log
+
+
 def test_a_rank_that_cannot_load_fails_the_load_with_its_message(server, tmp_path):
     code = "import os\nassert os.environ['RANK'] == '0', 'Not me'\n" + saying("a")
     folder = model_dir(tmp_path / "m", "engine=MPI", "option.tensor_parallel_degree=2", code=code)

@@ -1,4 +1,4 @@
-"""Helps a handler that was written for `transformers` 4, which is what DJL's images have."""
+"""Helps a handler that was written for the libraries in DJL's images, such as `transformers` 4."""
 
 import logging
 import traceback
@@ -16,11 +16,30 @@ _BITS_KEYWORDS = ("load_in_8bit", "load_in_4bit", "bnb_4bit_", "llm_int8_")
 
 def restore_removed_methods(model_dir: Path | None) -> None:
     """Importing `transformers` takes seconds, so it looks for their names in the model's code first."""
-    code = code_in(model_dir) if _has_version_5() else b""
+    code = code_in(model_dir)
+    if b"init_inference" in code and b"pipeline" in code and util.find_spec("deepspeed"):
+        _let_deepspeed_pass_for_its_model()
+    if not _has_version_5():
+        return
     if b"encode_plus" in code:
         _restore_encode_plus()
     if b"load_in_8bit" in code or b"load_in_4bit" in code:
         _restore_load_in_bits()
+
+
+def _let_deepspeed_pass_for_its_model() -> None:
+    """A pipeline now reads attributes, such as `device`, that only the model inside DeepSpeed's engine has."""
+    from deepspeed import InferenceEngine
+
+    own = InferenceEngine.__getattr__
+
+    def own_or_models(self: Any, name: str) -> Any:
+        try:
+            return own(self, name)
+        except AttributeError:
+            return getattr(own(self, "module"), name)
+
+    InferenceEngine.__getattr__ = own_or_models
 
 
 def _restore_encode_plus() -> None:

@@ -14,7 +14,10 @@ _MAX_CPU_RANKS = 64
 
 def handlers_ranks(settings: Settings, device: Device) -> int | None:
     """None if the handler was not written for tensor parallelism."""
-    if settings["engine"] not in ("mpi", "deepspeed", "fastertransformer") and not settings["option.mpi_mode"]:
+    if (
+        settings["engine"] not in ("mpi", "rubikon", "deepspeed", "fastertransformer")
+        and not settings["option.mpi_mode"]
+    ):
         return None
     return _requested_ranks(settings, device)
 

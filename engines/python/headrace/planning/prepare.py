@@ -46,8 +46,9 @@ def plan_workers(
     has_handler = entry is not None and entry.handles
     for warning in (*settings.warnings(has_handler=entry is not None), *unused_code(model_dir, settings, entry)):
         notes.warn(warning)
-    if not has_handler and settings["option.output_formatter"] not in (None, *_FORMATS):
-        notes.warn(str(settings.error("option.output_formatter", f"ignored; expected one of {', '.join(_FORMATS)}")))
+    if settings["option.output_formatter"] not in (None, *_FORMATS):
+        fate = "ignored unless the handler reads it" if has_handler else "ignored"
+        notes.warn(str(settings.error("option.output_formatter", f"{fate}; expected one of {', '.join(_FORMATS)}")))
     model = None if has_handler else resolve_model(model_dir, settings, notes)
     if model:
         check_address_space()

@@ -11,7 +11,7 @@ from headrace.contracts.settings import Setting, Settings
 from headrace.sources.locations import fetch, fetch_folder, is_url, without_secrets
 from headrace.sources.secure_mode import check_model
 
-DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime", "rust")
+DJL_ENGINES = ("python", "mpi", "deepspeed", "fastertransformer", "onnxruntime", "rust", "rubikon")
 JVM_ENGINES = ("pytorch", "tensorflow", "tflite", "tensorrt", "tritonserver", "xgboost", "lightgbm", "mxnet")
 
 _MODEL_ID = "option.model_id"
