@@ -91,3 +91,11 @@ def test_a_socket_is_never_exchanged_for_a_port(monkeypatch):
 def test_a_model_that_a_list_of_names_has_swallowed_is_pointed_out():
     done = subprocess.run([HEADRACE, "serve", "--served-model-name", "chat", "org/m"], capture_output=True, text=True)
     assert (done.returncode, "Name the model before it" in done.stderr) == (2, True)
+
+
+def test_several_names_are_taken_wherever_the_model_comes_from(tiny_dir, tmp_path):
+    names = ["--served-model-name", "chat", "other"]
+    assert subprocess.run([HEADRACE, "check", tiny_dir, *names], capture_output=True).returncode == 0
+    (tmp_path / "tiny").symlink_to(tiny_dir)
+    with Server(names, variables={"SERVING_MODEL_STORE": tmp_path}) as server:
+        assert server.ready().post("/v1/completions", model="other", prompt="a").status_code == 200

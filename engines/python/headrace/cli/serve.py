@@ -17,6 +17,7 @@ from headrace.contracts.settings import Setting
 from headrace.launch.options import ConfigFile, JsonOutput, LoggerLevel, Options, read_flags
 from headrace.launch.output import exiting_on_error
 from headrace.launch.plan import plan_launch
+from headrace.launch.vllm import flag_with_several_values
 
 JAR = Path(__file__).parent.parent / "headrace.jar"
 _MIN_JAVA = 17
@@ -79,9 +80,10 @@ def serve(
     if not JAR.exists():
         sys.exit("Headrace was installed without its frontend. Install it again without HEADRACE_SKIP_FRONTEND.")
     with exiting_on_error():
-        _become_frontend(
-            plan_launch([*(named_models or []), *(models or [])], flags, context.obj, config_file, host, port)
-        )
+        launch = plan_launch([*(named_models or []), *(models or [])], flags, context.obj, config_file, host, port)
+        if not (launch.models or launch.store or launch.fallback) and (flag := flag_with_several_values(sys.argv)):
+            raise typer.BadParameter(f"{flag} takes all the words after it. Name the model before it.")
+        _become_frontend(launch)
 
 
 def _become_frontend(launch: Any) -> NoReturn:

@@ -91,7 +91,6 @@ class TgiCommand(TyperCommand):
         models = [*(ctx.params.get("models") or ()), *(ctx.params.get("named_models") or ()), *filter(None, others)]
         with _as_usage_error(ctx):
             vllm.refuse_second_key(args, models)
-            vllm.refuse_swallowed_model(args, models)
         return rest
 
 

@@ -83,11 +83,12 @@ def refuse_second_key(arguments: list[str], models: list[str]) -> None:
         raise argparse.ArgumentError(None, f"--api-key takes one key. {advice}")
 
 
-def refuse_swallowed_model(arguments: list[str], models: list[str]) -> None:
-    """A flag that takes a list also takes a model that follows it, which would leave the server empty."""
-    for flag, *words in zip(arguments, arguments[1:], arguments[2:], strict=False) if not models else ():
+def flag_with_several_values(arguments: list[str]) -> str | None:
+    """A flag that takes a list also takes a model that follows it."""
+    for flag, *words in zip(arguments, arguments[1:], arguments[2:], strict=False):
         if flag.replace("_", "-") in _LISTS and all(word[:1] != "-" for word in words):
-            raise argparse.ArgumentError(None, f"{flag} takes all the words after it. Name the model before it.")
+            return flag
+    return None
 
 
 def _settings(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
