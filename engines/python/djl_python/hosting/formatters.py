@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from djl_python.hosting.requests import input_of
 from djl_python.inputs import Input
 from djl_python.request_io import TextGenerationOutput, TextInput
 from headrace.contracts.errors import ConfigError, GenerationError, HeadraceError, InvalidRequestError
+from headrace.contracts.extras import reveal_optional_libraries
 from headrace.contracts.settings import Settings
 from headrace.dialects.body_limits import FOR_HANDLERS
 from headrace.dialects.call import Answer, HttpCall
@@ -51,9 +51,7 @@ def find_formatters(
 def load_adapters_formatters(file: Path, base: Formatter, settings: Settings) -> Formatter:
     if isinstance(base, RenderedChats):
         return replace(base, inner=load_adapters_formatters(file, base.inner, settings))
-    for name in ("torch", "scipy"):  # The worker has hidden them, since it had no code that could need them.
-        if sys.modules.get(name, True) is None:
-            del sys.modules[name]
+    reveal_optional_libraries()
     if formatter := find_formatters(import_apart(file), settings, base):
         return formatter
     raise ConfigError(f"{file}: no function is marked as an input or output formatter")

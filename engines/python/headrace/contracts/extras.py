@@ -14,6 +14,7 @@ EXTRAS = {  # As in pyproject.toml.
     "s3": ("boto3",),
     "torch": ("accelerate>=1", "av>=14", "torch>=2.11", "torchvision"),
 }
+_SLOW_TO_IMPORT = ("torch", "scipy")
 _OF_MODULE = {
     **dict.fromkeys(("accelerate", "av", "torch", "torchvision"), "torch"),
     **dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "onnx"),
@@ -60,7 +61,14 @@ def hide_optional_libraries() -> None:
     """`transformers` imports PyTorch if it can, at a cost of seconds and 300 MB, and Numba imports SciPy."""
     if sys.modules.get("torch"):
         return
-    for name in ("torch", "scipy"):
+    for name in _SLOW_TO_IMPORT:
         if name not in sys.modules and find_spec(name):
             sys.modules[name] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def reveal_optional_libraries() -> None:
+    """For users' code that arrives after they were hidden."""
+    for name in _SLOW_TO_IMPORT:
+        if sys.modules.get(name, True) is None:
+            del sys.modules[name]

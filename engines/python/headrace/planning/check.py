@@ -119,7 +119,7 @@ def _examine_built_in(
     needs = estimate(plan.load, settings, has_cache=model.generates)
     draft = model.draft_weights and plan_draft(model.draft_weights, plan.load, settings, notes)
     if model.generates and not other_python(settings):
-        from headrace.planning.loadable import check_loadable  # It imports `transformers`, so PyTorch is hidden first.
+        from headrace.planning.loadable import check_loadable  # Late, so that `transformers` finds no PyTorch.
 
         check_loadable(plan.load, settings, has_contents)
         if draft:
@@ -154,7 +154,7 @@ def _examine_built_in(
 def _checked_plan(model_dir: Path | None, model: ResolvedModel, share: Share) -> Plan:
     """Also raises the errors that a worker would find only as it loads."""
     if model.generates:
-        from headrace.checkpoints.pretrained_tokenizer import configured_template  # As `check_loadable`.
+        from headrace.checkpoints.pretrained_tokenizer import configured_template  # Late, as `check_loadable`.
 
         with chdir(model_dir or "."):  # As a worker does.
             configured_template(model.settings)

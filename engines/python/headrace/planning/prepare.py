@@ -50,9 +50,9 @@ def plan_workers(
         fate = "ignored unless the handler reads it" if has_handler else "ignored"
         notes.warn(str(settings.error("option.output_formatter", f"{fate}; expected one of {', '.join(_FORMATS)}")))
     model = None if has_handler else resolve_model(model_dir, settings, notes)
+    has_requirements = model_dir and (model_dir / "requirements.txt").exists()
     if model:
         check_address_space()
-        has_requirements = model_dir and (model_dir / "requirements.txt").exists()
         if not (other_python(settings) or settings["option.env"] or has_requirements):  # Those may bring the library.
             check_installed(model)  # Now, since with minWorkers=0 a worker would find it only at a request.
     devices = choose_devices(settings, count_gpus(settings), prefers_all=bool(model and model.generates), notes=notes)
@@ -62,7 +62,7 @@ def plan_workers(
         num_ranks = handlers_ranks(settings, devices[0])
     interpreter, environment = find_interpreter(model_dir, settings, has_handler), _environment(settings)
     paths = [*interpreter.python_path, environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
-    if not entry and model_dir and (model_dir / "requirements.txt").exists():
+    if not entry and has_requirements:
         paths += interpreter.package_folders  # Versions pinned for DJL would break the built-in services.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     adapters = find_adapters(model_dir, settings, entry)
